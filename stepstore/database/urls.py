@@ -1,0 +1,52 @@
+"""Database URLs, in the forms that providers hand out."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import URL, make_url
+from sqlalchemy.exc import ArgumentError
+
+from stepstore.errors import ConfigurationError
+
+_FORM = (
+    "Write it as postgresql://user:password@host:5432/database, "
+    "with any @ / ? # or % in the password percent-encoded."
+)
+_CONNECT_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Address:
+    label: str
+    """Names the database in messages. It never holds the password."""
+    connect_args: dict[str, Any] = field(repr=False)
+
+
+def label_of(url: URL) -> str:
+    host = url.host or url.query.get("host") or "localhost"
+    return f"{host}{f':{url.port}' if url.port else ''}/{url.database or ''}"
+
+
+def parse_url(text: str) -> Address:
+    text = text.strip()
+    # A second @ means a password that was not encoded. Parsing on would put part of it in the
+    # host name, and so in error messages.
+    if not re.match(r"postgres(ql)?(\+\w+)?://", text, re.I) or text.split("?")[0].count("@") > 1:
+        raise ConfigurationError(f"The database URL is not a valid Postgres URL. {_FORM}")
+    try:
+        url = make_url(text)
+        query = {name: values[-1] for name, values in url.normalized_query.items()}
+        timeout = float(query.pop("connect_timeout", 0)) or _CONNECT_SECONDS
+    except (ArgumentError, ValueError):
+        raise ConfigurationError(f"The database URL cannot be read. {_FORM}") from None
+
+    if "ssl" in query:
+        mode = query.pop("ssl")
+        query.setdefault("sslmode", {"true": "require", "false": "disable"}.get(mode, mode))
+    # asyncpg would send these options of other clients to Postgres as unknown settings.
+    for foreign in ("channel_binding", "gssencmode", "pgbouncer", "prepared_statement_cache_size"):
+        query.pop(foreign, None)
+    query = {name: value for name, value in query.items() if not name.startswith("keepalives")}
+    dsn = url.set(drivername="postgresql", query=query).render_as_string(hide_password=False)
+    return Address(label_of(url), {"dsn": dsn, "timeout": timeout})

@@ -1,0 +1,87 @@
+"""A server process that any stepstore command can find, wait for and stop."""
+
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from stepstore.errors import UnavailableError
+
+HOST = "127.0.0.1"
+
+
+def free_ports(wanted: Sequence[int]) -> list[int]:
+    """Each wanted port if it is free, and otherwise, or for 0, another."""
+    ports = []
+    with ExitStack() as held:
+        for port in wanted:
+            try:
+                listener = socket.create_server((HOST, port))
+            except OSError:
+                listener = socket.create_server((HOST, 0))
+            ports.append(held.enter_context(listener).getsockname()[1])
+    return ports
+
+
+def listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, port)) == 0
+
+
+class ServerProcess:
+    stop_signal = signal.SIGTERM
+    stop_seconds = 20
+
+    def __init__(self, home: Path, name: str) -> None:
+        self._name = name
+        self._pid_file = home / f"{name}.pid"
+        self._log = home / f"{name}.log"
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def find(self) -> psutil.Process | None:
+        with suppress(FileNotFoundError, ValueError, psutil.Error):
+            pid, created = self._pid_file.read_text().split()
+            process = psutil.Process(int(pid))
+            # The start time tells our process from a later one with the same id.
+            ours = abs(process.create_time() - float(created)) < 2
+            if ours and process.status() != psutil.STATUS_ZOMBIE:
+                return process
+        return None
+
+    def start(self, command: Sequence[object], ready: Callable[[], bool], **options: Any) -> None:
+        with self._log.open("wb") as log:
+            self._child = child = subprocess.Popen(
+                [str(word) for word in command],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self._log.parent,
+                start_new_session=True,  # Ctrl-C must reach the command first, so that it drains.
+                **options,
+            )
+        self._pid_file.write_text(f"{child.pid} {psutil.Process(child.pid).create_time()}")
+        deadline = time.monotonic() + 90
+        while not ready():
+            if child.poll() is not None or time.monotonic() > deadline:
+                self.stop()
+                raise UnavailableError(f"The local {self._name} did not start. See {self._log}.")
+            time.sleep(0.05)
+
+    def stop(self) -> None:
+        if process := self.find():
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(self.stop_signal)
+                deadline = time.monotonic() + self.stop_seconds
+                while self.find() and time.monotonic() < deadline:
+                    time.sleep(0.02)
+                if self.find():
+                    process.kill()
+        if self._child:
+            self._child.wait()
+        self._pid_file.unlink(missing_ok=True)

@@ -1,0 +1,139 @@
+"""How each local server is set up and started."""
+
+import json
+import os
+import pwd
+import shutil
+import signal
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from stepstore.errors import ConfigurationError
+from stepstore.local import programs
+from stepstore.local.process import HOST, ServerProcess, free_ports, listening
+from stepstore.text import first_line
+
+Say = Callable[[str], None]
+
+
+def unprivileged() -> dict[str, Any]:
+    """Options for `subprocess` that leave root behind."""
+    if not programs.is_root():
+        return {}
+    nobody = pwd.getpwnam("nobody")
+    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+
+def _succeeds(*command: object) -> bool:
+    return subprocess.run([str(word) for word in command], capture_output=True).returncode == 0
+
+
+class Postgres(ServerProcess):
+    USER = "stepstore"
+    stop_signal = signal.SIGINT
+
+    def __init__(self, home: Path) -> None:
+        super().__init__(home, "postgres")
+        self.data = home / "postgres"
+
+    def launch(self, port: int, password: str, say: Say) -> None:
+        binaries = programs.install(programs.POSTGRES, say)
+        if not self.data.exists():
+            self._create(binaries, password)
+        self.start(
+            [binaries / "postgres", "-D", self.data, "-h", HOST, "-p", port, "-k", ""],
+            lambda: (
+                listening(port)
+                and _succeeds(binaries / "pg_isready", "-h", HOST, "-p", port, "-U", self.USER)
+            ),
+            **unprivileged(),
+        )
+
+    def _create(self, binaries: Path, password: str) -> None:
+        # Built beside its place and then moved, so that an interruption leaves nothing half made.
+        staging = self.data.with_name("postgres.new")
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir(mode=0o700)
+        (staging / "password").write_text(password)
+        owner = unprivileged()
+        if owner:
+            for path in (staging, staging / "password"):
+                os.chown(path, owner["user"], owner["group"])
+        options = f"-U {self.USER} -A scram-sha-256 -E UTF8 --no-locale".split()
+        paths = ["-D", str(staging / "data"), "--pwfile", str(staging / "password")]
+        done = subprocess.run(
+            [str(binaries / "initdb"), *options, *paths], capture_output=True, cwd="/", **owner
+        )
+        if done.returncode:
+            cause = first_line(Exception(done.stderr.decode(errors="replace")))
+            raise ConfigurationError(
+                f"Cannot create the local Postgres: {cause}. "
+                "Set STEPSTORE_HOME to a folder that every user may enter."
+            )
+        (staging / "data").rename(self.data)
+        shutil.rmtree(staging)
+
+
+class Temporal(ServerProcess):
+    def __init__(self, home: Path) -> None:
+        super().__init__(home, "temporal")
+        self._data = home / "temporal"
+
+    def launch(self, port: int, ui_port: int, say: Say) -> None:
+        temporal = programs.install(programs.TEMPORAL, say) / "temporal"
+        self._data.mkdir(mode=0o700, exist_ok=True)
+        options = f"server start-dev --ip {HOST} --port {port} --ui-port {ui_port}".split()
+        # The dev server's defaults hold each task back by about 50 ms.
+        for processor in ("transfer", "timer"):
+            options += ["--dynamic-config-value", f"history.{processor}ProcessorMaxPollRPS=5000"]
+        describe = f"operator namespace describe -n default --address {HOST}:{port}".split()
+        isolated = ["--disable-config-env", "--disable-config-file"]
+        self.start(
+            [temporal, *options, "--db-filename", self._data / "temporal.db"],
+            lambda: listening(port) and _succeeds(temporal, *describe, *isolated),
+        )
+
+
+class SeaweedFS(ServerProcess):
+    stop_seconds = 3  # It can wait a long time for its own parts, which have stopped already.
+
+    def __init__(self, home: Path) -> None:
+        super().__init__(home, "seaweedfs")
+        self._data = home / "seaweedfs"
+
+    def launch(self, port: int, access_key: str, secret_key: str, say: Say) -> None:
+        weed = programs.install(programs.SEAWEEDFS, say) / "weed"
+        self._data.mkdir(mode=0o700, exist_ok=True)
+        identity = {
+            "name": "stepstore",
+            "credentials": [{"accessKey": access_key, "secretKey": secret_key}],
+            "actions": ["Admin", "Read", "Write", "List", "Tagging"],
+        }
+        (self._data / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        inner = ["master.port", "volume.port", "filer.port"]
+        inner += [f"{name}.grpc" for name in (*inner, "s3.port")]
+        ports = free_ports([port] + [0] * len(inner))[1:]
+        options = (
+            f"server -ip={HOST} -ip.bind={HOST} -s3 -s3.port={port} -s3.port.iceberg=0 "
+            "-master.telemetry=false -master.volumeSizeLimitMB=256 -volume.max=1000 "
+            "-volume.preStopSeconds=0 -volume.minFreeSpace=100MiB"
+        ).split()
+        self.start(
+            [
+                weed,
+                *options,
+                *(f"-{name}={number}" for name, number in zip(inner, ports, strict=True)),
+                f"-dir={self._data}",
+                f"-s3.config={self._data / 's3.json'}",
+            ],
+            lambda: listening(port),
+            # Without signing keys, its inner HTTP ports would serve any local user.
+            env={
+                "PATH": os.defpath,
+                "WEED_JWT_SIGNING_KEY": secret_key,
+                "WEED_JWT_FILER_SIGNING_KEY": secret_key,
+                "WEED_JWT_FILER_SIGNING_READ_KEY": secret_key,
+            },
+        )

@@ -1,0 +1,74 @@
+"""The schema's Alembic revisions. `migrate` runs the same SQL that `migration_sql` prints."""
+
+import io
+from pathlib import Path
+
+from stepstore.database import LONG, Connection, Database
+from stepstore.database.pool import check_schema_name
+from stepstore.errors import ConfigurationError
+
+REVISIONS = ("0001",)
+"""Oldest first. Listed here so that the check at start-up need not import Alembic."""
+VERSION_TABLE = "_stepstore_version"
+
+# CREATE SCHEMA IF NOT EXISTS needs the right to create schemas even when this one exists.
+_CREATE_SCHEMA = """DO $$ BEGIN
+    IF to_regnamespace('"{0}"') IS NULL THEN CREATE SCHEMA "{0}"; END IF;
+END $$;
+
+"""
+
+
+def migration_sql(schema: str = "stepstore", after: str | None = None) -> str:
+    """The SQL that brings a schema from the revision `after`, or from nothing, up to date."""
+    from alembic import command
+    from alembic.config import Config
+
+    if after is not None and after not in REVISIONS:
+        raise ConfigurationError(f"Unknown revision {after!r}. Known: {', '.join(REVISIONS)}.")
+    output = io.StringIO()
+    config = Config(output_buffer=output, attributes={"schema": check_schema_name(schema)})
+    config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
+    command.upgrade(config, f"{after}:head" if after else "head", sql=True)
+    return _CREATE_SCHEMA.format(schema) + output.getvalue()
+
+
+async def migrate(database: Database) -> str | None:
+    """Bring the schema up to date, and return the revision that it was at."""
+
+    async def upgrade(connection: Connection) -> str | None:
+        await connection.fetch(
+            "SELECT pg_advisory_xact_lock(hashtext('stepstore migrate'), hashtext(:schema))",
+            {"schema": database.schema},
+        )
+        revision = await _revision(connection, database)
+        if revision != REVISIONS[-1]:
+            await connection.script(migration_sql(database.schema, revision))
+        return revision
+
+    return await database.transact(upgrade, LONG)
+
+
+async def require_current(database: Database) -> None:
+    revision = await database.transact(lambda connection: _revision(connection, database))
+    if revision != REVISIONS[-1]:
+        state = f"is at the old revision {revision}" if revision else "has not been set up"
+        raise ConfigurationError(
+            f"The schema {database.schema!r} in {database.label} {state}. Run `stepstore migrate`."
+        )
+
+
+async def _revision(connection: Connection, database: Database) -> str | None:
+    if not await connection.fetch(
+        "SELECT FROM pg_tables WHERE schemaname = :schema AND tablename = :table",
+        {"schema": database.schema, "table": VERSION_TABLE},
+    ):
+        return None
+    rows = await connection.fetch(f"SELECT version_num FROM stepstore.{VERSION_TABLE}")
+    revision: str | None = rows[0][0] if rows else None
+    if revision and revision not in REVISIONS:
+        raise ConfigurationError(
+            f"The schema {database.schema!r} in {database.label} is at revision {revision}, "
+            "which is newer than this code. Upgrade the stepstore package."
+        )
+    return revision

@@ -1,0 +1,72 @@
+"""Recent blobs in memory, to serve as bases and to answer repeated reads."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from uuid import UUID
+
+from cachetools import LRUCache
+
+from stepstore.storage_driver.lineage import Blob, Shape
+
+_RECENT_IN_A_SCOPE = 256
+_RECENT_IN_ALL = 50_000
+_ENTRY_OVERHEAD = 512
+
+
+def is_json(content: bytes) -> bool:
+    """The same state as JSON and as msgpack looks alike, yet makes a poor base."""
+    return b"json/" in content[:64]
+
+
+class BlobCache:
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._used = 0
+        self._blobs: OrderedDict[UUID, Blob] = OrderedDict()
+        self._recent: LRUCache[tuple[int, bool], dict[UUID, int]] = LRUCache(
+            _RECENT_IN_ALL, getsizeof=lambda sizes: len(sizes) + 4
+        )
+
+    def peek(self, blob_id: UUID) -> Blob | None:
+        return self._blobs.get(blob_id)
+
+    def get(self, blob_id: UUID) -> Blob | None:
+        if blob := self._blobs.get(blob_id):
+            self._blobs.move_to_end(blob_id)
+        return blob
+
+    def add(self, blob: Blob) -> None:
+        if blob.shape.id in self._blobs or blob.shape.size > self._capacity:
+            return
+        self._blobs[blob.shape.id] = blob
+        self._used += blob.shape.size + _ENTRY_OVERHEAD
+        while self._used > self._capacity:
+            self._used -= self._blobs.popitem(last=False)[1].shape.size + _ENTRY_OVERHEAD
+
+    def retire(self, shapes: Iterable[Shape]) -> None:
+        """Let these go first: no later version will lean on them."""
+        for shape in shapes:
+            if shape.id in self._blobs:
+                self._blobs.move_to_end(shape.id, last=False)
+
+    def note(self, scope: int, blob: Blob) -> None:
+        """Make this the newest blob seen in a scope."""
+        lane = scope, is_json(blob.content)
+        sizes = self._recent.pop(lane, {})
+        sizes.pop(blob.shape.id, None)
+        sizes[blob.shape.id] = blob.shape.size
+        if len(sizes) > _RECENT_IN_A_SCOPE:
+            del sizes[next(iter(sizes))]
+        self._recent[lane] = sizes
+
+    def recent(self, scopes: Iterable[int], content: bytes) -> dict[UUID, int]:
+        """The sizes of the blobs like `content` seen in these scopes, newest first."""
+        found: dict[UUID, int] = {}
+        for scope in scopes:
+            found.update(reversed(self._recent.get((scope, is_json(content)), {}).items()))
+        return found
+
+    def clear(self) -> None:
+        self._blobs.clear()
+        self._recent.clear()
+        self._used = 0

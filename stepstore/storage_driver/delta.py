@@ -1,0 +1,62 @@
+"""Body format 1: one zstd frame, with the contents of earlier blobs as its prefix."""
+
+import asyncio
+import sys
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+FORMAT = 1
+LARGE = 512 * 1024
+"""Work on more bytes than this leaves the event loop."""
+
+_SHORTEST_PREFIX = 8
+_MAX_WINDOW_LOG = 31
+# Beyond this, zstd's ordinary match tables forget the start of the prefix.
+_LONG_DISTANCE = 256 * 1024
+
+
+def encode(content: bytes, bases: Sequence[bytes]) -> bytes:
+    prefix = b"".join(bases)
+    reach = len(prefix) + len(content)
+    parameter = zstd.CompressionParameter
+    # New content is compressed only once and is most of what is stored, so it gets more effort.
+    is_new = not prefix and reach <= LARGE
+    options: dict[int, int] = {
+        parameter.compression_level: 6 if is_new else 3,
+        parameter.window_log: min(max(reach.bit_length(), 10), _MAX_WINDOW_LOG),
+        parameter.enable_long_distance_matching: reach > _LONG_DISTANCE,
+    }
+    return zstd.compress(content, options=options, zstd_dict=_as_prefix(prefix))
+
+
+def decode(body: bytes, bases: Sequence[bytes], size: int) -> bytes:
+    """The content of a body. Raises ValueError unless that is exactly `size` bytes."""
+    decompressor = zstd.ZstdDecompressor(
+        _as_prefix(b"".join(bases)), {zstd.DecompressionParameter.window_log_max: _MAX_WINDOW_LOG}
+    )
+    try:
+        content = decompressor.decompress(body, max_length=size + 1)
+    except zstd.ZstdError as error:
+        raise ValueError(str(error)) from error
+    if len(content) != size or not decompressor.eof:
+        raise ValueError("its length is wrong")
+    return content
+
+
+def _as_prefix(prefix: bytes) -> tuple[zstd.ZstdDict, int] | None:
+    return zstd.ZstdDict(prefix, is_raw=True).as_prefix if len(prefix) >= _SHORTEST_PREFIX else None
+
+
+async def compute(size: int, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Run `work` here if it handles few bytes, and otherwise in a thread."""
+    if size > LARGE:
+        return await asyncio.to_thread(work, *args, **kwargs)
+    return work(*args, **kwargs)

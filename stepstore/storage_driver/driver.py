@@ -1,0 +1,155 @@
+"""The StorageDriver that Temporal's SDK calls."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from temporalio.api.common.v1 import Payload
+from temporalio.converter import (
+    StorageDriver,
+    StorageDriverActivityInfo,
+    StorageDriverClaim,
+    StorageDriverRetrieveContext,
+    StorageDriverSelectContext,
+    StorageDriverStoreContext,
+    WithSerializationContext,
+)
+
+from stepstore.errors import ClaimError
+from stepstore.storage_driver import delta
+from stepstore.storage_driver.batch import check_size
+from stepstore.storage_driver.blobs import Blobs
+from stepstore.storage_driver.claims import DRIVER_NAME, Claim
+from stepstore.storage_driver.handoff import handoff, note_retrieved, seconds_left
+from stepstore.storage_driver.sealing import missing_codec
+
+A = TypeVar("A")
+T = TypeVar("T")
+
+_REPLAY_NAMESPACE = "ReplayNamespace"
+# Temporal's default limit on a payload is 2 MiB, counted with its envelope.
+_FITS_INLINE = 2_000_000
+
+
+async def to_content(payload: Payload) -> bytes:
+    """A payload as the bytes of a blob."""
+    return await delta.compute(
+        len(payload.data), lambda: payload.SerializeToString(deterministic=True)
+    )
+
+
+async def from_content(content: bytes) -> Payload:
+    return await delta.compute(len(content), Payload.FromString, content)
+
+
+class Driver(StorageDriver):
+    def __init__(
+        self,
+        blobs: Blobs,
+        namespace: Callable[[], str],
+        *,
+        read_only: bool = False,
+    ) -> None:
+        self._blobs = blobs
+        self._namespace = namespace
+        self._read_only = read_only
+
+    def name(self) -> str:
+        return DRIVER_NAME
+
+    def type(self) -> str:
+        return DRIVER_NAME
+
+    def select(self, context: StorageDriverSelectContext, payload: Payload) -> StorageDriver | None:
+        """A driver selector. A failed store would run a node again, so it avoids a likely one."""
+        attempt = handoff.get()
+        if attempt and attempt.keep_inline and payload.ByteSize() < _FITS_INLINE:
+            return None
+        return self
+
+    async def store(
+        self, context: StorageDriverStoreContext, payloads: Sequence[Payload]
+    ) -> list[StorageDriverClaim]:
+        target = context.target
+        namespace = (target and target.namespace) or context.namespace or self._namespace()
+        if self._read_only or namespace == _REPLAY_NAMESPACE:
+            # A Replayer throws its commands away, so nothing will present these claims.
+            return [StorageDriverClaim({"replay": "1"}) for _ in payloads]
+        attempt = handoff.get()
+        scope_name = (target and target.id) or ""
+        if attempt and isinstance(target, StorageDriverActivityInfo) and not target.run_id:
+            scope_name = attempt.workflow_id  # Heartbeat details name only an activity id.
+
+        async def store_one(item: tuple[bytes, bool]) -> StorageDriverClaim:
+            content, encoded = item
+
+            async def write() -> Claim:
+                if attempt and attempt.committed and attempt.committed[0] == content:
+                    blob = attempt.committed[1]
+                    attempt.committed = None
+                else:
+                    blob = await self._blobs.put(namespace, scope_name, content)
+                return Claim(await self._blobs.bodies.store_id(), blob, encoded)
+
+            return StorageDriverClaim((await self._blobs.persist(write, seconds_left())).to_data())
+
+        with self._blobs.metrics.timing("store"):
+            plain = [await self._plain(namespace, payload) for payload in payloads]
+            return await _each(store_one, plain)
+
+    async def retrieve(
+        self, context: StorageDriverRetrieveContext, claims: Sequence[StorageDriverClaim]
+    ) -> list[Payload]:
+        async def retrieve_one(claim: Claim) -> Payload:
+            payload = await self._blobs.persist(lambda: self.read(claim), seconds_left())
+            note_retrieved(claim.blob)
+            if not claim.encoded:
+                return payload
+            # The codec of this driver's own client, which is the one about to decode it.
+            codec = self._blobs.converters.codec(self._namespace())
+            if codec is None:
+                raise missing_codec(self._namespace())
+            (encoded,) = await codec.encode([payload])
+            return encoded
+
+        with self._blobs.metrics.timing("retrieve"):
+            return await _each(retrieve_one, [Claim.from_data(c.claim_data) for c in claims])
+
+    async def read(self, claim: Claim) -> Payload:
+        """The payload as it is stored: decoded, if the claim says that it came encoded."""
+        store = await self._blobs.bodies.store_id()
+        if claim.store != store:
+            raise ClaimError(
+                f"Blob {claim.blob.hex} belongs to the store {claim.store}, but "
+                f"{self._blobs.database.label} is {store}. Check the database URL and the schema."
+            )
+        return await from_content(await self._blobs.reader.read(claim.blob))
+
+    async def _plain(self, namespace: str, payload: Payload) -> tuple[bytes, bool]:
+        """The content to store, and whether the codec was taken off it. Ciphertext has no deltas."""
+        # Checked before any copy is made, and again once the real size is known.
+        check_size(len(payload.data), self._blobs.max_payload_size)
+        codec = self._blobs.converters.codec(namespace)
+        decoded = [payload]
+        # Without its context, such a codec would encode again under the wrong key.
+        if codec and not isinstance(codec, WithSerializationContext):
+            try:
+                decoded = await codec.decode([payload])
+            except Exception:  # Headers arrive plain, and some codecs reject those.
+                decoded = [payload]
+        encoded = len(decoded) == 1 and decoded[0] is not payload and decoded[0] != payload
+        content = await to_content(decoded[0] if encoded else payload)
+        check_size(len(content), self._blobs.max_payload_size)
+        return content, encoded
+
+
+async def _each(work: Callable[[A], Awaitable[T]], items: Sequence[A]) -> list[T]:
+    # A single item stays in the caller's task, where the handoff can see it.
+    if len(items) == 1:
+        return [await work(items[0])]
+    tasks = [asyncio.ensure_future(work(item)) for item in items]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,143 @@
+"""Chooses the earlier blobs that a new one leans on.
+
+A blob has at most one *base*, an earlier version of the same value, and any number of *parts*:
+smaller blobs that it contains, such as the node results that were added to a state. These are
+guesses, and a bad one costs only space.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from uuid import UUID
+
+RADIX = 4
+"""Version n leans on version n with its last non-zero digit cleared, so reading it decodes as
+many versions as the sum of n's digits. A smaller radix reads faster and stores more."""
+
+SMALLEST_PART = 4096
+_MOST_PARTS = 1024
+_PROBES = 8
+_PROBE_SIZE = 32
+_MOST_VERSIONS_TRIED = 6
+_MOST_MISSES = 16
+
+
+@dataclass(eq=False, slots=True)
+class Shape:
+    """What a blob leans on, without any content."""
+
+    id: UUID
+    size: int
+    rank: int = 0
+    base: "Shape | None" = None
+    parts: Sequence["Shape"] = ()
+    cost: int = field(init=False)
+    """At most this many bytes are decoded to read it cold."""
+
+    def __post_init__(self) -> None:
+        self.cost = self.size + sum(shape.cost for shape in self.leans_on)
+
+    @property
+    def leans_on(self) -> list["Shape"]:
+        return [self.base, *self.parts] if self.base else list(self.parts)
+
+    def versions(self) -> Iterator["Shape"]:
+        """This blob, its base, that one's base, and so on."""
+        shape: Shape | None = self
+        while shape:
+            yield shape
+            shape = shape.base
+
+
+@dataclass(frozen=True, slots=True)
+class Blob:
+    shape: Shape
+    content: bytes
+
+
+def comparable(size: int, other: int) -> bool:
+    return other // 8 <= size <= other * 8
+
+
+def find_overlap(
+    content: bytes, recent: Sequence[Blob], previous: Blob | None = None
+) -> tuple[Shape | None, list[Shape]]:
+    """The previous version of `content`, and its parts, among `recent` (newest first)."""
+    size = len(content)
+    if previous:
+        covered = min(size, previous.shape.size)
+    else:
+        previous, covered = _most_similar(content, recent)
+
+    parts: list[Shape] = []
+    misses = 0
+    older = False
+    for blob in recent:
+        # What came before the previous version is already in it, if it is wanted at all.
+        older = older or blob is previous
+        if misses == _MOST_MISSES or (older and covered > size * 3 // 4):
+            break
+        room = max(size - covered, size // 4) * 5 // 4 + 1024
+        if blob is previous or not SMALLEST_PART <= blob.shape.size <= room:
+            continue
+        if any(blob.shape is part.base for part in parts):
+            continue
+        if any(_holds(content, blob.content, blob.shape.size * at // 4) for at in (2, 1, 3)):
+            parts.append(blob.shape)
+            covered += blob.shape.size
+            misses = 0
+        else:
+            misses += 1
+    return previous.shape if previous else None, parts[::-1]
+
+
+def _most_similar(content: bytes, recent: Sequence[Blob]) -> tuple[Blob | None, int]:
+    size = len(content)
+    positions = [size * (2 * probe + 1) // (2 * _PROBES) for probe in range(_PROBES)]
+    candidates = [blob for blob in recent if comparable(blob.shape.size, size)]
+    best, best_hits = None, 1  # One hit may be mere boilerplate.
+    for blob in candidates[:_MOST_VERSIONS_TRIED]:
+        hits = misses = 0
+        for position in positions:
+            if _holds(blob.content, content, position):
+                hits += 1
+            elif (misses := misses + 1) >= _PROBES - best_hits:
+                break
+        if hits > best_hits:
+            best, best_hits = blob, hits
+        if best_hits >= _PROBES - 1:
+            break
+    return (best, min(best.shape.size, size * best_hits // _PROBES)) if best else (None, 0)
+
+
+def _holds(haystack: bytes, source: bytes, position: int) -> bool:
+    """Whether a few bytes of `source` occur in `haystack`, looking near the same place first."""
+    needle = source[position : position + _PROBE_SIZE]
+    start = max(0, position - 4096)
+    return haystack.find(needle, start) >= 0 or haystack.find(needle, 0, start + _PROBE_SIZE) >= 0
+
+
+def plan(blob_id: UUID, size: int, previous: Shape | None, parts: Sequence[Shape]) -> Shape:
+    """The shape of a new blob: a skip-delta, unless that would be too much work to read."""
+    budget = 32 * size + 1024 * 1024
+    if previous:
+        rank = previous.rank + 1
+        stride = 1
+        while rank % (stride * RADIX) == 0:
+            stride *= RADIX
+        inherited = list(parts)
+        for base in previous.versions():
+            if base.rank <= rank - stride or base.base is None:
+                break
+            inherited = [*base.parts, *inherited]
+        unique = list({part.id: part for part in inherited if part.id != base.id}.values())
+        shape = Shape(blob_id, size, rank, base, _largest(unique))
+        if shape.cost <= budget:
+            return shape
+    shape = Shape(blob_id, size, parts=_largest(parts))
+    return shape if shape.cost <= budget else Shape(blob_id, size)
+
+
+def _largest(parts: Sequence[Shape]) -> Sequence[Shape]:
+    if len(parts) <= _MOST_PARTS:
+        return parts
+    return sorted(parts, key=lambda part: part.size)[-_MOST_PARTS:]
