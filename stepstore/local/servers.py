@@ -88,6 +88,10 @@ class Temporal(ServerProcess):
         # The dev server's defaults hold each task back by about 50 ms.
         for processor in ("transfer", "timer"):
             options += ["--dynamic-config-value", f"history.{processor}ProcessorMaxPollRPS=5000"]
+        # Deleting a workflow waits for these, by default for up to a minute.
+        for processor in ("transfer", "visibility"):
+            setting = f'history.{processor}ProcessorUpdateAckInterval="250ms"'
+            options += ["--dynamic-config-value", setting]
         describe = f"operator namespace describe -n default --address {HOST}:{port}".split()
         isolated = ["--disable-config-env", "--disable-config-file"]
         self.start(

@@ -130,7 +130,9 @@ class LocalStack:
         except FileNotFoundError:
             self._state = {
                 **(_USUAL_PORTS if self._usual_ports else dict.fromkeys(_USUAL_PORTS, 0)),
-                **{name: secrets.token_hex(16) for name in ("password", "access_key", "secret_key")},
+                **{
+                    name: secrets.token_hex(16) for name in ("password", "access_key", "secret_key")
+                },
             }
             self._save()
 

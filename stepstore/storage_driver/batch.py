@@ -173,7 +173,9 @@ class BlobBatch:
     ) -> tuple[Shape | None, list[Shape]]:
         blobs, size = self._blobs, len(content)
         recent = blobs.cache.recent(seen_in, content)
-        newest = next((key for key, other in recent.items() if lineage.comparable(other, size)), None)
+        newest = next(
+            (key for key, other in recent.items() if lineage.comparable(other, size)), None
+        )
         if newest and size >= lineage.SMALLEST_PART:
             await self._load([newest])  # It may have left the cache while its session was idle.
         earlier, parts = await self._overlap(content, list(recent))
@@ -194,7 +196,10 @@ class BlobBatch:
         if not unseen:
             return earlier, parts
         loaded = await self._load(unseen)
-        candidates = [*self._at_hand(list(recent)), *(loaded[key] for key in unseen if key in loaded)]
+        candidates = [
+            *self._at_hand(list(recent)),
+            *(loaded[key] for key in unseen if key in loaded),
+        ]
         return await delta.compute(size, lineage.find_overlap, content, candidates)
 
     async def _overlap(

@@ -62,7 +62,9 @@ class Bodies:
     async def load(self, scope: Scope, row: Row) -> bytes:
         try:
             data = (
-                await self._objects.get(row["object"], row["size"]) if row["object"] else row["body"]
+                await self._objects.get(row["object"], row["size"])
+                if row["object"]
+                else row["body"]
             )
             if row["sealed"]:
                 data = await self._converters.unseal(scope.namespace, scope.name, data)

@@ -101,8 +101,9 @@ class Driver(StorageDriver):
         self, context: StorageDriverRetrieveContext, claims: Sequence[StorageDriverClaim]
     ) -> list[Payload]:
         async def retrieve_one(claim: Claim) -> Payload:
-            payload = await self._blobs.persist(lambda: self.read(claim), seconds_left())
-            note_retrieved(claim.blob)
+            content = await self._blobs.persist(lambda: self._read(claim), seconds_left())
+            note_retrieved(claim.blob, len(content))
+            payload = await from_content(content)
             if not claim.encoded:
                 return payload
             # The codec of this driver's own client, which is the one about to decode it.
@@ -115,15 +116,14 @@ class Driver(StorageDriver):
         with self._blobs.metrics.timing("retrieve"):
             return await _each(retrieve_one, [Claim.from_data(c.claim_data) for c in claims])
 
-    async def read(self, claim: Claim) -> Payload:
-        """The payload as it is stored: decoded, if the claim says that it came encoded."""
+    async def _read(self, claim: Claim) -> bytes:
         store = await self._blobs.bodies.store_id()
         if claim.store != store:
             raise ClaimError(
                 f"Blob {claim.blob.hex} belongs to the store {claim.store}, but "
                 f"{self._blobs.database.label} is {store}. Check the database URL and the schema."
             )
-        return await from_content(await self._blobs.reader.read(claim.blob))
+        return await self._blobs.reader.read(claim.blob)
 
     async def _plain(self, namespace: str, payload: Payload) -> tuple[bytes, bool]:
         """The content to store, and whether the codec was taken off it. Ciphertext has no deltas."""

@@ -27,7 +27,7 @@ class Handoff:
 @dataclass(frozen=True, slots=True)
 class Retrieved:
     task: int
-    blobs: tuple[UUID, ...]
+    blobs: tuple[tuple[UUID, int], ...]
 
 
 handoff: ContextVar[Handoff | None] = ContextVar("stepstore_handoff", default=None)
@@ -39,11 +39,11 @@ def seconds_left() -> float:
     return current.deadline - time.monotonic() if current else PATIENCE
 
 
-def note_retrieved(blob: UUID) -> None:
-    _retrieved.set(Retrieved(id(asyncio.current_task()), (*retrieved_here()[:1], blob)))
+def note_retrieved(blob: UUID, size: int) -> None:
+    _retrieved.set(Retrieved(id(asyncio.current_task()), (*retrieved_here()[:1], (blob, size))))
 
 
-def retrieved_here() -> tuple[UUID, ...]:
-    """The first and last blobs that this very task retrieved, not the one that spawned it."""
+def retrieved_here() -> tuple[tuple[UUID, int], ...]:
+    """The first and last blob that this very task retrieved, each with its payload's size."""
     retrieved = _retrieved.get()
     return retrieved.blobs if retrieved and retrieved.task == id(asyncio.current_task()) else ()

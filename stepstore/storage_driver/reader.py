@@ -69,7 +69,9 @@ class BlobReader:
                 found |= await self._read_cold(wanted, quietly, careful=True)
         return found
 
-    async def _read_cold(self, ids: Sequence[UUID], quietly: bool, careful: bool) -> dict[UUID, Blob]:
+    async def _read_cold(
+        self, ids: Sequence[UUID], quietly: bool, careful: bool
+    ) -> dict[UUID, Blob]:
         query = _ROWS_WITH_BASES if careful else _ROWS
         rows = {row["id"]: row for row in await self._fetch(query, ids)}
         bases = {base for row in rows.values() for base in _leans_on(row)}.difference(rows)

@@ -57,7 +57,8 @@ CREATE INDEX ON stepstore._blob (object) WHERE object IS NOT NULL;
 -- The blobs that follow `base` in a body's zstd prefix.
 CREATE TABLE stepstore._blob_part (
     blob uuid REFERENCES stepstore._blob ON DELETE CASCADE,
-    part uuid NOT NULL REFERENCES stepstore._blob,
+    -- Deferred, so that one statement can delete a blob together with its parts.
+    part uuid NOT NULL REFERENCES stepstore._blob DEFERRABLE INITIALLY DEFERRED,
     position integer,
     PRIMARY KEY (blob, position)
 );
@@ -72,6 +73,7 @@ CREATE TABLE stepstore._run (
     closed_at timestamptz,
     reconciled_at timestamptz,
     due_at timestamptz,  -- When to read its history next. Null once that is final.
+    leased_until timestamptz,
     reconciled_event bigint NOT NULL DEFAULT 0,
     resume_event bigint NOT NULL DEFAULT 1,  -- The oldest event that is still needed.
     passes integer NOT NULL DEFAULT 0,
@@ -177,13 +179,12 @@ CREATE TABLE stepstore._holder (
     namespace text NOT NULL,
     kind text NOT NULL,
     name_digest uuid NOT NULL,
-    name text,  -- Kept only while it holds claims, so that an erased id does not come back.
+    name bytea,  -- Kept only while it holds claims, so that an erased id does not come back.
     run_id text NOT NULL,
     schedule uuid,  -- The holder that started it.
-    status integer,
+    status text NOT NULL,
     closed_at timestamptz,
-    read_event bigint NOT NULL,
-    seen_at timestamptz NOT NULL
+    read_event bigint NOT NULL
 );
 CREATE INDEX ON stepstore._holder (name_digest);
 CREATE INDEX ON stepstore._holder (schedule) WHERE schedule IS NOT NULL;

@@ -39,8 +39,8 @@ JOIN stepstore._scope s ON s.id = a.session
 LEFT JOIN stepstore._scope w ON w.id = a.workflow
 WHERE a.inherited_from IS NULL;
 
-CREATE VIEW stepstore.runs AS
-SELECT w.namespace, s.name AS session_id, w.name AS workflow_id, r.id::text AS run_id,
+CREATE VIEW stepstore._run_summary AS
+SELECT r.id, w.namespace, s.name AS session_id, w.name AS workflow_id, r.id::text AS run_id,
     r.workflow_type, r.status, r.started_at, r.closed_at,
     (SELECT count(*) FROM stepstore._judged a
         WHERE a.run = r.id AND a.counts AND a.inherited_from IS NULL) AS steps,
@@ -50,6 +50,11 @@ SELECT w.namespace, s.name AS session_id, w.name AS workflow_id, r.id::text AS r
 FROM stepstore._run r
 JOIN stepstore._scope w ON w.id = r.workflow
 JOIN stepstore._scope s ON s.id = r.session;
+
+CREATE VIEW stepstore.runs AS
+SELECT namespace, session_id, workflow_id, run_id, workflow_type, status, started_at, closed_at,
+    steps, reconciled_at, reconciled_event_id, reconcile_lag, history_complete
+FROM stepstore._run_summary;
 
 CREATE VIEW stepstore._session AS
 SELECT s.id, s.digest, s.active_at, s.exact_name, s.namespace, s.name AS session_id,

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench chaos clean
+
+.venv/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "stepstore needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: .venv/.installed
+	$(BIN)/stepstore demo
+
+test: .venv/.installed
+	tests/install-system-packages
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: .venv/.installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: .venv/.installed
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+clean:
+	rm -rf .venv .venv-* build dist

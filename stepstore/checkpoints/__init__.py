@@ -1,0 +1,1 @@
+"""The two LangGraph checkpointers, the threads that they share, and `once`."""

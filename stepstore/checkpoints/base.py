@@ -1,0 +1,290 @@
+"""What both checkpointers do alike: turn LangGraph's objects into records, and back."""
+
+import asyncio
+import copy
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import Any, Self
+
+from cachetools import LRUCache
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    WRITES_IDX_MAP,
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    DeltaChannelHistory,
+    get_checkpoint_id,
+    get_checkpoint_metadata,
+)
+
+from stepstore import upstream
+from stepstore.checkpoints.reader import Query
+from stepstore.checkpoints.records import Address, Put, Saved, StepNote, Writes, time_of
+from stepstore.checkpoints.serde import AllowedTypes, StrictSerializer
+from stepstore.errors import NotFoundError
+from stepstore.history_sink.content import describe_error
+from stepstore.history_sink.nodes import Node, as_uuid, entrypoint_of, path_text
+from stepstore.history_sink.values import Typed, typed_value
+from stepstore.text import escape_id
+
+_ERROR, _INTERRUPT, _START = "__error__", "__interrupt__", "__start__"
+
+
+def config_of(address: Address) -> RunnableConfig:
+    return {
+        "configurable": {
+            "thread_id": address.thread,
+            "checkpoint_ns": address.ns,
+            "checkpoint_id": address.id,
+        }
+    }
+
+
+def thread_of(config: RunnableConfig) -> tuple[str, str]:
+    configurable = config["configurable"]
+    return str(configurable["thread_id"]), configurable.get("checkpoint_ns") or ""
+
+
+def ancestors_needed(metadata: Mapping[str, Any]) -> int:
+    counters = metadata.get("counters_since_delta_snapshot") or {}
+    return max((supersteps + 1 for _, supersteps in counters.values()), default=0)
+
+
+class RecordSaver(BaseCheckpointSaver[str]):
+    """A subclass supplies `_get`, `_page`, `_write`, `_now`, `_kind_of` and `_graph_of`."""
+
+    def __init__(self, allowed_types: AllowedTypes) -> None:
+        super().__init__(serde=StrictSerializer(allowed_types))
+        self._serves_graph = False
+        self._loaded_at: LRUCache[tuple[str, str], datetime] = LRUCache(10_000)
+
+    async def _get(self, query: Query) -> list[Saved]:
+        """The checkpoint that a query names, and if asked its ancestors."""
+        return await self._page(query)
+
+    async def _page(self, query: Query) -> list[Saved]:
+        raise NotImplementedError
+
+    async def _write(self, change: Put | Writes) -> None:
+        raise NotImplementedError
+
+    def _now(self) -> datetime:
+        raise NotImplementedError
+
+    def _kind_of(self, task_id: str) -> str | None:
+        """A task's kind in `steps`, or None if its activity has recorded it."""
+        raise NotImplementedError
+
+    def _graph_of(self, node: str, task: Any) -> str | None:
+        raise NotImplementedError
+
+    def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> Self:
+        """LangGraph calls this with a graph's types, and gives the graph the result."""
+        clone = copy.copy(self)
+        assert isinstance(self.serde, StrictSerializer)
+        clone.serde = self.serde.with_msgpack_allowlist(extra_allowlist)
+        clone._serves_graph = True
+        return clone
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        thread, ns = thread_of(config)
+        checkpoint_id = get_checkpoint_id(config)
+        found = await self._get(Query(thread, ns, checkpoint_id, limit=1))
+        self._loaded_at[thread, ns] = self._now()
+        # Given None, a graph would quietly start the thread again from nothing.
+        if checkpoint_id and not found and not ns and self._serves_graph:
+            raise NotFoundError(
+                f"Thread {escape_id(thread)} has no checkpoint {escape_id(checkpoint_id)}. Take an "
+                "id from aget_state_history, or leave checkpoint_id out to use the latest."
+            )
+        return self._revive(found[0]) if found else None
+
+    async def alist(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[CheckpointTuple]:
+        def matches(typed: Typed) -> bool:
+            metadata = typed_value(typed)
+            return all(metadata.get(key) == value for key, value in (filter or {}).items())
+
+        configurable = (config or {}).get("configurable", {})
+        query = Query(
+            thread=str(configurable["thread_id"]) if "thread_id" in configurable else None,
+            ns=configurable.get("checkpoint_ns"),
+            id=configurable.get("checkpoint_id"),
+            before=get_checkpoint_id(before) if before else None,
+            limit=limit,
+            matches=matches if filter else None,
+        )
+        while query.limit != 0 and (page := await self._page(query)):
+            for saved in page:
+                yield self._revive(saved)
+            left = query.limit and query.limit - len(page)
+            query = replace(query, limit=left, after=page[-1].address)
+
+    async def aget_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        """As the base class does it, but with the ancestors read together."""
+        thread, ns = thread_of(config)
+        known: dict[str | None, Saved] = {}
+
+        async def get(checkpoint_id: str | None) -> Saved | None:
+            if checkpoint_id not in known:
+                line = await self._get(
+                    Query(thread, ns, checkpoint_id, limit=1, with_ancestors=True)
+                )
+                known.update({saved.address.id: saved for saved in line})
+                return line[0] if line else None
+            return known[checkpoint_id]
+
+        history: dict[str, DeltaChannelHistory] = {name: {"writes": []} for name in channels}
+        remaining = set(channels)
+        saved = await get(get_checkpoint_id(config)) if channels else None
+        while remaining and saved and saved.parent_id and (saved := await get(saved.parent_id)):
+            for task_id, name, value in reversed(_merged(saved)):
+                if name in remaining:
+                    history[name]["writes"].append((task_id, name, self.serde.loads_typed(value)))
+            for name in remaining.intersection(saved.values):
+                history[name]["seed"] = self.serde.loads_typed(saved.values[name])
+                remaining.remove(name)
+        for entry in history.values():
+            entry["writes"].reverse()
+        return history
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        address = Address(*thread_of(config), checkpoint["id"])
+        values = checkpoint["channel_values"]
+        metadata = get_checkpoint_metadata(config, metadata)
+        dump = self.serde.dumps_typed
+
+        def serialized(name: str) -> Typed | None:
+            return dump(values[name]) if name in values else None
+
+        put = Put(
+            address,
+            parent_id=get_checkpoint_id(config) or None,
+            head=dump({key: value for key, value in checkpoint.items() if key != "channel_values"}),
+            metadata=dump(metadata),
+            versions={**checkpoint["channel_versions"], **new_versions},
+            changed={name: serialized(name) for name in new_versions},
+            unchanged=serialized,
+            written_at=self._now(),
+            ancestors_needed=ancestors_needed(metadata),
+            graph_run=str(metadata["run_id"]) if metadata.get("run_id") else None,
+        )
+        if metadata.get("source") == "update":
+            put.steps = self._update_steps(put, metadata.get("step"))
+        await self._write(put)
+        return config_of(address)
+
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        address = Address(*thread_of(config), config["configurable"]["checkpoint_id"])
+        serialized = [(name, self.serde.dumps_typed(value)) for name, value in writes]
+        step = self._task_step(address, task_id, dict(writes), serialized)
+        await self._write(Writes(address, (task_id, task_path, serialized), step))
+
+    def _task_step(
+        self,
+        address: Address,
+        task_id: str,
+        writes: Mapping[str, Any],
+        serialized: list[tuple[str, Typed]],
+    ) -> StepNote | None:
+        task, from_cache = upstream.finishing_task.get() or (None, False)
+        if task is None or task.id != task_id or task.name == _START:
+            return None
+        if not (kind := "cached" if from_cache else self._kind_of(task_id)):
+            return None
+        now = self._now()
+        # A task starts when its checkpoint is made or, on a resume, loaded.
+        since = [time_of(address.id), self._loaded_at.get((address.thread, address.ns))]
+        started_at = min(now, max((moment for moment in since if moment), default=now))
+        node = Node(
+            graph=entrypoint_of(task.path) or self._graph_of(task.name, task),
+            name=task.name,
+            step=task.config["metadata"].get("langgraph_step"),
+            path=path_text(task.path),
+            checkpoint_ns=address.ns or None,
+            checkpoint_id=as_uuid(address.id),
+        )
+        note = StepNote(task_id, kind, node, "completed", started_at, now, serialized)
+        if isinstance(error := writes.get(_ERROR), BaseException):
+            note.status = "cancelled" if isinstance(error, asyncio.CancelledError) else "failed"
+            note.error = describe_error(error)
+        elif _INTERRUPT in writes:
+            # As with activities, asking and going on with the answer are two steps.
+            note.status, note.key = "interrupted", f"{task_id}\x1f{now.timestamp()}"
+        return note
+
+    def _update_steps(self, put: Put, step: int | None) -> list[StepNote]:
+        tasks = upstream.updating_tasks.get()
+        upstream.updating_tasks.set(())
+        return [
+            StepNote(
+                key=f"{put.address.id}.{index}",
+                kind="update",
+                node=Node(
+                    graph=self._graph_of(task.name, None),
+                    name=task.name,
+                    step=step,
+                    checkpoint_ns=put.address.ns or None,
+                    checkpoint_id=as_uuid(put.address.id),
+                ),
+                status="completed",
+                started_at=put.written_at,
+                ended_at=put.written_at,
+                writes=[(name, self.serde.dumps_typed(value)) for name, value in task.writes],
+            )
+            for index, task in enumerate(tasks)
+        ]
+
+    def _revive(self, saved: Saved) -> CheckpointTuple:
+        load = self.serde.loads_typed
+        checkpoint = load(saved.head)
+        checkpoint["channel_values"] = {name: load(value) for name, value in saved.values.items()}
+        parent = saved.parent_id and config_of(replace(saved.address, id=saved.parent_id))
+        return CheckpointTuple(
+            config_of(saved.address),
+            checkpoint,
+            load(saved.metadata),
+            parent or None,
+            [(task_id, name, load(value)) for task_id, name, value in _merged(saved)],
+        )
+
+
+def _merged(saved: Saved) -> list[tuple[str, str, Typed]]:
+    """LangGraph's rule: a task's first ordinary writes stand, and its last error or interrupt."""
+    slots: dict[tuple[str, int], tuple[str, str, Typed]] = {}
+    for task_id, task_path, writes in saved.writes:
+        for position, (name, value) in enumerate(writes):
+            slot = task_id, WRITES_IDX_MAP.get(name, position)
+            if slot[1] < 0 or slot not in slots:
+                slots[slot] = task_path, name, value
+    order = sorted(slots, key=lambda slot: (slots[slot][0], *slot))
+    return [(slot[0], *slots[slot][1:]) for slot in order]
+
+
+def next_version(current: str | int | float | None, suffix: str) -> str:
+    """In the form of LangGraph's own savers, so that imported threads go on in order."""
+    return f"{int(str(current or 0).partition('.')[0]) + 1:032}.{suffix}"

@@ -1,0 +1,25 @@
+"""A stored checkpoint as the changes that write it again, elsewhere."""
+
+from datetime import datetime
+
+from stepstore.checkpoints.base import ancestors_needed
+from stepstore.checkpoints.records import Put, Saved, Writes
+from stepstore.history_sink.values import typed_value
+
+
+def changes_of(saved: Saved, written_at: datetime) -> list[Put | Writes]:
+    """A value whose version is the same as in the parent is not stored again."""
+    metadata = typed_value(saved.metadata)
+    put = Put(
+        saved.address,
+        saved.parent_id,
+        saved.head,
+        saved.metadata,
+        versions=typed_value(saved.head)["channel_versions"],
+        changed={},
+        unchanged=saved.values.get,
+        written_at=written_at,
+        ancestors_needed=ancestors_needed(metadata),
+        graph_run=str(metadata["run_id"]) if metadata.get("run_id") else None,
+    )
+    return [put, *(Writes(saved.address, task) for task in saved.writes)]

@@ -1,0 +1,181 @@
+"""Checkpoints in serialized form, as they pass between the savers and the database."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import Any
+from uuid import UUID
+
+import ormsgpack
+
+from stepstore.errors import StepstoreError
+from stepstore.history_sink.nodes import Node, as_uuid
+from stepstore.history_sink.values import Typed
+from stepstore.text import from_bytes, to_bytes
+
+Version = str | int | float
+TaskWrites = tuple[str, str, list[tuple[str, Typed]]]
+"""One call of put_writes: the task id, the task path, and the value for each channel."""
+
+_FORMAT = 1
+_GREGORIAN_EPOCH = datetime(1582, 10, 15, tzinfo=UTC)
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    thread: str
+    ns: str
+    id: str
+
+
+@dataclass(slots=True)
+class StepNote:
+    """A step that no activity records."""
+
+    key: str
+    kind: str
+    node: Node
+    status: str
+    started_at: datetime
+    ended_at: datetime
+    writes: list[tuple[str, Typed]]
+    error: tuple[str, str] | None = None
+
+
+@dataclass(slots=True)
+class Put:
+    address: Address
+    parent_id: str | None
+    head: Typed
+    """The checkpoint without its channel values."""
+    metadata: Typed
+    versions: Mapping[str, Version]
+    changed: dict[str, Typed | None]
+    unchanged: Callable[[str], Typed | None]
+    """Asked only for a value that the parent checkpoint cannot supply."""
+    written_at: datetime
+    ancestors_needed: int = 0
+    graph_run: str | None = None
+    steps: list[StepNote] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Writes:
+    address: Address
+    task: TaskWrites
+    step: StepNote | None = None
+
+
+@dataclass(slots=True)
+class Saved:
+    address: Address
+    parent_id: str | None
+    head: Typed
+    metadata: Typed
+    values: dict[str, Typed]
+    writes: list[TaskWrites]
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    """The blob of a checkpoint. A small value is in it, and a large one is a blob that it names."""
+
+    head: Typed
+    metadata: Typed
+    channels: dict[str, tuple[Version, Typed | UUID | None]]
+
+    def pack(self) -> bytes:
+        channels = [
+            (name, version, value.bytes if isinstance(value, UUID) else value)
+            for name, (version, value) in self.channels.items()
+        ]
+        return ormsgpack.packb([_FORMAT, self.head, self.metadata, channels])
+
+    @classmethod
+    def unpack(cls, content: bytes) -> "Document":
+        head, metadata, channels = _fields(content)
+        return cls(
+            tuple(head),
+            tuple(metadata),
+            {
+                name: (
+                    version,
+                    UUID(bytes=value) if type(value) is bytes else value and tuple(value),
+                )
+                for name, version, value in channels
+            },
+        )
+
+    @property
+    def blobs(self) -> list[UUID]:
+        return [value for _, value in self.channels.values() if isinstance(value, UUID)]
+
+
+def pack_value(value: Typed) -> bytes:
+    return b"".join([value[0].encode(), b"\0", value[1]])
+
+
+def unpack_value(content: bytes) -> Typed:
+    kind, _, data = content.partition(b"\0")
+    return kind.decode(), data
+
+
+def pack_saved(checkpoints: list[Saved]) -> bytes:
+    """The result of a load. Temporal's history keeps it, so it is a stored format."""
+    rows = [
+        (
+            to_bytes(s.address.thread),
+            s.address.ns,
+            s.address.id,
+            s.parent_id,
+            s.head,
+            s.metadata,
+            s.values,
+            s.writes,
+        )
+        for s in checkpoints
+    ]
+    return ormsgpack.packb([_FORMAT, *rows])
+
+
+def unpack_saved(content: bytes) -> list[Saved]:
+    return [
+        Saved(
+            Address(from_bytes(thread), ns, checkpoint_id),
+            parent_id,
+            tuple(head),
+            tuple(metadata),
+            {name: tuple(value) for name, value in values.items()},
+            [(task, path, [(c, tuple(v)) for c, v in pairs]) for task, path, pairs in writes],
+        )
+        for thread, ns, checkpoint_id, parent_id, head, metadata, values, writes in _fields(content)
+    ]
+
+
+def _fields(content: bytes) -> list[Any]:
+    version, *fields = ormsgpack.unpackb(content)
+    if version != _FORMAT:
+        raise StepstoreError(f"A checkpoint has the unknown format {version}. Upgrade stepstore.")
+    return list(fields)
+
+
+def ticks_of(checkpoint_id: str | None) -> int | None:
+    """The time in a version 6 UUID, in 100 ns since 1582."""
+    uuid = as_uuid(checkpoint_id)
+    if uuid is None or uuid.version != 6:
+        return None
+    return (uuid.int >> 80) << 12 | (uuid.int >> 64) & 0xFFF
+
+
+def ticks_at(moment: datetime) -> int:
+    return (moment - _GREGORIAN_EPOCH) // timedelta(microseconds=1) * 10
+
+
+def time_of(checkpoint_id: str | None) -> datetime | None:
+    ticks = ticks_of(checkpoint_id)
+    return None if ticks is None else _GREGORIAN_EPOCH + timedelta(microseconds=ticks // 10)
+
+
+def checkpoint_uuid(ticks: int, random_bits: int) -> UUID:
+    time_bits = (ticks >> 12) << 16 | 0x6000 | ticks & 0xFFF
+    return UUID(int=time_bits << 64 | 0b10 << 62 | random_bits & (1 << 62) - 1)

@@ -1,0 +1,260 @@
+"""`store.checkpointer()`: a LangGraph checkpointer for use outside workflows."""
+
+import asyncio
+import builtins
+import secrets
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, TypeVar
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    DeltaChannelHistory,
+)
+from temporalio import activity, workflow
+
+from stepstore import upstream
+from stepstore.checkpoints import trim
+from stepstore.checkpoints.base import RecordSaver, next_version
+from stepstore.checkpoints.copying import changes_of
+from stepstore.checkpoints.reader import Query, ThreadReader
+from stepstore.checkpoints.records import Put, Saved, Writes
+from stepstore.checkpoints.serde import AllowedTypes
+from stepstore.checkpoints.writer import ThreadWriter
+from stepstore.database import LONG, Connection
+from stepstore.errors import ConfigurationError, RefusedError
+from stepstore.history_sink.places import RunRef
+from stepstore.history_sink.sink import Sink
+from stepstore.storage_driver.handoff import seconds_left
+from stepstore.storage_driver.scopes import exact_name
+from stepstore.text import name_digest
+
+T = TypeVar("T")
+
+_MOST_IN_A_COMMIT = 64
+
+
+@dataclass
+class _Group:
+    """Changes that share a commit, and so its wait for the disk."""
+
+    changes: list[Put | Writes] = field(default_factory=list)
+    open: bool = True
+    task: "asyncio.Task[None]" = field(init=False)
+
+
+class Checkpointer(RecordSaver):
+    def __init__(
+        self,
+        sink: Sink,
+        namespace: Callable[[], str],
+        loop: Callable[[], asyncio.AbstractEventLoop | None],
+        graph: str | None,
+        allowed_types: AllowedTypes,
+    ) -> None:
+        upstream.prepare_savers()
+        super().__init__(allowed_types)
+        self._blobs = sink.blobs
+        self._reader = ThreadReader(sink.blobs)
+        self._writer = ThreadWriter(sink)
+        self._namespace = namespace
+        self._loop = loop
+        self._graph = graph
+        self._groups: dict[tuple[str, RunRef | None], _Group] = {}
+
+    def get_next_version(self, current: str | None, channel: None) -> str:
+        return next_version(current, secrets.token_hex(4))
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        """Delete a thread's checkpoints. Its steps stay; `store.erase` removes everything."""
+        await self._trim(
+            [thread_id],
+            [trim.KEEP_LAST, "DELETE FROM stepstore._checkpoint_write WHERE session = :session"],
+            keep=0,
+        )
+
+    async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        if strategy == "keep_latest":
+            await self._trim(thread_ids, [trim.KEEP_LAST], keep=1)
+        elif strategy in ("delete", "delete_all"):
+            for thread_id in thread_ids:
+                await self.adelete_thread(thread_id)
+        else:
+            raise ConfigurationError(f"Unknown strategy {strategy!r}. Use keep_latest or delete.")
+
+    async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
+        runs = [name_digest(str(run_id)) for run_id in run_ids]
+        rows = await self._blobs.database.fetch(
+            "SELECT name, exact_name FROM stepstore._scope WHERE namespace = :namespace AND id IN "
+            "(SELECT session FROM stepstore._checkpoint WHERE graph_run = ANY (:runs))",
+            {"namespace": self._namespace(), "runs": runs},
+        )
+        await self._trim([exact_name(row) for row in rows], [trim.DROP_GRAPH_RUNS], runs=runs)
+
+    async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        """The copy has blobs of its own, so either thread can be erased without the other."""
+        namespace = self._namespace()
+        for row in await self._blobs.database.fetch(
+            "SELECT ns, c.id FROM stepstore._checkpoint c JOIN stepstore._scope s "
+            "ON s.id = c.session WHERE s.digest = :digest ORDER BY ns, c.id",
+            {"digest": name_digest(namespace, str(source_thread_id))},
+        ):
+            for saved in await self._page(
+                Query(str(source_thread_id), row["ns"], row["id"], limit=1)
+            ):
+                saved.address = replace(saved.address, thread=str(target_thread_id))
+                now = self._now()
+                write = partial(self._writer.write, namespace, changes_of(saved, now), begun=now)
+                await self._blobs.persist(write)
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return self._wait(self.aget_tuple(config))
+
+    def list(self, config: RunnableConfig | None, **options: Any) -> Iterator[CheckpointTuple]:
+        found = self.alist(config, **options)
+
+        async def take() -> CheckpointTuple | None:
+            return await anext(found, None)
+
+        while item := self._wait(take()):
+            yield item
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        try:
+            return self._wait(self.aput(config, checkpoint, metadata, new_versions))
+        finally:
+            upstream.updating_tasks.set(())  # `aput` cleared only its copy of this context.
+
+    def put_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        self._wait(self.aput_writes(config, writes, task_id, task_path))
+
+    def get_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        return self._wait(self.aget_delta_channel_history(config=config, channels=channels))
+
+    def delete_thread(self, thread_id: str) -> None:
+        self._wait(self.adelete_thread(thread_id))
+
+    def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        self._wait(self.aprune(thread_ids, strategy=strategy))
+
+    def delete_for_runs(self, run_ids: Sequence[str]) -> None:
+        self._wait(self.adelete_for_runs(run_ids))
+
+    def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        self._wait(self.acopy_thread(source_thread_id, target_thread_id))
+
+    def _now(self) -> datetime:
+        _refuse_in_workflow()
+        return datetime.now(UTC)
+
+    def _kind_of(self, task_id: str) -> str:
+        return "graph"
+
+    def _graph_of(self, node: str, task: Any) -> str | None:
+        return self._graph
+
+    async def _page(self, query: Query) -> "builtins.list[Saved]":
+        _refuse_in_workflow()
+        read = partial(self._reader.page, self._namespace(), query)
+        return await self._blobs.persist(read, seconds_left())
+
+    async def _write(self, change: Put | Writes) -> None:
+        run = None
+        info = activity.info() if activity.in_activity() else None
+        if info and info.workflow_id and info.namespace == self._namespace():
+            run = RunRef(info.workflow_id, str(info.workflow_run_id), info.workflow_type)
+        key = change.address.thread, run
+        group = previous = self._groups.get(key)
+        if group is None or not group.open or len(group.changes) == _MOST_IN_A_COMMIT:
+            group = self._groups[key] = _Group()
+            group.task = asyncio.create_task(self._commit(key, group, previous))
+        group.changes.append(change)
+        await asyncio.shield(group.task)
+
+    async def _commit(
+        self, key: tuple[str, RunRef | None], group: _Group, previous: _Group | None
+    ) -> None:
+        try:
+            if previous:
+                await asyncio.wait([previous.task])
+            # LangGraph issues a superstep's writes and its checkpoint a few loop turns apart.
+            for _ in range(3):
+                await asyncio.sleep(0)
+            group.open = False
+            write = partial(self._writer.write, self._namespace(), group.changes, key[1])
+            await self._blobs.persist(write, seconds_left())
+        finally:
+            if self._groups.get(key) is group:
+                del self._groups[key]
+
+    async def _trim(self, threads: Sequence[str], statements: Sequence[str], **params: Any) -> None:
+        async def trim_thread(thread: str, connection: Connection) -> None:
+            for row in await connection.fetch(
+                "SELECT id AS session FROM stepstore._scope WHERE digest = :digest FOR UPDATE",
+                {"digest": name_digest(self._namespace(), str(thread))},
+            ):
+                if await connection.fetch(
+                    "SELECT FROM stepstore._hold WHERE session = :session", row
+                ):
+                    raise RefusedError(f"Thread {thread!r} is held. Release it first.")
+                for statement in statements:
+                    await connection.fetch(statement, {**row, **params})
+
+        for thread in threads:
+            await self._blobs.database.transact(partial(trim_thread, thread), LONG)
+
+    def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        try:
+            _refuse_in_workflow()
+            return wait_from_thread(coroutine, self._loop())
+        except ConfigurationError:
+            coroutine.close()
+            raise
+
+
+def wait_from_thread(
+    coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None
+) -> T:
+    if loop is None:
+        raise ConfigurationError("The store is not open. Use `async with Stepstore(...) as store`.")
+    if running_loop() is loop:
+        raise ConfigurationError(
+            "A synchronous call here would block the store's own event loop. Use the async "
+            "method (ainvoke, aget_state, aget_tuple), or call from another thread."
+        )
+    return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def _refuse_in_workflow() -> None:
+    if workflow.in_workflow():
+        raise ConfigurationError(
+            "store.checkpointer() does I/O, which a workflow may not. "
+            "Inside a workflow, use stepstore.WorkflowSaver()."
+        )

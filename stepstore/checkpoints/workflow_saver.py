@@ -1,0 +1,149 @@
+"""`WorkflowSaver`: the checkpointer for use inside a workflow."""
+
+import builtins
+from collections.abc import AsyncIterator, Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    DeltaChannelHistory,
+)
+from langgraph.checkpoint.memory import InMemorySaver
+from temporalio import workflow
+
+from stepstore import upstream
+from stepstore.checkpoints.base import RecordSaver, next_version
+from stepstore.checkpoints.mirror import RunMirror, current_run
+from stepstore.checkpoints.reader import Query
+from stepstore.checkpoints.records import Put, Saved, Writes
+from stepstore.checkpoints.serde import AllowedTypes
+from stepstore.errors import ConfigurationError
+
+PATCH_ID = "stepstore-workflow-saver"
+
+
+class WorkflowSaver(RecordSaver):
+    """Use it in place of `InMemorySaver()`. It shares threads with `store.checkpointer()`.
+
+    `allowed_types` lists classes to revive besides LangGraph's own and those of the state schema.
+    """
+
+    def __init__(self, *, allowed_types: AllowedTypes = ()) -> None:
+        if workflow.in_workflow():
+            _run()
+        else:
+            upstream.prepare_savers()
+        super().__init__(allowed_types)
+        self._serves_graph = True
+        self._in_memory = InMemorySaver()
+
+    def _saver(self) -> BaseCheckpointSaver[str]:
+        """A run that began under InMemorySaver has no local activities to replay, so stays so."""
+        run = _run()
+        run.in_use = run.in_use or workflow.patched(PATCH_ID)
+        return cast(RecordSaver, super()) if run.in_use else self._in_memory
+
+    def get_next_version(self, current: str | None, channel: None) -> str:
+        return next_version(current, f"{workflow.time_ns() // 1000:x}")
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return await self._saver().aget_tuple(config)
+
+    def alist(
+        self, config: RunnableConfig | None, **options: Any
+    ) -> AsyncIterator[CheckpointTuple]:
+        return self._saver().alist(config, **options)
+
+    async def aget_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        return await self._saver().aget_delta_channel_history(config=config, channels=channels)
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        return await self._saver().aput(config, checkpoint, metadata, new_versions)
+
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        await self._saver().aput_writes(config, writes, task_id, task_path)
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        raise ConfigurationError(
+            "A workflow cannot delete a thread. Call store.checkpointer().adelete_thread() or "
+            "store.erase() from an activity or from outside."
+        )
+
+    def _only_async(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ConfigurationError(
+            "WorkflowSaver has only async methods. Use ainvoke, astream, aget_state, "
+            "aget_state_history or aupdate_state; in a query handler, return a saved copy."
+        )
+
+    get_tuple = list = put = put_writes = delete_thread = get_delta_channel_history = _only_async
+
+    def _now(self) -> datetime:
+        return workflow.now()
+
+    def _kind_of(self, task_id: str) -> str | None:
+        return _run().kinds.get(task_id, "workflow")
+
+    def _graph_of(self, node: str, task: Any) -> str | None:
+        graphs = upstream.registered_graphs(workflow.info().run_id)
+        holding = [name for name, graph in graphs.items() if node in graph.nodes]
+        steps = getattr(task and task.proc, "steps", ())
+        exact = [
+            name for name in holding if any(graphs[name].nodes[node].runnable is s for s in steps)
+        ]
+        return next(iter(exact or holding), None)
+
+    async def _get(self, query: Query) -> builtins.list[Saved]:
+        run = _run()
+        found = run.memory.find(query)
+        if found is None:
+            found = await self._page(query)
+            run.memory.loaded(query, found)
+        for saved in found[:1]:
+            run.ids.follow(saved.address.id)
+        return found
+
+    async def _page(self, query: Query) -> builtins.list[Saved]:
+        return await _run().read(query)
+
+    async def _write(self, change: Put | Writes) -> None:
+        run = _run()
+        run.memory.apply(change)
+        await run.write(change)
+
+
+def _run() -> RunMirror:
+    if not workflow.in_workflow():
+        raise ConfigurationError(
+            "WorkflowSaver works only inside a workflow. Elsewhere, use store.checkpointer()."
+        )
+    run = current_run()
+    if run is None:
+        raise ConfigurationError(
+            "WorkflowSaver needs stepstore's plugin: Client.connect(..., plugins=[store.plugin()])."
+        )
+    if not run.available:
+        raise ConfigurationError(
+            "WorkflowSaver needs a local activity, which stepstore could not add to this worker. "
+            "Pass the Worker any activity, with no_remote_activities=True if it is to run none."
+        )
+    return run

@@ -1,0 +1,155 @@
+"""Writes checkpoints, pending writes and their steps to one thread, in one statement."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from cachetools import LRUCache
+
+from stepstore.checkpoints.changeset import Changeset, Known
+from stepstore.checkpoints.records import (
+    Put,
+    Writes,
+    time_of,
+)
+from stepstore.database import Connection
+from stepstore.errors import StepstoreError, VanishedError
+from stepstore.history_sink import rows
+from stepstore.history_sink.places import RunRef
+from stepstore.history_sink.sink import Sink
+from stepstore.text import escape_id
+
+logger = logging.getLogger("stepstore")
+
+_STEP_COLUMNS = ", ".join(name for name in rows.NAMES if name != "attempt")
+_WRITE = f"""
+WITH allowed AS ({{allowed}}), active AS (
+    UPDATE stepstore._scope SET active_at = :at WHERE id = :session AND active_at IS NULL
+), given AS (
+    SELECT * FROM jsonb_populate_recordset(
+        CAST(NULL AS stepstore._checkpoint), CAST(:checkpoints AS jsonb))
+    WHERE EXISTS (SELECT FROM allowed)
+), checkpoints AS (
+    INSERT INTO stepstore._checkpoint SELECT * FROM given
+    ON CONFLICT (ref) DO UPDATE SET document = excluded.document,
+        ancestors_needed = excluded.ancestors_needed
+), pins AS (
+    INSERT INTO stepstore._checkpoint_value
+    SELECT * FROM unnest(CAST(:pin_refs AS uuid[]), CAST(:pin_blobs AS uuid[]))
+    WHERE EXISTS (SELECT FROM allowed) ON CONFLICT DO NOTHING
+), writes AS (
+    INSERT INTO stepstore._checkpoint_write (checkpoint, blob, run, session, mirror_number)
+    SELECT *, CAST(:run AS uuid), :session, CAST(:number AS int)
+    FROM unnest(CAST(:write_refs AS uuid[]), CAST(:write_blobs AS uuid[]))
+    WHERE EXISTS (SELECT FROM allowed)
+), steps AS (
+    INSERT INTO stepstore._attempt ({_STEP_COLUMNS}, pass, attempt)
+    SELECT {_STEP_COLUMNS}, -1, 1 + (
+        SELECT count(*) FROM stepstore._attempt earlier
+        WHERE (earlier.run, earlier.key) = (step_given.run, step_given.key)
+            AND earlier.status IN ('failed', 'cancelled') AND earlier.ended_at < step_given.ended_at)
+    FROM {rows.GIVEN} step_given WHERE EXISTS (SELECT FROM allowed)
+    ON CONFLICT DO NOTHING
+)
+SELECT EXISTS (SELECT FROM allowed) AS written, {{forked}} AS forked
+"""
+_PLAIN = _WRITE.format(allowed="SELECT", forked="false")
+_FENCED = _WRITE.format(
+    allowed="""
+    UPDATE stepstore._run SET mirror_number = :number, mirror_task = :task
+    WHERE id = :run AND mirror_number < :number AND mirror_task <= :task RETURNING id
+    """,
+    forked="""EXISTS (
+    SELECT FROM given, LATERAL (
+        SELECT FROM stepstore._checkpoint other
+        WHERE (other.session, other.ns) = (:session, given.ns) AND other.id <> given.id
+            AND other.id > coalesce(given.parent_id, '')
+            AND other.parent_id IS NOT DISTINCT FROM given.parent_id
+            AND other.run IS DISTINCT FROM given.run
+        LIMIT 1
+    ) sibling)""",
+)
+_UNDO = [
+    f"DELETE FROM stepstore.{table} WHERE run = :run AND mirror_number >= :number"
+    for table in ("_attempt", "_checkpoint_write", "_checkpoint")
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Fence:
+    """A workflow's operation: its number in the run, and the workflow task that issued it."""
+
+    run: RunRef
+    number: int
+    task: int
+
+
+class ThreadWriter:
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self._blobs = sink.blobs
+        self._known: LRUCache[object, Known] = LRUCache(4096)
+
+    async def write(
+        self,
+        namespace: str,
+        changes: Sequence[Put | Writes],
+        run: RunRef | None = None,
+        fence: Fence | None = None,
+        *,
+        begun: datetime | None = None,
+    ) -> None:
+        """Write changes, which are all to one thread. A copy says when its work had `begun`."""
+        first = changes[0]
+        # Work that continues a checkpoint from before an erasure must not bring the thread back.
+        origin = first.parent_id if isinstance(first, Put) else first.address.id
+        at = begun or datetime.now(UTC)
+        place = await self._sink.places.enter(
+            namespace, first.address.thread, run, begun=begun or time_of(origin) or at, at=at
+        )
+        while True:
+            changeset = Changeset(self._sink, place, fence.number if fence else None, self._known)
+            for change in changes:
+                await (
+                    changeset.put(change) if isinstance(change, Put) else changeset.writes(change)
+                )
+            (outcome,) = await changeset.batch.commit(
+                _FENCED if fence else _PLAIN,
+                changeset.params() | {"at": at, "task": fence and fence.task},
+            )
+            if outcome["written"]:
+                break
+            assert fence
+            await self.rewind(fence, must_exist=True)
+        if outcome["forked"]:
+            logger.warning(
+                "Thread %s has forked: workflow %s continued a checkpoint that another writer had "
+                "continued already. Both branches are kept, and the newer is the head.",
+                escape_id(first.address.thread),
+                escape_id(run.workflow_id if run else ""),
+            )
+        self._known.update(changeset.learned)
+
+    async def rewind(self, fence: Fence, *, must_exist: bool = False) -> None:
+        """Undo what a failed attempt at this workflow task wrote, from this operation on."""
+        params = {"run": fence.run.run_id, "number": fence.number, "task": fence.task}
+
+        async def undo(connection: Connection) -> bool:
+            if not await connection.fetch(
+                "UPDATE stepstore._run SET mirror_number = :number - 1, mirror_task = :task "
+                "WHERE id = :run AND mirror_task <= :task RETURNING id",
+                params,
+            ):
+                return False
+            for statement in _UNDO:
+                await connection.fetch(statement, params)
+            return True
+
+        database = self._blobs.database
+        run = await database.one("SELECT * FROM stepstore._run WHERE id = :run", params)
+        if run is None and must_exist:
+            raise VanishedError("The run was removed while its checkpoint was being written.")
+        repeated = run and (must_exist or run["mirror_number"] >= fence.number)
+        if repeated and not await database.transact(undo):
+            raise StepstoreError("A later attempt has superseded this workflow task.")

@@ -1,0 +1,116 @@
+"""What commands share: finding the store, running async code, and the common options."""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec
+
+import typer
+
+from stepstore.cli.output import note
+from stepstore.errors import ConfigurationError
+from stepstore.settings import variable
+
+if TYPE_CHECKING:
+    from temporalio.client import Client
+
+    from stepstore.local import LocalStack
+    from stepstore.store import Stepstore
+
+P = ParamSpec("P")
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Apply = Annotated[bool, typer.Option("--apply", help="Do it. Without this, only print the plan.")]
+Namespace = Annotated[
+    str | None, typer.Option("--namespace", "-n", help="Default: TEMPORAL_NAMESPACE, or default.")
+]
+
+
+@dataclass(frozen=True)
+class Opened:
+    store: "Stepstore"
+    stack: "LocalStack | None"
+    """The local stack, if no database is configured."""
+
+    async def client(self) -> "Client":
+        """A Temporal client with the store's plugin."""
+        from stepstore import temporal
+
+        return await temporal.connect(plugins=[self.store.plugin()])
+
+
+def asynchronous(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, None]:
+    """Make a command of a coroutine. SIGTERM ends it as Ctrl-C does, with its clean-up."""
+
+    @wraps(command)
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+        asyncio.run(command(*args, **kwargs))
+
+    return run
+
+
+@contextmanager
+def needing_extra(extra: str, reason: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ConfigurationError(
+            f"{reason} needs the `{extra}` extra, and {error.name} is missing. "
+            f"Install stepstore again as `pip install '.[{extra}]'`."
+        ) from error
+
+
+@contextmanager
+def local_stack(*, temporal: bool, s3: bool = False) -> Iterator["LocalStack"]:
+    """Start the local servers, and point this process's environment at them."""
+    with needing_extra("local", "With no STEPSTORE_DATABASE_URL, this uses the local stack, which"):
+        from stepstore.local import LocalStack
+        from stepstore.local.stack import BUCKET
+
+    with LocalStack(say=note) as stack:
+        stack.start_postgres()
+        if temporal and not variable("TEMPORAL_ADDRESS"):
+            stack.start_temporal()
+            os.environ["TEMPORAL_ADDRESS"] = stack.temporal_address
+        if (s3 or stack.has_s3_data) and not variable("STEPSTORE_S3_URL"):
+            stack.start_s3()
+            os.environ.update(stack.aws_environment, STEPSTORE_S3_URL=f"s3://{BUCKET}")
+            for other_login in ("AWS_SESSION_TOKEN", "AWS_PROFILE"):
+                os.environ.pop(other_login, None)
+        yield stack
+
+
+@contextmanager
+def configured_store(
+    *, temporal: bool = False, namespace: str | None = None, **overrides: Any
+) -> Iterator[Opened]:
+    """The configured store, or else the local stack's. It is not open yet."""
+    from stepstore.store import Stepstore
+
+    if namespace:
+        os.environ["TEMPORAL_NAMESPACE"] = namespace
+    sys.path.append(os.getcwd())  # For STEPSTORE_DATA_CONVERTER and STEPSTORE_REDACT.
+    with ExitStack() as running:
+        stack = None
+        if not variable("STEPSTORE_DATABASE_URL"):
+            stack = running.enter_context(local_stack(temporal=temporal))
+            note(f"STEPSTORE_DATABASE_URL is not set, so this uses the local stack in {stack.home}")
+            overrides["database_url"] = stack.database_url
+        yield Opened(Stepstore.from_env(**overrides), stack)
+
+
+@asynccontextmanager
+async def open_store(
+    *, temporal: bool = False, namespace: str | None = None, **overrides: Any
+) -> AsyncIterator[Opened]:
+    with configured_store(temporal=temporal, namespace=namespace, **overrides) as opened:
+        if opened.stack:
+            await opened.store.migrate()
+        async with opened.store:
+            yield opened

@@ -1,0 +1,139 @@
+"""Runs the reconciler beside a worker."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from cachetools import LRUCache
+
+from stepstore.errors import StepstoreError
+from stepstore.history_sink.places import RunRef
+from stepstore.history_sink.reconciler import Reconciler, ReconcileReport, run_ref
+
+logger = logging.getLogger("stepstore")
+
+_SWEEP_SECONDS = 5.0
+# A workflow's end is signalled before Temporal has committed it, so a look may come too early.
+_PROMPT_DELAY = 0.2
+_PROMPT_LOOKS = 3
+_DRAIN_SECONDS = 30.0
+_BATCH = 50
+
+# The lease shares runs out among workers. `due_at` stays, so that a failing run shows as lag.
+_TAKE_DUE = f"""
+WITH due AS (
+    SELECT r.id, r.due_at, w.name, w.exact_name
+    FROM stepstore._run r JOIN stepstore._scope w ON w.id = r.workflow
+    WHERE r.due_at <= now() AND w.namespace = :namespace
+        AND (r.leased_until IS NULL OR r.leased_until < now())
+    ORDER BY r.due_at LIMIT {_BATCH} FOR NO KEY UPDATE OF r SKIP LOCKED
+)
+UPDATE stepstore._run r SET leased_until = now() + interval '30 seconds' FROM due WHERE r.id = due.id
+RETURNING r.id, r.workflow_type, due.name, due.exact_name, now() - due.due_at AS lag
+"""
+
+
+class Background:
+    def __init__(self, reconciler: Reconciler) -> None:
+        self._reconciler = reconciler
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._workers = 0
+        self._task: asyncio.Task[None] | None = None
+        self._wake = asyncio.Event()
+        self._watched: LRUCache[str, RunRef] = LRUCache(10_000)
+        self._unconfirmed: set[str] = set()
+        """Watched runs that Postgres may not know of, because every write for them failed."""
+        self._prompted: dict[str, int] = {}
+        reconciler.sink.places.watchers[reconciler.temporal.name].append(self.watch)
+
+    def from_thread(self, callback: Callable[..., None], *args: Any) -> None:
+        if self._loop:
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(callback, *args)
+
+    def watch(self, run: RunRef) -> None:
+        if self._workers and self._watched.get(run.run_id) is None:
+            self._watched[run.run_id] = run
+            self._unconfirmed.add(run.run_id)
+
+    def prompt(self, run_id: str) -> None:
+        if run_id in self._watched:
+            self._prompted[run_id] = _PROMPT_LOOKS
+            self._wake.set()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Entered by each worker of a client. They share one loop."""
+        self._loop = asyncio.get_running_loop()
+        self._workers += 1
+        self._task = self._task or asyncio.create_task(self._work())
+        try:
+            yield
+        finally:
+            self._workers -= 1
+            await self.drain(stop=not self._workers)
+
+    async def drain(self, *, stop: bool) -> None:
+        """Reconcile every run that these workers have touched."""
+        if stop and (task := self._task):
+            self._task = None
+            task.cancel()
+            await asyncio.wait([task])
+        try:
+            async with asyncio.timeout(_DRAIN_SECONDS):
+                await self._reconcile(list(self._watched.values()))
+        except TimeoutError:
+            logger.warning("Some runs are left for another worker or `stepstore reconcile`.")
+        if stop:
+            self._watched.clear()
+
+    async def _work(self) -> None:
+        next_sweep = time.monotonic() + _SWEEP_SECONDS
+        while True:
+            if not self._prompted:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._wake.wait(), next_sweep - time.monotonic())
+            self._wake.clear()
+            await asyncio.sleep(_PROMPT_DELAY)
+            try:
+                prompted = self._prompted
+                self._prompted = {run: looks - 1 for run, looks in prompted.items() if looks > 1}
+                await self._reconcile([self._watched[r] for r in prompted if r in self._watched])
+                if time.monotonic() >= next_sweep:
+                    next_sweep = time.monotonic() + _SWEEP_SECONDS
+                    if await self._sweep():
+                        next_sweep = 0
+            except Exception as error:
+                expected = isinstance(error, StepstoreError)
+                logger.warning("Reconciling will be tried again: %s", error, exc_info=not expected)
+
+    async def _sweep(self) -> bool:
+        """Reconcile runs that are due, whoever ran them. True if there may be more."""
+        blobs = self._reconciler.sink.blobs
+        self._unconfirmed.intersection_update(self._watched)
+        if self._unconfirmed:
+            known = await blobs.database.fetch(
+                "SELECT id FROM stepstore._run WHERE id = ANY (:ids)",
+                {"ids": list(self._unconfirmed)},
+            )
+            self._unconfirmed.difference_update(str(row["id"]) for row in known)
+            await self._reconcile(
+                [self._watched[r] for r in self._unconfirmed if r in self._watched]
+            )
+        due = await blobs.database.fetch(_TAKE_DUE, {"namespace": self._reconciler.temporal.name})
+        blobs.metrics.reconcile_lag.set(
+            max((row["lag"].total_seconds() for row in due), default=0.0)
+        )
+        await self._reconcile([run_ref(row) for row in due])
+        return len(due) == _BATCH
+
+    async def _reconcile(self, runs: list[RunRef]) -> None:
+        report = ReconcileReport()
+        for run_id in await self._reconciler.reconcile_each(runs, report):
+            self._watched.pop(run_id, None)
+            self._prompted.pop(run_id, None)
+        for problem in set(report.failures.values()):
+            logger.warning("Reconciling will be tried again: %s", problem)

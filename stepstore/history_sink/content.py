@@ -1,0 +1,127 @@
+"""Puts a step's input, result and error into its row: exact in blobs, and copied for SQL."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+from uuid import UUID
+
+from temporalio.api.common.v1 import Payload
+from temporalio.converter import ActivitySerializationContext, WithSerializationContext
+from temporalio.exceptions import ApplicationError
+
+from stepstore.history_sink.nodes import outcome_of
+from stepstore.history_sink.rows import AttemptRow
+from stepstore.history_sink.sql_copy import copy_for_sql
+from stepstore.history_sink.usage import find_usage
+from stepstore.history_sink.values import json_payload, payload_value
+from stepstore.storage_driver import delta
+from stepstore.storage_driver.batch import BlobBatch
+from stepstore.storage_driver.blobs import Blobs
+from stepstore.storage_driver.driver import to_content
+from stepstore.storage_driver.scopes import Scope
+from stepstore.text import sql_safe
+
+logger = logging.getLogger("stepstore")
+
+
+def describe_error(error: BaseException) -> tuple[str, str]:
+    """An error's type and message."""
+    if isinstance(error, ApplicationError):
+        return error.type or type(error).__name__, error.message
+    return type(error).__name__, str(error)
+
+
+class CopyPolicy:
+    """Decides what SQL may see."""
+
+    def __init__(
+        self, blobs: Blobs, plain_delta: bool | None, redact: Callable[[Any], Any] | None
+    ) -> None:
+        self._blobs = blobs
+        self._plain_delta = plain_delta
+        self._redact = redact
+
+    async def copy_update(self, row: AttemptRow, session: Scope, update: Any, size: int) -> bool:
+        """Set the row's delta and usage, and say whether the delta is the exact value."""
+        plain = await self._is_plain(session.namespace)
+
+        def copy() -> bool:
+            row.usage = find_usage(update, session.digest)
+            if update is None:
+                return True
+            row.delta, row.delta_complete = None, False
+            if not plain:
+                return False
+            try:
+                shown = self._redact(deepcopy(update)) if self._redact else update
+            except Exception as error:
+                # Its message may quote what it was meant to hide.
+                logger.warning("`redact` raised %s; that delta is left out.", type(error).__name__)
+                return False
+            made = copy_for_sql(shown)
+            unedited = shown is update or shown == update
+            row.delta, row.delta_complete = made.value, made.complete and unedited
+            return made.exact and shown is update
+
+        return await delta.compute(size, copy)
+
+    async def copy_error(self, row: AttemptRow, namespace: str, kind: str, message: str) -> bool:
+        """Set the row's error, and say whether that is the exact text."""
+        if self._redact or not await self._is_plain(namespace):
+            row.error = sql_safe(kind[:200])
+            return False
+        made = copy_for_sql(f"{kind}: {message}")
+        row.error = made.value
+        return made.exact
+
+    async def _is_plain(self, namespace: str) -> bool:
+        if self._plain_delta is not None:
+            return self._plain_delta
+        known = await self._blobs.scopes.admit(namespace, in_temporal=False)
+        # A process without the workers' `redact`, such as a cron job, must not undo it.
+        return not known["has_codec"] and (self._redact is not None or not known["restricts_copy"])
+
+
+class ActivityContent:
+    """Fills one activity's row. The blobs are written when `batch` is committed."""
+
+    def __init__(
+        self,
+        blobs: Blobs,
+        policy: CopyPolicy,
+        row: AttemptRow,
+        scopes: tuple[Scope, Scope],
+        context: ActivitySerializationContext,
+    ) -> None:
+        self.batch: BlobBatch = blobs.batch()
+        self.result_content: bytes | None = None
+        self._policy = policy
+        self._row = row
+        self._session, self._workflow = scopes
+        self._converter = blobs.converters.of(context.namespace).with_context(context)
+        codec = blobs.converters.codec(context.namespace)
+        if isinstance(codec, WithSerializationContext):
+            row.codec_context = dataclasses.asdict(context)
+
+    async def set_input(self, given: Payload | UUID) -> None:
+        self._row.input = given if isinstance(given, UUID) else (await self._add(given))[0]
+
+    async def set_result(self, payload: Payload, is_node: bool, threshold: int) -> None:
+        row, size = self._row, len(payload.data)
+        value = await delta.compute(size, payload_value, payload, self._converter.payload_converter)
+        row.status, update, is_all = outcome_of(value) if is_node else ("completed", value, True)
+        exact = await self._policy.copy_update(row, self._session, update, size)
+        if not (exact and is_all) or size >= threshold or payload.ByteSize() >= threshold:
+            row.result, self.result_content = await self._add(payload)
+
+    async def set_error(self, kind: str, message: str) -> None:
+        if not await self._policy.copy_error(self._row, self._session.namespace, kind, message):
+            self._row.result, _ = await self._add(json_payload(f"{kind}: {message}"))
+
+    async def _add(self, payload: Payload) -> tuple[UUID, bytes]:
+        if self._row.codec_context and self._converter.payload_codec:
+            (payload,) = await self._converter.payload_codec.encode([payload])
+        content = await to_content(payload)
+        return await self.batch.add(self._workflow, content), content

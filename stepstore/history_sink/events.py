@@ -1,0 +1,87 @@
+"""What a stretch of a run's history says about its activities and its end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from temporalio.api.enums.v1 import WorkflowTaskFailedCause
+from temporalio.api.history.v1 import HistoryEvent
+
+from stepstore.history_sink.rows import activity_key
+from stepstore.temporal import attributes
+
+_ENDINGS = {
+    "completed": "completed",
+    "failed": "failed",
+    "timed_out": "timed_out",
+    "canceled": "cancelled",
+    "terminated": "terminated",
+    "continued_as_new": "continued_as_new",
+}
+_ACTIVITY_ENDS = {f"activity_task_{name}_event_attributes": end for name, end in _ENDINGS.items()}
+_RUN_ENDS = {f"workflow_execution_{name}_event_attributes": end for name, end in _ENDINGS.items()}
+_RESET = WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW
+
+
+def time_of(event: HistoryEvent) -> datetime:
+    return event.event_time.ToDatetime(UTC)
+
+
+@dataclass(slots=True)
+class Activity:
+    event_id: int
+    scheduled: Any
+    scheduled_at: datetime
+    started: Any = None
+    started_at: datetime | None = None
+    status: str | None = None
+    ended: Any = None
+    ended_at: datetime | None = None
+    inherited_from: str | None = None
+
+    @property
+    def key(self) -> str:
+        return activity_key(self.scheduled.activity_id, self.scheduled_at)
+
+
+@dataclass(slots=True)
+class Stretch:
+    activities: list[Activity] = field(default_factory=list)
+    started_at: datetime | None = None
+    workflow_type: str | None = None
+    status: str = "running"
+    closed_at: datetime | None = None
+    next_run_id: str | None = None
+
+
+def read_stretch(events: Sequence[HistoryEvent]) -> Stretch:
+    stretch = Stretch()
+    by_event: dict[int, Activity] = {}
+    for event in events:
+        kind = event.WhichOneof("attributes") or ""
+        if kind == "activity_task_scheduled_event_attributes":
+            by_event[event.event_id] = Activity(event.event_id, attributes(event), time_of(event))
+        elif kind == "activity_task_started_event_attributes":
+            # Temporal writes this only for the attempt that it accepts, with that one's start time.
+            if activity := by_event.get(attributes(event).scheduled_event_id):
+                activity.started, activity.started_at = attributes(event), time_of(event)
+        elif kind in _ACTIVITY_ENDS:
+            if activity := by_event.get(attributes(event).scheduled_event_id):
+                activity.status = _ACTIVITY_ENDS[kind]
+                activity.ended, activity.ended_at = attributes(event), time_of(event)
+        elif kind == "workflow_execution_started_event_attributes":
+            stretch.started_at = time_of(event)
+            stretch.workflow_type = attributes(event).workflow_type.name
+        elif kind == "workflow_task_failed_event_attributes" and attributes(event).cause == _RESET:
+            for activity in by_event.values():
+                if activity.status and not activity.inherited_from:
+                    activity.inherited_from = attributes(event).base_run_id
+        elif kind in _RUN_ENDS:
+            stretch.status, stretch.closed_at = _RUN_ENDS[kind], time_of(event)
+            stretch.next_run_id = getattr(attributes(event), "new_execution_run_id", None)
+            for activity in by_event.values():
+                if not activity.status:
+                    activity.status, activity.ended_at = "cancelled", stretch.closed_at
+    stretch.activities = list(by_event.values())
+    return stretch

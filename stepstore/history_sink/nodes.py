@@ -1,0 +1,83 @@
+"""What the LangGraph plugin's activity inputs and outputs say about a node."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+from uuid import UUID
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    graph: str | None
+    name: str
+    step: int | None = None
+    path: str | None = None
+    checkpoint_ns: str | None = None
+    checkpoint_id: UUID | None = None
+    task_id: str | None = None
+    thread_id: str | None = None
+
+
+def member(value: Any, name: str) -> Any:
+    """A field of the plugin's dataclass, or of the dict that its JSON becomes."""
+    return value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
+
+
+def node_of(activity_type: str, argument: Any) -> Node | None:
+    """The node that an activity runs, or None for an ordinary activity."""
+    config = member(argument, "langgraph_config")
+    metadata = member(config, "metadata")
+    name = member(metadata, "langgraph_node")
+    if not isinstance(name, str):
+        return None
+    execution = member(config, "execution_info")
+    thread_id = member(member(config, "configurable"), "thread_id")
+    path = member(metadata, "langgraph_path") or ()
+    checkpoint_ns = str(member(metadata, "langgraph_checkpoint_ns") or "").rpartition("|")[0]
+    return Node(
+        graph=entrypoint_of(path) or activity_type.removesuffix(f".{name}"),
+        name=name,
+        step=member(metadata, "langgraph_step"),
+        path=path_text(path),
+        checkpoint_ns=checkpoint_ns or None,
+        checkpoint_id=as_uuid(member(execution, "checkpoint_id")),
+        task_id=member(execution, "task_id"),
+        thread_id=None if thread_id in (None, "") else str(thread_id),
+    )
+
+
+def outcome_of(output: Any) -> tuple[str, Any, bool]:
+    """A node's status and update, and whether the update is all that it returned."""
+    if member(output, "langgraph_interrupts") is not None:
+        return "interrupted", None, False
+    if (command := member(output, "langgraph_command")) is not None:
+        return "completed", member(command, "update"), False
+    return "completed", member(output, "result"), True
+
+
+def entrypoint_of(path: Any) -> str | None:
+    """A Functional API task's path holds that of its caller, and at the core the entrypoint's."""
+    inner = path
+    while len(inner) > 1 and isinstance(inner[1], list | tuple):
+        inner = inner[1]
+    return inner[1] if inner is not path and len(inner) > 1 and isinstance(inner[1], str) else None
+
+
+def path_text(path: Any) -> str | None:
+    """The indexes in a task's path, in a form that sorts."""
+
+    def indexes(part: Any) -> Iterator[int]:
+        if isinstance(part, list | tuple):
+            for item in part:
+                yield from indexes(item)
+        elif type(part) is int:
+            yield part
+
+    return ".".join(f"{index:06d}" for index in indexes(path)) or None
+
+
+def as_uuid(text: Any) -> UUID | None:
+    try:
+        return UUID(str(text))
+    except ValueError:
+        return None

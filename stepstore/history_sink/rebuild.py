@@ -1,0 +1,150 @@
+"""Builds a step's rows from Temporal's history, where the worker's own are missing or wrong."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from datetime import datetime
+from uuid import UUID
+
+from cachetools import LRUCache
+from temporalio.api.common.v1 import Payload
+from temporalio.api.failure.v1 import Failure
+from temporalio.common import RawValue
+from temporalio.converter import ActivitySerializationContext, DataConverter
+
+from stepstore.errors import ConfigurationError, StepstoreError
+from stepstore.history_sink.content import describe_error
+from stepstore.history_sink.events import Activity
+from stepstore.history_sink.nodes import Node, node_of
+from stepstore.history_sink.places import Place, RunRef
+from stepstore.history_sink.rows import AttemptRow
+from stepstore.history_sink.sink import Sink
+from stepstore.history_sink.values import join_arguments, payload_value
+from stepstore.storage_driver.sealing import CODEC_SETTING
+from stepstore.text import first_line
+
+MAINTENANCE_PREFIX = "stepstore-maintenance"
+"""stepstore's own activities are never steps."""
+
+
+class Rebuilder:
+    def __init__(self, sink: Sink, namespace: str, converter: DataConverter) -> None:
+        self._sink = sink
+        self._namespace = namespace
+        self._converter = converter
+        self._ordinary_types: LRUCache[str, bool] = LRUCache(1000)
+
+    async def identify(
+        self, run: RunRef, activity: Activity, all_activities: bool
+    ) -> tuple[Node | None, Payload] | None:
+        """The node, if it is one, and the input of an activity. None if it is not a step."""
+        name = activity.scheduled.activity_type.name
+        # The plugin names its activities graph.node or module.task.
+        may_be_node = "." in name and name not in self._ordinary_types
+        if not (may_be_node or all_activities) or name.startswith(MAINTENANCE_PREFIX):
+            return None
+        converter = self._converter.with_context(self._context(run, activity))
+        arguments = await _decode(converter, activity.scheduled.input.payloads)
+        node = None
+        if may_be_node and len(arguments) == 1:
+            node = node_of(name, payload_value(arguments[0], converter.payload_converter))
+        if node is None:
+            self._ordinary_types[name] = True
+        return (node, join_arguments(arguments)) if node or all_activities else None
+
+    async def enter(self, run: RunRef, node: Node | None, begun: datetime) -> Place:
+        session = (node.thread_id or run.workflow_id) if node else None
+        return await self._sink.places.enter(self._namespace, session, run, begun=begun, at=begun)
+
+    async def accepted(
+        self, run: RunRef, activity: Activity, attempt: int, node: Node | None, given: Payload
+    ) -> AttemptRow:
+        """The row of the attempt that ended an activity. Its blobs are stored on return."""
+        assert activity.status
+        place = await self.enter(run, node, activity.scheduled_at)
+        row = AttemptRow(
+            run=place.run,
+            key=activity.key,
+            attempt=attempt,
+            session=place.session.id,
+            kind="activity",
+            status=activity.status,
+            started_at=activity.started_at or activity.scheduled_at,
+            ended_at=activity.ended_at,
+            inherited_from=UUID(activity.inherited_from) if activity.inherited_from else None,
+        ).of(node or Node(run.workflow_type, activity.scheduled.activity_type.name))
+        context = self._context(run, activity)
+        converter = self._converter.with_context(context)
+        content = self._sink.content(row, place, context)
+        await content.set_input(given)
+        if activity.status == "completed":
+            for result in await _decode(converter, activity.ended.result.payloads[:1]):
+                await content.set_result(result, node is not None, self._sink.threshold)
+        elif failure := getattr(activity.ended, "failure", None):
+            await content.set_error(*await _describe(converter, failure))
+        await content.batch.commit()
+        return row
+
+    async def unrecorded(
+        self, run: RunRef, activity: Activity, accepted: AttemptRow, recorded: Collection[int]
+    ) -> list[AttemptRow]:
+        """Rows for earlier attempts that left none. History tells only how the last one failed."""
+        if accepted.inherited_from:
+            return []
+        made = []
+        for attempt in set(range(1, accepted.attempt)).difference(recorded):
+            row = dataclasses.replace(
+                accepted,
+                attempt=attempt,
+                status="failed",
+                started_at=activity.scheduled_at,
+                ended_at=None,
+                result=None,
+                delta=None,
+                delta_complete=True,
+                usage=None,
+                error=None,
+            )
+            if attempt == accepted.attempt - 1 and activity.started:
+                failure = activity.started.last_failure
+                converter = self._converter.with_context(self._context(run, activity))
+                row.status = status_of(failure)
+                kind, message = await _describe(converter, failure)
+                await self._sink.policy.copy_error(row, self._namespace, kind, message)
+            made.append(row)
+        return made
+
+    def _context(self, run: RunRef, activity: Activity) -> ActivitySerializationContext:
+        scheduled = activity.scheduled
+        return ActivitySerializationContext(
+            namespace=self._namespace,
+            activity_id=scheduled.activity_id,
+            activity_type=scheduled.activity_type.name,
+            activity_task_queue=scheduled.task_queue.name,
+            workflow_id=run.workflow_id,
+            workflow_type=run.workflow_type,
+            is_local=False,
+        )
+
+
+def status_of(failure: Failure) -> str:
+    return "timed_out" if failure.HasField("timeout_failure_info") else "failed"
+
+
+async def _decode(converter: DataConverter, payloads: Sequence[Payload]) -> list[Payload]:
+    try:
+        values = await converter.decode(payloads, [RawValue] * len(payloads)) if payloads else []
+    except Exception as error:
+        cause = error.__cause__ or error  # The SDK wraps a driver's errors.
+        if isinstance(cause, StepstoreError):
+            raise cause from None
+        raise ConfigurationError(
+            f"Cannot decode a payload in Temporal's history ({first_line(cause)}). "
+            f"Set {CODEC_SETTING} to the workers' converter, with its codec and drivers."
+        ) from error
+    return [value.payload for value in values]
+
+
+async def _describe(converter: DataConverter, failure: Failure) -> tuple[str, str]:
+    return describe_error(
+        await converter.decode_failure(Failure.FromString(failure.SerializeToString()))
+    )

@@ -1,0 +1,295 @@
+"""Makes a run's rows agree with Temporal's history, from where the last pass stopped."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import partial
+from uuid import UUID
+
+from temporalio.converter import DataConverter
+
+from stepstore.database import Connection, Row
+from stepstore.errors import ErasedError, StepstoreError
+from stepstore.history_sink import rows
+from stepstore.history_sink.events import Activity, Stretch, read_stretch
+from stepstore.history_sink.places import RunRef
+from stepstore.history_sink.rebuild import Rebuilder, status_of
+from stepstore.history_sink.sink import Sink
+from stepstore.storage_driver import identity
+from stepstore.storage_driver.scopes import exact_name
+from stepstore.temporal import Namespace
+
+_CONCURRENCY = 4
+_VISIBILITY_LAG = timedelta(minutes=10)
+
+_RUN = """
+SELECT r.*, s.name, s.exact_name FROM stepstore._run r JOIN stepstore._scope s ON s.id = r.session
+WHERE r.id = :run
+"""
+_RECORDED = """
+SELECT key, attempt, status, started_at, pass, rejected FROM stepstore._attempt
+WHERE run = :run AND key = ANY (:keys)
+"""
+_OPEN_RUNS = """
+SELECT r.id, r.workflow_type, w.name, w.exact_name
+FROM stepstore._run r JOIN stepstore._scope w ON w.id = r.workflow
+WHERE r.due_at IS NOT NULL AND w.namespace = :namespace
+"""
+_CORRECT = f"""
+INSERT INTO stepstore._attempt AS old ({rows.COLUMNS}, pass) SELECT {rows.COLUMNS}, :pass
+FROM {rows.GIVEN} ON CONFLICT (run, key, attempt) DO UPDATE SET {rows.REPLACE}, pass = :pass
+"""
+_FILL = f"""
+INSERT INTO stepstore._attempt ({rows.COLUMNS}, pass) SELECT {rows.COLUMNS}, :pass
+FROM {rows.GIVEN} ON CONFLICT DO NOTHING
+"""
+# An attempt that did not fail by itself was given up on, and `cause` is why.
+_REJECT = """
+UPDATE stepstore._attempt a SET rejected = true, pass = :pass,
+    status = CASE WHEN a.status = 'failed' THEN 'failed'
+        WHEN a.attempt = v.attempt - 1 THEN v.cause ELSE 'timed_out' END
+FROM unnest(CAST(:keys AS text[]), CAST(:accepted AS int[]), CAST(:causes AS text[]))
+    v (key, attempt, cause)
+WHERE a.run = :run AND a.key = v.key AND a.attempt <> v.attempt
+"""
+# Counting `passes` up settles every row, so those still in doubt move up with it.
+_DEFER = """
+UPDATE stepstore._attempt SET pass = pass + 1,
+    status = CASE WHEN :closed AND status = 'running' THEN 'cancelled' ELSE status END
+WHERE run = :run AND pass = :pass AND key <> ALL (:keys)
+"""
+_ADVANCE = """
+UPDATE stepstore._run SET passes = passes + 1, reconciled_at = now(), leased_until = NULL,
+    status = :status,
+    reconciled_event = :last_event, resume_event = :resume_event, closed_at = :closed_at,
+    started_at = coalesce(:started_at, started_at),
+    due_at = CASE WHEN :status = 'running' THEN now() + interval '5 seconds' END
+WHERE id = :run
+"""
+# A run that is idle, perhaps waiting for a person, is looked at less and less often.
+_POSTPONE = """
+UPDATE stepstore._run SET reconciled_at = now(), leased_until = NULL, due_at = now()
+    + least(interval '5 minutes', greatest(interval '5 seconds', (now() - reconciled_at) * 2))
+WHERE id = :run AND due_at IS NOT NULL
+"""
+
+
+@dataclass
+class ReconcileReport:
+    runs: int = 0
+    """How many runs were read."""
+    corrected: int = 0
+    """How many steps were added or corrected."""
+    failures: dict[str, str] = field(default_factory=dict)
+    """Why each run that is not up to date could not be read, by run id."""
+
+
+@dataclass
+class _Verdicts:
+    accepted: dict[str, tuple[int, str]] = field(default_factory=dict)
+    corrected: list[rows.AttemptRow] = field(default_factory=list)
+    unrecorded: list[rows.AttemptRow] = field(default_factory=list)
+
+
+class Reconciler:
+    def __init__(self, sink: Sink, temporal: Namespace, converter: DataConverter) -> None:
+        self.sink = sink
+        self.temporal = temporal
+        self._database = sink.blobs.database
+        self._rebuilder = Rebuilder(sink, temporal.name, converter)
+
+    async def reconcile_all(
+        self, *, everything: bool = False, progress: Callable[[str], None] = lambda message: None
+    ) -> ReconcileReport:
+        """Bring every run up to date, including those that no worker has recorded."""
+        report = ReconcileReport()
+        name = {"namespace": self.temporal.name}
+        await self.temporal.describe()  # A wrong namespace would only look empty.
+        started = await self._database.one(
+            "SELECT now(), (SELECT backfilled_at FROM stepstore._namespace WHERE name = :namespace)",
+            name,
+        )
+        query = ""
+        if started["backfilled_at"] and not everything:
+            since = (started["backfilled_at"] - _VISIBILITY_LAG).isoformat()
+            query = f"ExecutionStatus = 'Running' OR CloseTime > '{since}'"
+        async for page in self.temporal.runs(query):
+            listed = {
+                UUID(info.execution.run_id): RunRef(
+                    info.execution.workflow_id, info.execution.run_id, info.type.name
+                )
+                for info in page
+            }
+            for known in await self._database.fetch(
+                "SELECT id FROM stepstore._run WHERE id = ANY (:ids)", {"ids": list(listed)}
+            ):
+                del listed[known["id"]]
+            await self.reconcile_each(list(listed.values()), report, progress)
+        done: set[str] = set()
+        # A second round takes the runs that those of the first continued as.
+        for _ in range(2):
+            runs = [run_ref(row) for row in await self._database.fetch(_OPEN_RUNS, name, 60)]
+            await self.reconcile_each([r for r in runs if r.run_id not in done], report, progress)
+            done.update(run.run_id for run in runs)
+        if not report.failures:
+            await self._database.fetch(
+                "UPDATE stepstore._namespace SET backfilled_at = :now WHERE name = :namespace",
+                {**name, "now": started["now"]},
+            )
+        return report
+
+    async def reconcile_each(
+        self,
+        runs: Sequence[RunRef],
+        report: ReconcileReport,
+        progress: Callable[[str], None] = lambda message: None,
+    ) -> set[str]:
+        """Returns the ids of the runs that need no further pass."""
+        finished = set()
+        queue = iter(runs)
+
+        async def work() -> None:
+            for run in queue:
+                try:
+                    if await self.sink.blobs.persist(partial(self._pass, run, report), 0):
+                        finished.add(run.run_id)
+                    report.failures.pop(run.run_id, None)
+                except ErasedError:
+                    finished.add(run.run_id)
+                except StepstoreError as error:
+                    report.failures[run.run_id] = str(error)
+                report.runs += 1
+                progress(f"Read {report.runs:,} runs")
+
+        await asyncio.gather(*(work() for _ in range(_CONCURRENCY)))
+        return finished
+
+    async def _pass(self, run: RunRef, report: ReconcileReport) -> bool:
+        while True:
+            known = await self._database.one(_RUN, {"run": run.run_id})
+            if known and known["due_at"] is None:
+                return True
+            first = known["resume_event"] if known else 1
+            events = await self.temporal.events(run.workflow_id, run.run_id, first)
+            if events is None:
+                if not known:
+                    return True
+                await identity.confirm(self._database, self.temporal)
+                now = (await self._database.one("SELECT now()"))[0]
+                stretch = Stretch(status="unknown", closed_at=now)
+            elif known and (not events or events[-1].event_id <= known["reconciled_event"]):
+                await self._database.fetch(_POSTPONE, {"run": run.run_id})
+                return False
+            else:
+                stretch = read_stretch(events)
+            if not known:
+                if not await self._register(run, stretch):
+                    return stretch.closed_at is not None
+                known = await self._database.one(_RUN, {"run": run.run_id})
+                if not known or known["passes"]:
+                    continue
+
+            verdicts = await self._judge(run, known, stretch.activities)
+            if stretch.next_run_id and stretch.closed_at:
+                # So that the session has an open run even before the next one's first step.
+                await self.sink.places.enter(
+                    self.temporal.name,
+                    exact_name(known),
+                    RunRef(run.workflow_id, stretch.next_run_id, run.workflow_type),
+                    begun=stretch.closed_at,
+                    at=stretch.closed_at,
+                )
+            last_event = events[-1].event_id if events else known["reconciled_event"]
+            if await self._settle(known, stretch, verdicts, last_event):
+                report.corrected += len(verdicts.corrected)
+                return stretch.closed_at is not None
+
+    async def _register(self, run: RunRef, stretch: Stretch) -> bool:
+        """Register a run that no worker has, if it has any step."""
+        for activity in stretch.activities:
+            if step := await self._rebuilder.identify(run, activity, self.sink.record_activities):
+                self.sink.places.forget()
+                await self._rebuilder.enter(run, step[0], activity.scheduled_at)
+                return True
+        return False
+
+    async def _judge(self, run: RunRef, known: Row, activities: Sequence[Activity]) -> _Verdicts:
+        ended = [activity for activity in activities if activity.status]
+        recorded: dict[str, dict[int, Row]] = defaultdict(dict)
+        keys = [activity.key for activity in ended]
+        for row in await self._database.fetch(_RECORDED, {"run": run.run_id, "keys": keys}):
+            recorded[row["key"]][row["attempt"]] = row
+        verdicts = _Verdicts()
+        for activity in ended:
+            attempts = recorded[activity.key]
+            if any(row["pass"] < known["passes"] for row in attempts.values()):
+                continue
+            number = activity.started.attempt if activity.started else max(attempts, default=1)
+            own = attempts.get(number)
+            if not (_agrees(own, activity) and all(n in attempts for n in range(1, number))):
+                all_activities = known["all_activities"] or self.sink.record_activities
+                step = await self._rebuilder.identify(
+                    run, activity, all_activities or bool(attempts)
+                )
+                if step is None:
+                    continue
+                row = await self._rebuilder.accepted(run, activity, number, *step)
+                if own and not activity.started:
+                    row.started_at = own["started_at"]
+                verdicts.corrected.append(row)
+                verdicts.unrecorded += await self._rebuilder.unrecorded(
+                    run, activity, row, attempts
+                )
+            cause = status_of(activity.started.last_failure) if activity.started else "timed_out"
+            verdicts.accepted[activity.key] = number, cause
+        return verdicts
+
+    async def _settle(
+        self, known: Row, stretch: Stretch, verdicts: _Verdicts, last_event: int
+    ) -> bool:
+        """False if another reconciler's pass came between, and this one must start again."""
+        pending = [activity.event_id for activity in stretch.activities if not activity.status]
+        params = {
+            "run": known["id"],
+            "pass": known["passes"],
+            "keys": list(verdicts.accepted),
+            "accepted": [number for number, _ in verdicts.accepted.values()],
+            "causes": [cause for _, cause in verdicts.accepted.values()],
+            "closed": stretch.closed_at is not None,
+            "status": stretch.status,
+            "started_at": stretch.started_at,
+            "closed_at": stretch.closed_at,
+            "last_event": last_event,
+            "resume_event": min(pending, default=last_event + 1),
+        }
+
+        async def settle(connection: Connection) -> bool:
+            if not await connection.fetch(
+                "SELECT FROM stepstore._run WHERE id = :run AND passes = :pass FOR NO KEY UPDATE",
+                params,
+            ):
+                return False
+            for statement, made in ((_CORRECT, verdicts.corrected), (_FILL, verdicts.unrecorded)):
+                for start in range(0, len(made), 200):
+                    attempts = rows.as_json(made[start : start + 200])
+                    await connection.fetch(statement, {**params, "attempts": attempts})
+            for statement in (_REJECT, _DEFER, _ADVANCE):
+                await connection.fetch(statement, params)
+            return True
+
+        return await self._database.transact(settle, 60)
+
+
+def run_ref(row: Row) -> RunRef:
+    return RunRef(exact_name(row), str(row["id"]), row["workflow_type"])
+
+
+def _agrees(row: Row | None, activity: Activity) -> bool:
+    """Whether a worker's row is of the very execution that Temporal accepted, and ended alike."""
+    if row is None or activity.started_at is None or activity.inherited_from:
+        return False
+    status = "completed" if row["status"] == "interrupted" else row["status"]
+    same_start = abs(row["started_at"] - activity.started_at) < timedelta(milliseconds=1)
+    return bool(same_start and status == activity.status)

@@ -1,0 +1,135 @@
+"""What every retention job needs: its connections, the lease and the log."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from uuid import UUID, uuid4
+
+from stepstore.database import LONG, Database, Row
+from stepstore.errors import RefusedError, StepstoreError
+from stepstore.storage_driver.blobs import Blobs
+from stepstore.temporal import Namespace
+
+T = TypeVar("T")
+Progress = Callable[[str], None]
+
+NIL = UUID(int=0)
+_LEASE_SECONDS = 30
+_CONCURRENCY = 8
+
+_TAKE_LEASE = f"""
+INSERT INTO stepstore._lease AS lease (name, owner, expires_at)
+VALUES ('sweep', :owner, now() + interval '{_LEASE_SECONDS} seconds')
+ON CONFLICT (name) DO UPDATE SET owner = :owner, expires_at = excluded.expires_at
+WHERE lease.owner = :owner OR lease.expires_at < now()
+RETURNING owner
+"""
+
+
+def silent(message: str) -> None:
+    """Progress that nobody watches."""
+
+
+def chunks(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+async def concurrently(work: Callable[[T], Awaitable[None]], items: Iterable[T]) -> None:
+    """A few at a time. The first error stops the rest, and is raised as it is."""
+    queue = iter(items)
+
+    async def drain() -> None:
+        for item in queue:
+            await work(item)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(_CONCURRENCY):
+                group.create_task(drain())
+    except ExceptionGroup as errors:
+        first = errors.exceptions[0]
+        raise first from first.__cause__
+
+
+@dataclass(frozen=True)
+class Job:
+    blobs: Blobs
+    temporal: Callable[[str], Awaitable[Namespace]]
+    progress: Progress
+
+    @property
+    def database(self) -> Database:
+        return self.blobs.database
+
+    async def fetch(self, sql: str, **params: Any) -> list[Row]:
+        return await self.database.fetch(sql, params, LONG)
+
+    async def pages(self, sql: str, start: Any, **params: Any) -> AsyncIterator[list[Row]]:
+        """Repeat a query that orders by its first column and resumes at `:after`."""
+        after = start
+        while page := await self.fetch(sql, after=after, **params):
+            yield page
+            after = page[-1][0]
+
+    @asynccontextmanager
+    async def lease(self) -> AsyncIterator[None]:
+        """Keeps apart the jobs that delete or rewrite blobs."""
+        owner = {"owner": uuid4()}
+        if not await self.database.fetch(_TAKE_LEASE, owner):
+            raise RefusedError(
+                "Another gc, erase or rekey is running, so nothing was deleted. Try again when it "
+                f"ends, or {_LEASE_SECONDS} seconds after it was killed."
+            )
+
+        async def renew() -> None:
+            while True:
+                await asyncio.sleep(_LEASE_SECONDS / 6)
+                with suppress(StepstoreError):
+                    if not await self.database.fetch(_TAKE_LEASE, owner):
+                        lost.reschedule(0)
+                        return
+
+        try:
+            async with asyncio.timeout(None) as lost:
+                renewing = asyncio.create_task(renew())
+                try:
+                    yield
+                finally:
+                    renewing.cancel()
+        except TimeoutError:
+            raise RefusedError("This job stalled and another took over, so it stopped.") from None
+        finally:
+            with suppress(StepstoreError):
+                await self.database.fetch(
+                    "DELETE FROM stepstore._lease WHERE owner = :owner", owner
+                )
+
+    @asynccontextmanager
+    async def logged(self, action: str, enabled: bool = True) -> AsyncIterator[dict[str, Any]]:
+        """Logs the details that the job fills in. They must name no session and hold no content."""
+        details: dict[str, Any] = {}
+        if not enabled:
+            yield details
+            return
+        entry = {"id": uuid4(), "action": action}
+        await self.database.fetch(
+            "INSERT INTO stepstore._log (id, action) VALUES (:id, :action) ON CONFLICT DO NOTHING",
+            entry,
+        )
+        outcome = "failed"
+        try:
+            yield details
+            outcome = "done"
+        except RefusedError:
+            outcome = "refused"
+            raise
+        finally:
+            with suppress(StepstoreError):
+                await self.database.fetch(
+                    "UPDATE stepstore._log SET ended_at = clock_timestamp(), outcome = :outcome, "
+                    "details = CAST(:details AS jsonb) WHERE id = :id",
+                    {**entry, "outcome": outcome, "details": json.dumps(details, default=str)},
+                )

@@ -1,0 +1,73 @@
+"""Finds this store's claims anywhere in a message from Temporal."""
+
+from collections.abc import Iterator
+from uuid import UUID
+
+from google.protobuf import json_format
+from google.protobuf.message import Message
+from temporalio.api.common.v1 import Payload
+from temporalio.api.sdk.v1 import ExternalStorageReference
+from temporalio.converter import PayloadCodec, WithSerializationContext
+
+from stepstore import upstream
+from stepstore.errors import ClaimError
+from stepstore.storage_driver.claims import DRIVER_NAME, Claim
+from stepstore.storage_driver.sealing import CODEC_SETTING
+from stepstore.text import first_line
+
+_MESSAGE_TYPE = ExternalStorageReference.DESCRIPTOR.full_name.encode()
+_SIGNS = (_MESSAGE_TYPE, upstream.REFERENCE_MARKER.encode(), upstream.LEGACY_REFERENCE_ENCODING)
+
+
+async def claims_in(message: Message, store_id: str, codec: PayloadCodec | None) -> set[UUID]:
+    """Raises ClaimError on any reference that might be ours and cannot be read."""
+    blobs = set()
+    for payload in _payloads(message):
+        reference = await _reference(payload, codec)
+        if reference and reference.driver_name == DRIVER_NAME:
+            claim = Claim.from_data(reference.claim_data)
+            if claim.store == store_id:
+                blobs.add(claim.blob)
+    return blobs
+
+
+def _payloads(message: Message) -> Iterator[Payload]:
+    """Walks every field, so that those of a later server are covered, but only where it pays."""
+    if isinstance(message, Payload):
+        yield message
+        return
+    serialized = message.SerializeToString()
+    if not any(sign in serialized for sign in _SIGNS):
+        return
+    for field, value in message.ListFields():
+        if isinstance(value, Message):
+            yield from _payloads(value)
+        elif field.message_type:
+            for item in value.values() if hasattr(value, "values") else value:
+                if isinstance(item, Message):
+                    yield from _payloads(item)
+
+
+async def _reference(
+    payload: Payload, codec: PayloadCodec | None
+) -> ExternalStorageReference | None:
+    marked = payload.metadata.get(upstream.REFERENCE_MARKER) == b"true"
+    try:
+        if marked and payload.metadata.get("messageType") != _MESSAGE_TYPE:
+            if codec is None or isinstance(codec, WithSerializationContext):
+                raise ValueError(
+                    f"it is encoded, and needs a context-free codec in {CODEC_SETTING}"
+                )
+            metadata = {k: v for k, v in payload.metadata.items() if k != upstream.REFERENCE_MARKER}
+            (payload,) = await codec.decode([Payload(metadata=metadata, data=payload.data)])
+        if payload.metadata.get("messageType") == _MESSAGE_TYPE:
+            return json_format.Parse(
+                payload.data, ExternalStorageReference(), ignore_unknown_fields=True
+            )
+        # The SDK stopped writing this form before stepstore existed.
+        legacy = payload.metadata.get("encoding") == upstream.LEGACY_REFERENCE_ENCODING
+        if marked or (legacy and DRIVER_NAME.encode() in payload.data):
+            raise ValueError("its form is unknown")
+    except Exception as error:
+        raise ClaimError(f"A storage reference cannot be read: {first_line(error)}.") from error
+    return None

@@ -1,0 +1,59 @@
+"""Finding a session, and removing its rows."""
+
+from uuid import UUID
+
+from stepstore.database import Connection, Row
+from stepstore.errors import NotFoundError
+from stepstore.retention.job import Job
+from stepstore.text import escape_id, name_digest
+
+DELETE_CALLS = """
+DELETE FROM stepstore._call
+WHERE run IN (SELECT run FROM stepstore._session_run WHERE session = :session)
+"""
+DELETE_CHECKPOINTS = (
+    "DELETE FROM stepstore._checkpoint_write WHERE session = :session",
+    "DELETE FROM stepstore._checkpoint WHERE session = :session",
+)
+_DELETE_HISTORY = (
+    DELETE_CALLS,
+    *DELETE_CHECKPOINTS,
+    "DELETE FROM stepstore._attempt WHERE session = :session",
+    # A run that also served another session passes to that one.
+    """
+    UPDATE stepstore._run r SET session = other.session FROM stepstore._session_run other
+    WHERE r.session = :session AND other.run = r.id AND other.session <> :session
+        AND other.run = ANY (ARRAY(SELECT id FROM stepstore._run WHERE session = :session))
+    """,
+    "DELETE FROM stepstore._run WHERE session = :session",
+    "UPDATE stepstore._scope SET active_at = NULL WHERE id = :session",
+    """
+    INSERT INTO stepstore._tombstone VALUES (:digest, clock_timestamp())
+    ON CONFLICT (digest) DO UPDATE SET removed_at = excluded.removed_at
+    """,
+)
+
+
+async def find(job: Job, namespace: str, name: str) -> Row:
+    for row in await job.fetch(
+        "SELECT *, EXISTS (SELECT FROM stepstore._hold WHERE session = s.id) AS held "
+        "FROM stepstore._scope s WHERE digest = :digest",
+        digest=name_digest(namespace, name),
+    ):
+        return row
+    raise NotFoundError(
+        f"There is no session {escape_id(name)[:200]} in namespace {namespace!r}. "
+        "`stepstore sessions` lists those that exist."
+    )
+
+
+async def lock(connection: Connection, session: int) -> None:
+    """Every write to a session, and every hold, takes a lock on its row that this one excludes."""
+    await connection.fetch(
+        "SELECT FROM stepstore._scope WHERE id = :session FOR UPDATE", {"session": session}
+    )
+
+
+async def delete_history(connection: Connection, session: int, digest: UUID) -> None:
+    for statement in _DELETE_HISTORY:
+        await connection.fetch(statement, {"session": session, "digest": digest})

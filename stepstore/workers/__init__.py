@@ -1,0 +1,1 @@
+"""Temporal workers: the maintenance worker, and the demo agent with its worker."""

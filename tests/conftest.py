@@ -1,0 +1,116 @@
+"""Real servers for the whole run; a fresh database, namespace and bucket for each test."""
+
+import asyncio
+import os
+import shutil
+import tempfile
+from contextlib import AsyncExitStack
+from pathlib import Path
+from uuid import uuid4
+
+import pytest
+from hypothesis import settings
+
+from stepstore import Stepstore
+from stepstore.local import LocalStack
+from tests.support.servers import Sql, create_namespace, with_database
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+for name in list(os.environ):
+    if name.startswith(("STEPSTORE_", "TEMPORAL_", "AWS_", "LANGSMITH_", "LANGCHAIN_")):
+        del os.environ[name]
+# Until a test asks for the `bucket` fixture, boto can reach only a closed port on loopback.
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
+
+
+@pytest.fixture(scope="session")
+def stack():
+    home = Path(tempfile.mkdtemp(prefix="stepstore-test-"))
+    home.chmod(0o755)
+    with LocalStack(home, usual_ports=False) as running:
+        running.start_postgres()
+        running.start_temporal()
+        asyncio.run(Sql(running.database_url)("CREATE DATABASE migrated"))
+        asyncio.run(Stepstore(with_database(running.database_url, "migrated")).migrate())
+        yield running
+    shutil.rmtree(home)
+
+
+@pytest.fixture
+async def new_database(stack):
+    """Makes a database and returns its URL. With `template="template0"` it is unmigrated."""
+    admin, names = Sql(stack.database_url), []
+
+    async def make(template="migrated"):
+        names.append(f"test_{uuid4().hex}")
+        await admin(f"CREATE DATABASE {names[-1]} TEMPLATE {template}")
+        return with_database(stack.database_url, names[-1])
+
+    yield make
+    for name in names:
+        await admin(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture
+async def database_url(new_database):
+    return await new_database()
+
+
+@pytest.fixture
+def sql(database_url):
+    return Sql(database_url)
+
+
+@pytest.fixture
+def bucket(stack, monkeypatch):
+    """The name of an empty bucket, with the AWS_* variables set to reach it."""
+    stack.start_s3()
+    for name, value in stack.aws_environment.items():
+        monkeypatch.setenv(name, value)
+    name = f"test-{uuid4().hex}"
+    stack.s3_client().create_bucket(Bucket=name)
+    return name
+
+
+@pytest.fixture
+async def namespace(stack, monkeypatch):
+    """A new Temporal namespace, which the TEMPORAL_* variables name."""
+    name = await create_namespace(stack.temporal_address)
+    monkeypatch.setenv("TEMPORAL_ADDRESS", stack.temporal_address)
+    monkeypatch.setenv("TEMPORAL_NAMESPACE", name)
+    return name
+
+
+@pytest.fixture
+async def open_store(database_url):
+    """Opens a store with the given settings. Each has its own caches, like another process."""
+    async with AsyncExitStack() as stores:
+
+        async def open_one(url=database_url, **options):
+            return await stores.enter_async_context(Stepstore(url, **options))
+
+        yield open_one
+
+
+@pytest.fixture
+async def store(open_store):
+    return await open_store()
+
+
+@pytest.fixture
+def connect(stack, namespace):
+    """Connects a client that has the given store's plugin, or none."""
+    from temporalio.client import Client
+
+    async def connect_one(store=None, **options):
+        options = {"namespace": namespace, "plugins": [store.plugin()] if store else []} | options
+        return await Client.connect(stack.temporal_address, **options)
+
+    return connect_one
+
+
+@pytest.fixture
+async def client(connect, store):
+    return await connect(store)
