@@ -44,6 +44,17 @@ _SURVIVORS = f"""
 SELECT DISTINCT b.id FROM stepstore._lean lean JOIN stepstore._blob b ON b.id = lean.blob
 WHERE lean.base = ANY ({_OWNED}) AND b.scope <> ALL (:scopes)
 """
+_BORROWERS = f"""
+SELECT name, exact_name FROM stepstore._scope WHERE id <> ALL (:scopes)
+    AND id IN (SELECT session FROM stepstore._pin WHERE blob = ANY ({_OWNED}))
+"""
+_UNFINISHED = """
+SELECT FROM stepstore._trash
+WHERE CAST(:digests AS uuid[]) <@ ARRAY(
+        SELECT digest FROM stepstore._tombstone WHERE digest = ANY (:digests))
+    AND NOT EXISTS (SELECT FROM stepstore._scope WHERE digest = ANY (:digests))
+LIMIT 1
+"""
 _MEASURE = """
 SELECT count(*) AS blobs, coalesce(sum(stored_size), 0) AS bytes,
     (SELECT count(*) FROM stepstore._judged WHERE session = ANY (:sessions) AND counts) AS steps,
@@ -70,18 +81,14 @@ class ErasePlan:
 async def erase(
     job: Job, namespace: str, names: Sequence[str], delete_workflows: bool, apply: bool
 ) -> ErasePlan:
-    plan = ErasePlan(apply)
+    plan, names = ErasePlan(apply), list(dict.fromkeys(names))
     async with job.logged("erase", apply) as details, job.lease():
         digests = details["sessions"] = [name_digest(namespace, name) for name in names]
         try:
             found = [await sessions.find(job, namespace, name) for name in names]
         except NotFoundError:
             # An earlier erase may have ended before its objects were gone.
-            if not await job.fetch(
-                "SELECT FROM stepstore._tombstone, stepstore._trash "
-                "WHERE digest = ALL (:digests) LIMIT 1",
-                digests=digests,
-            ):
+            if not await job.fetch(_UNFINISHED, digests=digests):
                 raise
         else:
             await _Erasure(job, plan, namespace, found).run(delete_workflows)
@@ -124,6 +131,11 @@ class _Erasure:
                 f"{Holder('run', row['workflow'], str(row['run'] or 'any'))} also served session "
                 f"{escape_id(exact_name(row))}; erase both in one command"
             )
+        if not plan.obstacles:
+            plan.obstacles += [
+                f"session {escape_id(exact_name(row))} needs its blobs; erase both in one command"
+                for row in await job.fetch(_BORROWERS, **self._ids)
+            ]
 
         # Claims can travel anywhere, but only from a namespace that Temporal uses.
         if await job.fetch(
@@ -204,6 +216,8 @@ class _Erasure:
                 if time.monotonic() > deadline:
                     raise RefusedError(f"Temporal has not yet deleted {run}. Erase again later.")
                 await asyncio.sleep(0.25)
+            # A run that held only others' claims would leave its workflow id among the marks.
+            await marker.forget(run)
 
     async def _remove(self) -> None:
         """If a writer leans on one of these blobs meanwhile, a foreign key has this repeated."""

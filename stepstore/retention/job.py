@@ -29,6 +29,10 @@ RETURNING owner
 """
 
 
+class BusyError(RefusedError):
+    """Another job has the lease. Trying again later will help."""
+
+
 def silent(message: str) -> None:
     """Progress that nobody watches."""
 
@@ -79,7 +83,7 @@ class Job:
         """Keeps apart the jobs that delete or rewrite blobs."""
         owner = {"owner": uuid4()}
         if not await self.database.fetch(_TAKE_LEASE, owner):
-            raise RefusedError(
+            raise BusyError(
                 "Another gc, erase or rekey is running, so nothing was deleted. Try again when it "
                 f"ends, or {_LEASE_SECONDS} seconds after it was killed."
             )
@@ -100,7 +104,9 @@ class Job:
                 finally:
                     renewing.cancel()
         except TimeoutError:
-            raise RefusedError("This job stalled and another took over, so it stopped.") from None
+            if not lost.expired():
+                raise
+            raise BusyError("This job stalled and another took over, so it stopped.") from None
         finally:
             with suppress(StepstoreError):
                 await self.database.fetch(

@@ -144,6 +144,10 @@ class Marker:
                 return
         await self._job.fetch(_FORGET, id=row["id"])
 
+    async def forget(self, holder: Holder) -> None:
+        """For a holder that Temporal has just said is gone."""
+        await self._job.fetch(_FORGET, id=self._id(holder))
+
     async def _read_run(self, run: Holder, read_to: int) -> list[Holder]:
         # Described first: details that leave the description meanwhile turn up in the history.
         described = await self.temporal.describe_run(run.name, run.run_id)

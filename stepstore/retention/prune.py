@@ -49,6 +49,15 @@ class Policy:
     keep_checkpoints: int | None
     content_only: bool
 
+    def __post_init__(self) -> None:
+        if self.keep_checkpoints is not None and not 1 <= self.keep_checkpoints < 2**31:
+            raise ConfigurationError("`keep_checkpoints` must be from 1 to 2,147,483,647.")
+        # An unset shell variable must not widen a prune to everything.
+        if "" in (self.namespace, self.graph):
+            raise ConfigurationError(
+                "The namespace or graph to prune is empty. Name it or omit it."
+            )
+
     @property
     def removes_session(self) -> bool:
         return self.keep_checkpoints is None and not self.content_only
@@ -72,8 +81,6 @@ class PrunePlan:
 
 
 async def prune(job: Job, policy: Policy, apply: bool) -> PrunePlan:
-    if policy.keep_checkpoints is not None and policy.keep_checkpoints < 1:
-        raise ConfigurationError("`keep_checkpoints` must be at least 1.")
     if policy.namespace and not await job.fetch(
         "SELECT FROM stepstore._namespace WHERE name = :name", name=sql_safe(policy.namespace)
     ):

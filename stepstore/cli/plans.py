@@ -1,0 +1,114 @@
+"""Prints what retention did or would do, and why the rest stays."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from stepstore.cli.output import say
+from stepstore.text import escape_id, human_bytes, printable
+from stepstore.times import human_duration
+
+if TYPE_CHECKING:
+    from stepstore.retention.erase import ErasePlan
+    from stepstore.retention.gc import Amount, GcPlan
+    from stepstore.retention.prune import PrunePlan
+    from stepstore.retention.rekey import RekeyReport
+    from stepstore.retention.verify import VerifyReport
+
+_DRY_RUN = "This was a dry run. Add --apply to do it."
+_MOST_LINES = 50
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _amount(amount: "Amount", noun: str = "blob") -> str:
+    return f"{_count(amount.count, noun)} ({human_bytes(amount.bytes)})"
+
+
+def _section(title: str, items: Iterable[str]) -> None:
+    if lines := list(items):
+        say(f"{title}:")
+        for line in lines[:_MOST_LINES]:
+            say(f"  {printable(line)}")
+        if len(lines) > _MOST_LINES:
+            say(f"  and {len(lines) - _MOST_LINES:,} more, which --json lists")
+
+
+def show_gc(plan: "GcPlan", grace: timedelta) -> None:
+    verb = "Deleted" if plan.applied else "Would delete"
+    say(f"{verb} {_amount(plan.deleted)}.")
+    if plan.orphans.count:
+        say(f"{verb} {_amount(plan.orphans, 'S3 object')} whose writer died.")
+    if plan.rewritten:
+        say(f"Encoded {_count(plan.rewritten, 'blob')} again, to release their bases.")
+    later = f" at least {human_duration(grace)} later" if grace else ""
+    reasons = (
+        (plan.claimed, "that Temporal holds claims on"),
+        (plan.pinned, "that steps or checkpoints need; `stepstore prune` releases those"),
+        (plan.bases, "that other blobs lean on"),
+        (plan.waiting, f"that nothing needs; one `gc --apply` notes them, one{later} deletes them"),
+    )
+    _section("Kept", (f"{_amount(amount)} {why}" for amount, why in reasons if amount.count))
+    _section("Left for a later sweep", (f"{what}: {why}" for what, why in plan.failures.items()))
+    if not plan.applied:
+        say(_DRY_RUN)
+
+
+def show_prune(plan: "PrunePlan") -> None:
+    say(
+        f"{'Pruned' if plan.applied else 'Would prune'} {_count(plan.sessions, 'session')}: "
+        f"{_count(plan.steps, 'step')}, {_count(plan.checkpoints, 'checkpoint')}, "
+        f"{human_bytes(plan.bytes)}."
+    )
+    for name in plan.examples:
+        say(f"  {escape_id(name)}")
+    if more := plan.sessions - len(plan.examples):
+        say(f"  and {more:,} more")
+    reasons = (
+        (plan.kept_active, "used too recently"),
+        (plan.kept_open, "with a run that is open, or that `stepstore reconcile` has yet to read"),
+        (plan.kept_held, "on hold"),
+        (plan.kept_other_graph, "of another graph"),
+    )
+    _section("Kept", (f"{_count(number, 'session')} {why}" for number, why in reasons if number))
+    if not plan.applied:
+        say(_DRY_RUN)
+    elif plan.sessions:
+        say("`stepstore gc` frees their blobs once Temporal holds no claim on them.")
+
+
+def show_erase(plan: "ErasePlan") -> None:
+    say(
+        f"{'Erased' if plan.applied else 'Would erase'} {_count(plan.steps, 'step')}, "
+        f"{_count(plan.checkpoints, 'checkpoint')} and {_count(plan.blobs, 'blob')} "
+        f"({human_bytes(plan.bytes)})."
+    )
+    if plan.rewritten:
+        verb = "Encoded" if plan.applied else "Would encode"
+        say(f"{verb} again {_count(plan.rewritten, 'blob')} of others that leaned on them.")
+    _section(f"{'Deleted' if plan.applied else 'Would delete'} from Temporal", plan.workflows)
+    _section("In the way", plan.obstacles)
+    if not (plan.applied or plan.obstacles):
+        say(_DRY_RUN)
+
+
+def show_verify(report: "VerifyReport", deep: bool) -> None:
+    checked = f"{'Read' if deep else 'Checked'} {_count(report.blobs, 'blob')}"
+    if report.ok:
+        say(f"{checked}. Every claim, step and checkpoint resolves.")
+        return
+    say(f"{checked}, and found {_count(len(report.problems), 'problem')}.")
+    _section("Blobs", (f"{blob} {problem}" for blob, problem in report.problems.items()))
+    _section("Runs affected", report.runs)
+    _section("Sessions affected", report.sessions)
+
+
+def show_rekey(report: "RekeyReport") -> None:
+    say(f"Encoded {_count(report.keys, 'key')} and {_count(report.bodies, 'blob')} again.")
+    _section(
+        "Still in S3 under the old key, until gc can delete them",
+        (f"{url}: {why}" for url, why in report.failures.items()),
+    )
+    say("Temporal's histories and your backups still need the old key until they expire.")
