@@ -15,6 +15,7 @@ from temporalio.service import ServiceClient
 
 from stepstore import migrations, settings, temporal
 from stepstore.database import Database
+from stepstore.doctor import Check, Doctor
 from stepstore.errors import ConfigurationError
 from stepstore.history_sink.background import Background
 from stepstore.history_sink.reads import History
@@ -75,6 +76,7 @@ class Stepstore:
             )
         self._data_converter = data_converter
         self._database = Database(database_url, schema, pool_size)
+        self.schema = schema
         self._blobs = Blobs(
             self._database,
             Objects(s3_url),
@@ -157,6 +159,11 @@ class Stepstore:
             self._configured_namespace = config.get("namespace") or "default"
         return next(iter(self._clients), None) or str(self._configured_namespace)
 
+    @property
+    def data_converter(self) -> DataConverter:
+        """The converter of the store's namespace, with its codec and with stepstore's driver."""
+        return self._converter_of(self.namespace)
+
     def plugin(self) -> StepstorePlugin:
         """Offload and step history. Give it to the Client; its workers inherit it."""
         return StepstorePlugin(self._sink, self.open, self._adopt_client, self._data_converter)
@@ -224,10 +231,8 @@ class Stepstore:
         name = client.namespace if client else self.namespace
         if client:
             self._blobs.converters.adopt(name, client.data_converter)
-        driver = Driver(self._blobs, lambda: name)
-        converter = with_storage(self._blobs.converters.of(name), driver, self._sink.threshold)
         namespace = await self._job(client, progress).temporal(name)
-        reconciler = Reconciler(self._sink, namespace, converter)
+        reconciler = Reconciler(self._sink, namespace, self._converter_of(name))
         return await reconciler.reconcile_all(everything=everything, progress=progress)
 
     async def gc(
@@ -297,6 +302,14 @@ class Stepstore:
     async def rekey(self, *, progress: Progress = silent) -> RekeyReport:
         """Encode every key and body again with the codec's current key."""
         return await rekey(self._job(None, progress))
+
+    async def doctor(self, *, max_lag: str | timedelta = "10min") -> list[Check]:
+        """Check Postgres, S3, Temporal, the codec and more. The store need not be open."""
+        return await Doctor(self._job(), self.namespace, parse_duration(max_lag)).examine()
+
+    def _converter_of(self, namespace: str) -> DataConverter:
+        driver = Driver(self._blobs, lambda: namespace)
+        return with_storage(self._blobs.converters.of(namespace), driver, self._sink.threshold)
 
     def _job(self, client: Client | None = None, progress: Progress = silent) -> Job:
         connected = client.service_client if client else None

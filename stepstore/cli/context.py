@@ -71,7 +71,6 @@ def local_stack(*, temporal: bool, s3: bool = False) -> Iterator["LocalStack"]:
     """Start the local servers, and point this process's environment at them."""
     with needing_extra("local", "With no STEPSTORE_DATABASE_URL, this uses the local stack, which"):
         from stepstore.local import LocalStack
-        from stepstore.local.stack import BUCKET
 
     with LocalStack(say=note) as stack:
         stack.start_postgres()
@@ -80,7 +79,7 @@ def local_stack(*, temporal: bool, s3: bool = False) -> Iterator["LocalStack"]:
             os.environ["TEMPORAL_ADDRESS"] = stack.temporal_address
         if (s3 or stack.has_s3_data) and not variable("STEPSTORE_S3_URL"):
             stack.start_s3()
-            os.environ.update(stack.aws_environment, STEPSTORE_S3_URL=f"s3://{BUCKET}")
+            os.environ.update(stack.aws_environment, STEPSTORE_S3_URL=stack.s3_url)
             for other_login in ("AWS_SESSION_TOKEN", "AWS_PROFILE"):
                 os.environ.pop(other_login, None)
         yield stack

@@ -1,3 +1,150 @@
+"""Commands that set a store up and keep it in order."""
+
+import asyncio
+import shlex
+from typing import Annotated
+
 import typer
 
+from stepstore.cli.context import (
+    Json,
+    Namespace,
+    asynchronous,
+    configured_store,
+    local_stack,
+    open_store,
+)
+from stepstore.cli.output import note, print_json, print_table, progress, say
+from stepstore.errors import ConfigurationError
+from stepstore.settings import variable
+from stepstore.text import escape_id, human_bytes
+
 app = typer.Typer()
+
+
+@app.command()
+@asynchronous
+async def local(
+    s3: Annotated[bool, typer.Option("--s3", help="Also run SeaweedFS, as S3.")] = False,
+) -> None:
+    """Run Postgres and a Temporal dev server on loopback, until Ctrl-C. Their data is kept."""
+    from stepstore.store import Stepstore
+
+    with local_stack(temporal=True, s3=s3) as stack:
+        stack.start_temporal()
+        await Stepstore(stack.database_url, schema=_schema()).migrate()
+        exports = {
+            "STEPSTORE_DATABASE_URL": stack.database_url,
+            "TEMPORAL_ADDRESS": stack.temporal_address,
+        }
+        if s3 or stack.has_s3_data:
+            stack.start_s3()
+            exports |= {"STEPSTORE_S3_URL": stack.s3_url, **stack.aws_environment}
+        for name, value in exports.items():
+            say(f"export {name}={shlex.quote(value)}")
+        note(f"Temporal's UI is at {stack.temporal_ui}, and the data is in {stack.home}.")
+        note("Ready. Press Ctrl-C to stop.")
+        await asyncio.Event().wait()
+
+
+@app.command()
+@asynchronous
+async def migrate(
+    sql: Annotated[
+        bool, typer.Option("--sql", help="Only print the SQL; connect to nothing.")
+    ] = False,
+    after: Annotated[
+        str | None, typer.Option(help="With --sql: the revision that the schema is at.")
+    ] = None,
+) -> None:
+    """Create or upgrade the schema."""
+    from stepstore.migrations import REVISIONS, migration_sql
+
+    if sql:
+        print(f"BEGIN;\n\n{migration_sql(_schema(), after)}COMMIT;")
+        return
+    if after:
+        raise ConfigurationError(
+            "--after goes with --sql. Otherwise the database says where it is."
+        )
+    with configured_store() as opened:
+        state = "was already" if await opened.store.migrate() == REVISIONS[-1] else "is now"
+        say(f"The schema {opened.store.schema} {state} at revision {REVISIONS[-1]}.")
+
+
+@app.command()
+@asynchronous
+async def doctor(
+    max_lag: Annotated[str, typer.Option(help="The most reconcile lag that passes.")] = "10min",
+    as_json: Json = False,
+) -> None:
+    """Check Postgres, the schema, S3, Temporal, the codec, versions and lag. Exits 1 on a fault."""
+    with configured_store(temporal=True) as opened:
+        if opened.stack:
+            await opened.store.migrate()
+        try:
+            checks = await opened.store.doctor(max_lag=max_lag)
+        finally:
+            await opened.store.close()
+    if as_json:
+        print_json(checks)
+    else:
+        print_table(["check", "status", "detail"], [(c.name, c.status, c.detail) for c in checks])
+    raise typer.Exit(any(check.status == "failed" for check in checks))
+
+
+@app.command()
+@asynchronous
+async def reconcile(
+    everything: Annotated[
+        bool, typer.Option("--all", help="Look again at runs that had no steps last time.")
+    ] = False,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Bring every run up to date with Temporal's history, also runs from before the plugin."""
+    async with open_store(temporal=True, namespace=namespace) as opened:
+        with progress() as show:
+            report = await opened.store.reconcile(everything=everything, progress=show)
+    if as_json:
+        print_json(report)
+    else:
+        say(f"Read {report.runs:,} runs, and added or corrected {report.corrected:,} steps.")
+        for run_id, problem in report.failures.items():
+            note(f"Run {run_id} is not up to date: {problem}")
+    raise typer.Exit(bool(report.failures))
+
+
+@app.command()
+@asynchronous
+async def import_checkpoints(
+    source_url: Annotated[
+        str,
+        typer.Argument(envvar="STEPSTORE_SOURCE_URL", help="The AsyncPostgresSaver's database."),
+    ],
+    source_schema: Annotated[str, typer.Option(help="The schema of its tables.")] = "public",
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Copy the threads of an AsyncPostgresSaver, which is only read. Run it again to resume."""
+    async with open_store(namespace=namespace) as opened:
+        with progress() as show:
+            report = await opened.store.import_checkpoints(
+                source_url, source_schema=source_schema, progress=show
+            )
+    if as_json:
+        print_json(report)
+    else:
+        say(
+            f"Copied {report.checkpoints:,} checkpoints of {report.threads:,} threads; "
+            f"{report.already_there:,} were there already.\n"
+            f"The source takes {human_bytes(report.bytes_before)}; "
+            f"the store grew by {human_bytes(report.bytes_after)}."
+        )
+        for thread, reason in report.skipped.items():
+            note(f"Thread {escape_id(thread)} was not copied in full: {reason}")
+    raise typer.Exit(bool(report.skipped))
+
+
+def _schema() -> str:
+    return variable("STEPSTORE_SCHEMA") or "stepstore"

@@ -31,6 +31,18 @@ STEP_STATUSES = (
     "timed_out",
     "cancelled",
 )
+SESSION_STATUSES = (
+    "running",
+    "waiting",
+    "idle",
+    "completed",
+    "failed",
+    "cancelled",
+    "terminated",
+    "timed_out",
+    "continued_as_new",
+    "unknown",
+)
 _READ_SECONDS = 60.0
 _STREAM_PAGE = 200
 
@@ -201,6 +213,16 @@ class History:
 
     async def stats(self, *, namespace: str | None = None) -> Stats:
         return await read_stats(self._blobs.database, namespace or self._default_namespace())
+
+    async def storage(self, session_id: object, *, namespace: str | None = None) -> tuple[int, int]:
+        """The bytes handed over for a session and its workflows, and the bytes stored."""
+        (row,) = await self._fetch(
+            "SELECT coalesce(sum(size), 0), coalesce(sum(stored_size), 0) "
+            "FROM stepstore._sized_blob WHERE scope = ANY (CAST(:id AS bigint) || ARRAY("
+            "SELECT workflow FROM stepstore._run WHERE session = :id))",
+            id=(await self._scope(session_id, namespace))["id"],
+        )
+        return row[0], row[1]
 
     async def attempts(self, step: Step) -> list[Attempt]:
         """Every attempt at a step, each with its exact error."""

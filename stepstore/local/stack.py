@@ -67,6 +67,10 @@ class LocalStack:
         return f"http://{HOST}:{self._state['ui']}"
 
     @property
+    def s3_url(self) -> str:
+        return f"s3://{BUCKET}"
+
+    @property
     def has_s3_data(self) -> bool:
         return (self.home / "seaweedfs").exists()
 

@@ -1,0 +1,160 @@
+"""Checks each thing that stepstore depends on."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from datetime import timedelta
+
+from packaging.specifiers import SpecifierSet
+
+from stepstore import migrations, upstream
+from stepstore.errors import ConfigurationError, StepstoreError
+from stepstore.retention.job import Job
+from stepstore.storage_driver import identity
+from stepstore.storage_driver.scopes import SCOPE_COLUMNS
+from stepstore.storage_driver.sealing import missing_codec
+from stepstore.text import first_line
+from stepstore.times import human_duration
+
+_OLDEST_POSTGRES = 14
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    name: str
+    status: str
+    """ok, failed, or skipped because Postgres or its schema failed."""
+    detail: str
+    """For a failure, the cause and the remedy."""
+
+
+class Doctor:
+    def __init__(self, job: Job, namespace: str, max_lag: timedelta) -> None:
+        self._job = job
+        self._blobs = job.blobs
+        self._namespace = namespace
+        self._max_lag = max_lag
+        self._has_schema = False
+
+    async def examine(self) -> list[Check]:
+        postgres = await _run("postgres", self._postgres)
+        schema = await _run("schema", self._schema, possible=postgres.status == "ok")
+        self._has_schema = schema.status == "ok"
+        return [
+            postgres,
+            schema,
+            await _run("s3", self._s3),
+            await _run("temporal", self._temporal),
+            await _run("codec", self._codec, possible=self._has_schema),
+            await _run("versions", self._versions),
+            await _run("reconcile lag", self._lag, possible=self._has_schema),
+        ]
+
+    async def _postgres(self) -> str:
+        version, read_only = await self._job.database.one(
+            "SELECT CAST(current_setting('server_version_num') AS int) / 10000, "
+            "current_setting('transaction_read_only') = 'on'"
+        )
+        label = self._job.database.label
+        if version < _OLDEST_POSTGRES:
+            raise ConfigurationError(
+                f"{label} is Postgres {version}. Use {_OLDEST_POSTGRES} or later."
+            )
+        if read_only:
+            raise ConfigurationError(f"{label} is read-only. Point the URL at the primary.")
+        return f"Postgres {version} at {label}"
+
+    async def _schema(self) -> str:
+        database = self._job.database
+        await migrations.require_current(database)
+        if await database.fetch(
+            "SELECT FROM unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) privilege "
+            "WHERE NOT has_table_privilege('stepstore._blob', privilege)"
+        ):
+            raise ConfigurationError(
+                f"This role cannot write. Grant it ALL on the tables in schema {database.schema!r}."
+            )
+        return f"{database.schema} is at revision {migrations.REVISIONS[-1]}"
+
+    async def _s3(self) -> str:
+        objects = self._blobs.objects
+        if not objects.root:
+            if self._has_schema and await self._job.fetch("SELECT FROM stepstore._object LIMIT 1"):
+                raise ConfigurationError("Some bodies are in S3. Set STEPSTORE_S3_URL.")
+            return "not configured, so all bodies go to Postgres"
+        url = objects.new_url("probe")
+        await objects.put(url, b"probe")
+        try:
+            await objects.get(url)
+        finally:
+            failures = await objects.delete([url])
+        if failures:
+            raise ConfigurationError(f"Cannot delete {url}: {failures[url]}.")
+        return f"can write, read and delete under {objects.root}"
+
+    async def _temporal(self) -> str:
+        names = {self._namespace: True}
+        if self._has_schema:
+            names |= {row[0]: row[1] for row in await self._namespaces()}
+        used = [name for name, in_temporal in names.items() if in_temporal]
+        for name in used:
+            namespace = await self._job.temporal(name)
+            await namespace.describe()
+            if self._has_schema:
+                await identity.confirm(self._job.database, namespace)
+        return f"reached {', '.join(used)}" if used else "not used by this store"
+
+    async def _codec(self) -> str:
+        converters = self._blobs.converters
+        for name, _, has_codec in await self._namespaces():
+            if has_codec and not converters.codec(name):
+                raise missing_codec(name)
+        if not converters.codec(self._namespace):
+            return "none"
+        # The oldest and the newest key show whether the codec still has all that it needs.
+        for order in ("ASC", "DESC"):
+            for row in await self._job.fetch(
+                f"SELECT {SCOPE_COLUMNS} FROM stepstore._scope s "
+                f"WHERE key_sealed AND active_at IS NOT NULL ORDER BY active_at {order} LIMIT 1"
+            ):
+                await self._blobs.scopes.from_row(row)
+        try:
+            sealed = await converters.seal(self._namespace, "", b"probe")
+        except Exception as error:
+            raise ConfigurationError(f"The codec cannot encode: {first_line(error)}.") from error
+        await converters.unseal(self._namespace, "", sealed)
+        return "encodes, and decodes what is stored"
+
+    async def _versions(self) -> str:
+        installed = {name: found for name, found in upstream.installed_versions().items() if found}
+        for name, version in installed.items():
+            wanted = upstream.SUPPORTED[name]
+            if not SpecifierSet(wanted).contains(version, prereleases=True):
+                raise ConfigurationError(f"{name} is {version}. Run: pip install '{name}{wanted}'")
+        if upstream.has_langgraph():
+            upstream.require()
+        return ", ".join(f"{name} {version}" for name, version in installed.items())
+
+    async def _lag(self) -> str:
+        ((lag,),) = await self._job.fetch(
+            "SELECT greatest(now() - min(due_at), interval '0') FROM stepstore._run"
+        )
+        if lag > self._max_lag:
+            raise ConfigurationError(
+                f"A run has waited {human_duration(lag)} to be reconciled. "
+                "Start a worker, or run `stepstore reconcile`."
+            )
+        return human_duration(lag)
+
+    async def _namespaces(self) -> list[tuple[str, bool, bool]]:
+        return await self._job.fetch(
+            "SELECT name, in_temporal, has_codec FROM stepstore._namespace"
+        )
+
+
+async def _run(name: str, check: Callable[[], Awaitable[str]], possible: bool = True) -> Check:
+    if not possible:
+        return Check(name, "skipped", "needs the database")
+    try:
+        return Check(name, "ok", await check())
+    except StepstoreError as error:
+        return Check(name, "failed", str(error))
