@@ -1,0 +1,137 @@
+"""Lays a page of steps out on a time axis."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from itertools import groupby
+
+from stepstore.history_sink.records import Attempt, Run, Step
+
+_NOTABLE_PAUSE = timedelta(seconds=5)
+# No idle stretch is drawn longer than this share of the busy time, or a night's wait for an
+# approval would shrink every step to a dot.
+_LONGEST_GAP = 0.15
+_THINNEST = 0.5
+
+Span = tuple[datetime, datetime]
+
+
+@dataclass(frozen=True, slots=True)
+class Bar:
+    left: float
+    width: float
+    status: str
+    title: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    step: Step
+    bars: list[Bar]
+    branches: int
+    """How many tasks ran side by side in its superstep."""
+    opens_superstep: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    for_answer: bool
+    duration: timedelta
+    bar: Bar | None
+    """None while it goes on."""
+
+
+@dataclass(slots=True)
+class Section:
+    """Consecutive steps of one run, or from outside Temporal."""
+
+    run: Run | None
+    started_at: datetime
+    rows: list[Line | Wait] = field(default_factory=list)
+
+
+class Axis:
+    def __init__(self, spans: Sequence[Span]) -> None:
+        busy: list[Span] = []
+        for start, end in sorted(spans):
+            if busy and start <= busy[-1][1]:
+                start, before = busy.pop()
+                end = max(end, before)
+            busy.append((start, end))
+        longest_gap = max(sum((b - a).total_seconds() for a, b in busy) * _LONGEST_GAP, 0.001)
+        self._times = [moment for span in busy for moment in span]
+        self._places = [0.0]
+        for index in range(1, len(self._times)):
+            seconds = (self._times[index] - self._times[index - 1]).total_seconds()
+            self._places.append(
+                self._places[-1] + (seconds if index % 2 else min(seconds, longest_gap))
+            )
+
+    def bar(self, span: Span, status: str, title: str = "") -> Bar:
+        left = min(self._percent(span[0]), 100 - _THINNEST)
+        width = max(self._percent(span[1]) - left, _THINNEST)
+        return Bar(round(left, 2), round(width, 2), status, title)
+
+    def _percent(self, moment: datetime) -> float:
+        """Only for a moment within one of the spans."""
+        index = bisect_right(self._times, moment) - 1
+        place = self._places[index] + (moment - self._times[index]).total_seconds()
+        return 100 * place / (self._places[-1] or 1)
+
+
+def _span(tried: Step | Attempt, now: datetime) -> Span:
+    end = tried.ended_at or (now if tried.status == "running" else tried.started_at)
+    return tried.started_at, max(end, tried.started_at)
+
+
+def _superstep(step: Step) -> object:
+    if step.kind == "update" or not step.checkpoint_id:
+        return step.number
+    return step.run_id, step.checkpoint_ns, step.checkpoint_id
+
+
+def lay_out(
+    steps: Sequence[Step],
+    attempts: Mapping[int, Sequence[Attempt]],
+    runs: Mapping[str | None, Run],
+    *,
+    now: datetime,
+    waiting: bool,
+) -> list[Section]:
+    """`attempts` has those of the retried steps, by number. `waiting` ends it on an open wait."""
+    tries: dict[int, Sequence[Step | Attempt]] = {
+        step.number: attempts.get(step.number) or (step,) for step in steps
+    }
+    spans = {number: [_span(each, now) for each in tried] for number, tried in tries.items()}
+    axis = Axis([span for each in spans.values() for span in each])
+    # An interrupted task runs again in the same superstep, and is still one branch.
+    tasks = {(_superstep(step), step.node, step.task_path) for step in steps}
+    branches = Counter(superstep for superstep, *_ in tasks)
+    asked: dict[object, datetime] = {}
+    sections: list[Section] = []
+    latest: datetime | None = None
+    for run_id, within in groupby(steps, lambda step: step.run_id):
+        members, previous = list(within), None
+        run = runs.get(run_id)
+        sections.append(section := Section(run, (run or members[0]).started_at))
+        for step in members:
+            own, superstep = spans[step.number], _superstep(step)
+            start, end = min(span[0] for span in own), max(span[1] for span in own)
+            task = step.checkpoint_ns, step.node, step.task_path
+            if (since := asked.pop(task, None)) and since <= start:
+                section.rows.append(Wait(True, start - since, axis.bar((since, start), "wait")))
+            elif latest and start - latest >= _NOTABLE_PAUSE:
+                section.rows.append(Wait(False, start - latest, axis.bar((latest, start), "wait")))
+            bars = [
+                axis.bar(span, each.status, f"Attempt {each.attempt}: {each.status}")
+                for span, each in zip(own, tries[step.number], strict=True)
+            ]
+            section.rows.append(Line(step, bars, branches[superstep], superstep != previous))
+            previous, latest = superstep, max(latest or end, end)
+            if step.status == "interrupted":
+                asked[task] = end
+    if waiting and asked:
+        sections[-1].rows.append(Wait(True, max(now - max(asked.values()), timedelta()), None))
+    return sections
