@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from functools import cache, wraps
 from importlib import import_module, metadata, util
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from temporalio import activity
 
@@ -36,7 +37,8 @@ PRIVATE_NAMES = (
     *(f"langgraph.pregel.main:{name}" for name in _UPDATE_WRITERS),
     "langgraph.pregel._checkpoint:uuid6",
     "langgraph.pregel._loop:PregelLoop.put_writes",
-    "langgraph._internal._serde:STRICT_MSGPACK_ENABLED",
+    "langgraph.pregel.main:Pregel._apply_checkpointer_allowlist",
+    "langgraph._internal._serde:curated_core_allowlist",
     "langgraph._internal._serde:collect_allowlist_from_schemas",
     "temporalio.langgraph._activity:cache_lookup",
     "temporalio.langgraph._interceptor:_workflow_graphs",
@@ -97,14 +99,43 @@ def types_within(annotations: list[Any]) -> set[tuple[str, ...]]:
     )
 
 
-@cache
+def _types_of(graph: Any) -> set[tuple[str, ...]]:
+    serde = _module("langgraph._internal._serde")
+    schemas = [*getattr(getattr(graph, "builder", None), "schemas", ()), graph.context_schema]
+    found = serde.collect_allowlist_from_schemas(
+        schemas=[schema for schema in schemas if schema], channels=graph.channels
+    )
+    return set(found | serde.curated_core_allowlist())
+
+
 def prepare_savers() -> None:
     """Have LangGraph tell a saver the graph's types, and which task each write is from."""
     require()
-    # This makes `compile` pass the graph's types to `with_allowlist`. A serializer that allows
-    # everything ignores that call, so other savers behave as before.
-    _module("langgraph._internal._serde").STRICT_MSGPACK_ENABLED = True
+    _pass_on_types()
+    _pass_on_tasks()
 
+
+@cache
+def _pass_on_types() -> None:
+    # LangGraph's strict mode would do this, but for every saver in the process, and only for the
+    # graphs, subgraphs and entrypoints that are built after it is turned on.
+    graph_class = _module("langgraph.pregel.main").Pregel
+    apply_allowlist = graph_class._apply_checkpointer_allowlist
+    known: WeakKeyDictionary[Any, set[tuple[str, ...]]] = WeakKeyDictionary()
+
+    @wraps(apply_allowlist)
+    def with_types(graph: Any, saver: Any) -> Any:
+        if not getattr(saver, "wants_graph_types", False):
+            return apply_allowlist(graph, saver)
+        if graph not in known:
+            known[graph] = _types_of(graph)
+        return saver.with_allowlist(known[graph])
+
+    graph_class._apply_checkpointer_allowlist = with_types
+
+
+@cache
+def _pass_on_tasks() -> None:
     loop_class = _module("langgraph.pregel._loop").PregelLoop
     put_writes = loop_class.put_writes
 
@@ -135,7 +166,6 @@ def _noting_updates(original: Callable[..., Any]) -> Callable[..., Any]:
     return noting
 
 
-@cache
 def prepare_workflows(
     random_id: Callable[[], uuid.UUID | None],
     checkpoint_id: Callable[[], uuid.UUID | None],
@@ -143,7 +173,14 @@ def prepare_workflows(
 ) -> None:
     """Draw LangGraph's ids from these functions, wherever they return one."""
     prepare_savers()
+    _draw_ids_from(random_id, checkpoint_id)
+    _report_cache_hits(on_cache_hit)
 
+
+@cache
+def _draw_ids_from(
+    random_id: Callable[[], uuid.UUID | None], checkpoint_id: Callable[[], uuid.UUID | None]
+) -> None:
     def uuid4() -> uuid.UUID:
         return random_id() or uuid.uuid4()
 
@@ -159,6 +196,9 @@ def prepare_workflows(
     uuid6 = checkpoints.uuid6
     checkpoints.uuid6 = lambda *args, **kwargs: checkpoint_id() or uuid6(*args, **kwargs)
 
+
+@cache
+def _report_cache_hits(on_cache_hit: Callable[[], None]) -> None:
     activities = _module("temporalio.langgraph._activity")
     cache_lookup = activities.cache_lookup
 

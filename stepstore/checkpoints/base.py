@@ -57,6 +57,8 @@ def ancestors_needed(metadata: Mapping[str, Any]) -> int:
 class RecordSaver(BaseCheckpointSaver[str]):
     """A subclass supplies `_get`, `_page`, `_write`, `_now`, `_kind_of` and `_graph_of`."""
 
+    wants_graph_types = True
+
     def __init__(self, allowed_types: AllowedTypes) -> None:
         super().__init__(serde=StrictSerializer(allowed_types))
         self._serves_graph = False

@@ -8,15 +8,16 @@ from stepstore.history_sink.values import typed_value
 
 
 def changes_of(saved: Saved, written_at: datetime) -> list[Put | Writes]:
-    """A value whose version is the same as in the parent is not stored again."""
+    """Values are compared by content, since another saver's versions need not tell them apart."""
     metadata = typed_value(saved.metadata)
+    versions = typed_value(saved.head)["channel_versions"]
     put = Put(
         saved.address,
         saved.parent_id,
         saved.head,
         saved.metadata,
-        versions=typed_value(saved.head)["channel_versions"],
-        changed={},
+        versions=versions,
+        changed={name: saved.values.get(name) for name in versions},
         unchanged=saved.values.get,
         written_at=written_at,
         ancestors_needed=ancestors_needed(metadata),

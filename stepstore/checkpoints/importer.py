@@ -4,14 +4,14 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
 
 from stepstore.checkpoints.copying import changes_of
 from stepstore.checkpoints.reader import Query, ThreadReader
 from stepstore.checkpoints.records import Address, Put, Saved, StepNote, TaskWrites, Writes
-from stepstore.checkpoints.serde import StrictSerializer
+from stepstore.checkpoints.serde import FORMATS, StrictSerializer
 from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import LONG, Connection, Database, Row
 from stepstore.errors import ConfigurationError, ErasedError, RefusedError, TooLargeError
@@ -21,8 +21,6 @@ from stepstore.history_sink.values import Typed, typed_value
 from stepstore.text import name_digest
 
 _SENDS = "__pregel_tasks"
-_FORMATS = ("msgpack", "json", "null", "bytes", "bytearray")
-_TRANSCRIPT_POINTER = re.compile(rb"\xc7.\x08", re.DOTALL)
 
 # The source's statements also say `stepstore.`, which stands for whichever schema it is in.
 _THREADS = """
@@ -42,6 +40,16 @@ SELECT channel, type, blob FROM stepstore.checkpoint_blobs WHERE {_AT} AND type 
 _WRITES = f"""
 SELECT * FROM stepstore.checkpoint_writes WHERE {_AT} AND checkpoint_id = :id
 ORDER BY task_id, idx < 0, idx
+"""
+# A TranscriptChannel's value is a pointer: msgpack's short extension (c7) of type 8.
+_UNREADABLE = """
+SELECT type FROM (
+    SELECT type, blob FROM stepstore.checkpoint_blobs WHERE thread_id = :thread
+    UNION ALL SELECT type, blob FROM stepstore.checkpoint_writes WHERE thread_id = :thread
+) stored
+WHERE type <> ALL (CAST(:formats AS text[]))
+    OR (type = 'msgpack' AND encode(substr(blob, 1, 3), 'hex') LIKE 'c7__08')
+LIMIT 1
 """
 _SIZE = """
 SELECT coalesce(sum(pg_total_relation_size(c.oid)), 0)::bigint, count(*)
@@ -108,6 +116,7 @@ class _Importer:
 
     async def copy_thread(self, thread: str, progress: Callable[[str], None]) -> None:
         """Each checkpoint commits with its writes, so a stopped import resumes at the next."""
+        await self._require_readable(thread)
         rows = await self._blobs.database.fetch(
             "SELECT ns, c.id FROM stepstore._checkpoint c JOIN stepstore._scope s "
             "ON s.id = c.session WHERE s.digest = :digest",
@@ -138,6 +147,16 @@ class _Importer:
                 await self._blobs.persist(write)
             self._report.checkpoints += address not in copied
             progress(f"{self._report.threads:,} threads, {self._report.checkpoints:,} checkpoints")
+
+    async def _require_readable(self, thread: str) -> None:
+        """Checked first, because the start of a thread would pass for the whole of it."""
+        wanted = {"thread": thread, "formats": [*FORMATS, "empty"]}
+        for (kind,) in await self._source.fetch(_UNREADABLE, wanted, LONG):
+            raise RefusedError(
+                "It uses a TranscriptChannel, which stepstore does not support."
+                if kind == "msgpack"
+                else f"It has a value stored as {kind!r}, which stepstore never reads."
+            )
 
     async def _new_writes(
         self, address: Address, changes: list[Put | Writes]
@@ -175,12 +194,7 @@ class _Importer:
 
 
 def _typed(row: Row) -> Typed:
-    kind, data = row["type"], row["blob"] or b""
-    if kind not in _FORMATS:
-        raise RefusedError(f"It has a value stored as {kind!r}, which stepstore never reads.")
-    if kind == "msgpack" and _TRANSCRIPT_POINTER.match(data):
-        raise RefusedError("It uses a TranscriptChannel, which stepstore does not support.")
-    return kind, data
+    return row["type"], row["blob"] or b""
 
 
 def _step(saved: Saved, task: TaskWrites, at: datetime) -> StepNote | None:
@@ -204,4 +218,7 @@ def _step(saved: Saved, task: TaskWrites, at: datetime) -> StepNote | None:
             note.status, note.key = "interrupted", f"{task_id}\x1fimported"
         elif "__error__" in special:
             note.status, note.error = "failed", ("Error", str(typed_value(special["__error__"])))
+    elif "__interrupt__" in special or "__error__" in special:
+        # It must follow the try that an earlier import recorded with this checkpoint's time.
+        note.started_at = note.ended_at = at + timedelta(microseconds=1)
     return note
