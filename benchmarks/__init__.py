@@ -1,0 +1,1 @@
+"""Measures stepstore beside its peers. docs/benchmarks.md gives the method."""

@@ -1,0 +1,127 @@
+"""A Temporal worker, and the client that gives it work."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from datetime import timedelta
+from itertools import pairwise
+from uuid import uuid4
+
+from temporalio.api.enums.v1 import TimeoutType
+from temporalio.client import Client, WorkflowHandle
+from temporalio.worker import Worker
+
+from benchmarks import contenders, graph, workloads
+from benchmarks.jobs import protocol
+from benchmarks.jobs.meter import Meter
+from benchmarks.workflow import Agent, LangGraphPlugin, Task
+
+
+@dataclass
+class Scenarios:
+    client: Client
+    name: str
+    """Of the task queue, and of the workflow that several processes share."""
+    steps: int
+
+    async def single(self, workflow_id: str | None = None, **options: object) -> None:
+        await self._complete(Task(self.steps, **options), workflow_id)
+
+    async def turns(self, first: int) -> None:
+        """One workflow for each question and its answer, all on one thread."""
+        for count in range(first + 2, self.steps + 1, 2):
+            await self._complete(Task(count, thread="chat"))
+
+    async def crowd(self, agents: int, waves: int = 1) -> dict:
+        memory = []
+        for _ in range(waves):
+            tasks = [Task(self.steps, offset=agent * self.steps) for agent in range(agents)]
+            await asyncio.gather(*map(self._complete, tasks))
+            memory.append(protocol.memory())
+        return {"memory": memory}
+
+    async def serve(self) -> None:
+        await protocol.told_to_stop()
+
+    async def repeat(self) -> dict:
+        stop = asyncio.create_task(protocol.told_to_stop())
+        while not stop.done():
+            await self.single()
+        return {"longest_gap": max(b - a for a, b in pairwise(graph.step_times))}
+
+    async def first_half(self) -> None:
+        await self._start(Task(self.steps), self.name)
+        while len(graph.step_times) < self.steps // 2:
+            await asyncio.sleep(0.005)
+
+    async def second_half(self) -> None:
+        state = await self.client.get_workflow_handle(self.name).result()
+        _check(state, Task(self.steps))
+
+    async def leave_open(self) -> None:
+        handle = await self._start(Task(self.steps, stay_open=True), self.name)
+        await handle.execute_update(Agent.finished)
+
+    async def replay(self) -> dict:
+        handle = self.client.get_workflow_handle(self.name)
+        began = time.perf_counter()
+        await handle.execute_update(Agent.finished)
+        seconds = time.perf_counter() - began
+        timeouts = [
+            event.workflow_task_timed_out_event_attributes.timeout_type
+            async for event in handle.fetch_history_events()
+        ].count(TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE)
+        return {"seconds": seconds, "timeouts": timeouts}
+
+    async def _start(self, task: Task, workflow_id: str | None) -> WorkflowHandle:
+        return await self.client.start_workflow(
+            Agent.run, task, id=workflow_id or uuid4().hex, task_queue=self.name
+        )
+
+    async def _complete(self, task: Task, workflow_id: str | None = None) -> None:
+        _check(await (await self._start(task, workflow_id)).result(), task)
+
+
+def _check(state: dict, task: Task) -> None:
+    rest = graph.script[task.offset + 1 : task.offset + task.steps]
+    if state["messages"] != [graph.script[0], *rest]:
+        raise SystemExit("The run returned the wrong state.")
+
+
+async def main(
+    contender: str,
+    url: str,
+    name: str,
+    data: str | None,
+    workload: str,
+    steps: int,
+    scenario: str = "single",
+    namespace: str = "default",
+    metered: bool = False,
+    store_options: dict | None = None,
+    **options: object,
+) -> dict:
+    graph.script += workloads.messages(workload, steps * options.get("agents", 1), data)
+    langgraph = LangGraphPlugin(
+        graphs={"agent": graph.build()},
+        default_activity_options={"start_to_close_timeout": timedelta(seconds=60)},
+    )
+    meter = Meter() if metered else None
+    async with AsyncExitStack() as cleanup:
+        client = await contenders.connect(
+            *(cleanup, contender, url, name, langgraph, store_options or {}),
+            namespace=namespace,
+            runtime=meter and meter.runtime,
+        )
+        async with Worker(client, task_queue=name, workflows=[Agent], plugins=[langgraph]):
+            protocol.ready()
+            began = time.perf_counter()
+            figures = await getattr(Scenarios(client, name, steps), scenario)(**options)
+            seconds = time.perf_counter() - began
+    measured = {"seconds": seconds, "nodes_run": len(graph.step_times)}
+    return measured | (figures or {}) | (meter.figures() if meter else {})
+
+
+if __name__ == "__main__":
+    protocol.serve(main)

@@ -1,0 +1,20 @@
+from benchmarks.suites import checkpoints, core, crowd, growth, million, payload, retention, sizing
+
+SUITES = {
+    "core": core.peers,
+    "workers": core.workers,
+    "codec": core.codec,
+    "replay": core.replay,
+    "plain": checkpoints.plain,
+    "saver": checkpoints.saver,
+    "turns": checkpoints.turns,
+    "gc": retention.gc,
+    "million": million.million,
+    "export": million.export,
+    "growth": growth.growth,
+    "crowd": crowd.crowd,
+    "memory": crowd.memory,
+    "payload": payload.payload,
+    "sizing": sizing.sizing,
+}
+NEED_CHAT = {"saver", "turns", "growth", "crowd", "memory"}
