@@ -20,7 +20,8 @@ DRIVER_ERRORS = (
 # resources, lock timeout, shutdown, I/O, and a prepared statement lost behind a pooler.
 _TRANSIENT = ("08", "25006", "25P03", "40", "53", "55P03", "57", "58", "26000")
 _REMEDIES = {
-    "28": "Check the user and password in the database URL.",
+    "28P01": "Check the user and password in the database URL.",
+    "28": "Check the user and `sslmode` in the database URL, and the server's access rules.",
     "3D000": "Create that database, or correct its name in the URL.",
     "42501": "Grant this role the privilege, or use a role that has it.",
     "42P07": "Give stepstore a schema of its own with `schema` or STEPSTORE_SCHEMA.",
@@ -34,7 +35,11 @@ def translate(error: BaseException, label: str) -> StepstoreError:
     cause = "no answer in time" if isinstance(error, TimeoutError) else first_line(error)
     if state == "23503":
         return VanishedError(f"Postgres at {label} no longer has a row that was needed: {cause}.")
-    if isinstance(error, ssl.SSLCertVerificationError | asyncpg.ClientConfigurationError):
+    # An option that asyncpg does not know goes to Postgres as a setting.
+    unknown_option = state == "42704" and getattr(error, "severity_en", None) == "FATAL"
+    if unknown_option or isinstance(
+        error, ssl.SSLCertVerificationError | asyncpg.ClientConfigurationError
+    ):
         return ConfigurationError(
             f"Cannot connect to Postgres at {label}: {cause}. Check the options in the URL."
         )

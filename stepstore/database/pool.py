@@ -8,14 +8,14 @@ because two statements sit on the path of every step.
 import asyncio
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
 import asyncpg
 from sqlalchemy import text
 from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
-from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
 
 from stepstore.database.faults import DRIVER_ERRORS, translate
 from stepstore.database.urls import label_of, parse_url
@@ -29,6 +29,7 @@ SHORT = 8.0
 """Seconds for an everyday statement: less than the ten that a workflow task has."""
 LONG = 3600.0
 """Seconds for a statement that may read a whole table."""
+_CANCEL_SECONDS = 2.0
 
 _DIALECT = PGDialect_asyncpg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 # The timeout frees the locks of a process that froze in mid-transaction.
@@ -72,6 +73,7 @@ class Database:
         self.schema = check_schema_name(schema)
         self._pool_size = pool_size
         self._opening = asyncio.Lock()
+        self._abandoning: set[asyncio.Task[None]] = set()
         if isinstance(source, AsyncEngine):
             if source.dialect.driver != "asyncpg":
                 raise ConfigurationError("The engine must use postgresql+asyncpg://.")
@@ -85,6 +87,8 @@ class Database:
 
     async def close(self) -> None:
         """Close the pool, unless it is the user's own."""
+        if self._abandoning:
+            await asyncio.wait(self._abandoning)
         if self._address and self._engine:
             engine, self._engine = self._engine, None
             await engine.dispose()
@@ -131,16 +135,20 @@ class Database:
     @asynccontextmanager
     async def _connection(self) -> AsyncIterator[Connection]:
         engine = self._engine or await self._open()
-        async with engine.connect() as pooled:
-            driver: Any = (await pooled.get_raw_connection()).driver_connection
-            try:
-                yield Connection(driver, self.schema)
-            except BaseException:
-                # Dropping the socket cannot hang as a ROLLBACK can, and it leaves no transaction
-                # open and no read-only connection in the pool.
-                driver.terminate()
-                await pooled.invalidate()
-                raise
+        pooled = await engine.connect()
+        driver: Any = (await pooled.get_raw_connection()).driver_connection
+        try:
+            yield Connection(driver, self.schema)
+        except asyncio.CancelledError:
+            # In a task of its own, because the caller's time is up.
+            task = asyncio.create_task(_abandon(pooled, driver))
+            self._abandoning.add(task)
+            task.add_done_callback(self._abandoning.discard)
+            raise
+        except BaseException:
+            await _discard(pooled, driver)
+            raise
+        await pooled.close()
 
     async def _open(self) -> AsyncEngine:
         async with self._opening:
@@ -155,6 +163,28 @@ class Database:
                     pool_reset_on_return=None,
                 )
             return self._engine
+
+
+async def _discard(pooled: AsyncConnection, driver: asyncpg.Connection) -> None:
+    # Dropping the socket cannot hang as a ROLLBACK can, and it leaves no transaction open and no
+    # read-only connection in the pool.
+    driver.terminate()
+    try:
+        await pooled.invalidate()
+    finally:
+        await pooled.close()
+
+
+async def _abandon(pooled: AsyncConnection, driver: asyncpg.Connection) -> None:
+    """Discard a connection whose statement may still be running."""
+    # A busy backend does not notice a closed socket, and would keep its locks. asyncpg is sending
+    # it a cancel request, which closing would call off, and which any next statement waits for.
+    try:
+        with suppress(*DRIVER_ERRORS):
+            async with asyncio.timeout(_CANCEL_SECONDS):
+                await driver.execute("SELECT")
+    finally:
+        await _discard(pooled, driver)
 
 
 async def _tuned(connect_args: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Database URLs, in the forms that providers hand out."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,8 @@ _FORM = (
     "with any @ / ? # or % in the password percent-encoded."
 )
 _CONNECT_SECONDS = 5.0
+# Only the value of an option may hold a further @.
+_SECOND_AT = r"^[^?]*@[^?]*@|^[^=]*@[^=]*@"
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Address:
 
 
 def label_of(url: URL) -> str:
-    host = url.host or url.query.get("host") or "localhost"
+    host = url.query.get("host") or url.host or "localhost"
     return f"{host}{f':{url.port}' if url.port else ''}/{url.database or ''}"
 
 
@@ -32,15 +35,23 @@ def parse_url(text: str) -> Address:
     text = text.strip()
     # A second @ means a password that was not encoded. Parsing on would put part of it in the
     # host name, and so in error messages.
-    if not re.match(r"postgres(ql)?(\+\w+)?://", text, re.I) or text.split("?")[0].count("@") > 1:
+    if not re.match(r"postgres(ql)?(\+\w+)?://", text, re.I) or re.search(_SECOND_AT, text):
         raise ConfigurationError(f"The database URL is not a valid Postgres URL. {_FORM}")
     try:
         url = make_url(text)
         query = {name: values[-1] for name, values in url.normalized_query.items()}
         timeout = float(query.pop("connect_timeout", 0)) or _CONNECT_SECONDS
+        ports = query.get("port", str(url.port or 5432))
+        if not all(0 < int(port) < 65536 for port in ports.split(",")):
+            raise ValueError
     except (ArgumentError, ValueError):
         raise ConfigurationError(f"The database URL cannot be read. {_FORM}") from None
 
+    for option in ("sslrootcert", "sslcert", "sslkey", "sslcrl"):
+        if option in query and not os.access(query[option], os.R_OK):
+            raise ConfigurationError(
+                f"Cannot read the file {query[option]!r}. Correct `{option}` in the database URL."
+            )
     if "ssl" in query:
         mode = query.pop("ssl")
         query.setdefault("sslmode", {"true": "require", "false": "disable"}.get(mode, mode))
@@ -48,5 +59,10 @@ def parse_url(text: str) -> Address:
     for foreign in ("channel_binding", "gssencmode", "pgbouncer", "prepared_statement_cache_size"):
         query.pop(foreign, None)
     query = {name: value for name, value in query.items() if not name.startswith("keepalives")}
-    dsn = url.set(drivername="postgresql", query=query).render_as_string(hide_password=False)
+    host, port = url.host, url.port
+    if "host" in query:  # libpq lets this option win, and asyncpg reads it only if it is alone.
+        query |= {"port": ports} if port else {}
+        host = port = None
+    plain = URL.create("postgresql", url.username, url.password, host, port, url.database, query)
+    dsn = plain.render_as_string(hide_password=False)
     return Address(label_of(url), {"dsn": dsn, "timeout": timeout})

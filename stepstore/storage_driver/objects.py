@@ -177,5 +177,11 @@ class Objects:
                     max_pool_connections=_CONCURRENCY,
                 )
                 client = aioboto3.Session().client("s3", config=config)
-                self._client = await self._resources.enter_async_context(client)
+                try:
+                    self._client = await self._resources.enter_async_context(client)
+                except ValueError:  # Its message repeats the setting, which may hold a secret.
+                    raise ConfigurationError(
+                        "The S3 endpoint or region is not valid. Write AWS_ENDPOINT_URL as "
+                        "https://host:port, and AWS_DEFAULT_REGION as a name such as us-east-1."
+                    ) from None
         return self._client

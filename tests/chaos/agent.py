@@ -1,0 +1,105 @@
+"""The agent under test. No two executions of a node return the same thing, so a row or a
+checkpoint taken from a rejected attempt cannot pass for the accepted one."""
+
+import asyncio
+import hashlib
+import json
+import operator
+import random
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Annotated, TypedDict
+from uuid import uuid4
+
+from temporalio import activity, workflow
+from temporalio.common import RetryPolicy
+
+with workflow.unsafe.imports_passed_through():
+    from langgraph.graph import START, StateGraph
+    from temporalio.langgraph import LangGraphPlugin, graph
+
+    import stepstore
+
+KEPT, PRUNED = "kept", "pruned"
+"""Two names for one graph. Prune expires the sessions of the second."""
+QUEUE = "chaos"
+TIMEOUT = timedelta(seconds=6)
+NODES = ("plan", "search", "fetch")
+
+
+class State(TypedDict):
+    messages: Annotated[list, operator.add]
+
+
+def digest(messages):
+    return hashlib.sha256(json.dumps(messages, sort_keys=True).encode()).hexdigest()
+
+
+async def _answer(name, state):
+    info = activity.info()
+    rng = random.Random(f"{state['messages'][0]['text']}/{name}/{len(state['messages'])}")
+    await asyncio.sleep(rng.uniform(0.05, 0.6))
+    # Inline in Temporal, a body in Postgres, or a body in S3.
+    text = rng.randbytes(rng.choice([50, 2200, 5000])).hex()
+    message = {"from": name, "attempt": info.attempt, "nonce": uuid4().hex, "text": text}
+    return {"messages": [message | {"saw": digest(state["messages"])}]}
+
+
+async def plan(state):
+    return await _answer("plan", state)
+
+
+async def search(state):
+    return await _answer("search", state)
+
+
+async def fetch(state):
+    return await _answer("fetch", state)
+
+
+async def stamp(state):
+    """Runs in the workflow. A repeated workflow task has another time, so writes another value."""
+    return {"messages": [{"from": "stamp", "text": workflow.now().isoformat()}]}
+
+
+def _graph():
+    builder = StateGraph(State)
+    for node in (plan, search, fetch):
+        builder.add_node(node.__name__, node, metadata={"execute_in": "activity"})
+    builder.add_node("stamp", stamp, metadata={"execute_in": "workflow"})
+    builder.add_edge(START, "plan")
+    builder.add_edge("plan", "search")
+    builder.add_edge("plan", "fetch")
+    builder.add_edge(["search", "fetch"], "stamp")
+    return builder
+
+
+def langgraph_plugin():
+    retries = RetryPolicy(maximum_interval=timedelta(seconds=2))
+    return LangGraphPlugin(
+        graphs={KEPT: _graph(), PRUNED: _graph()},
+        default_activity_options={"start_to_close_timeout": TIMEOUT, "retry_policy": retries},
+    )
+
+
+@dataclass
+class Task:
+    graph: str
+    thread: str
+    question: str
+    turns: int
+    """Each turn is a run, which finds the earlier turns only in the thread's checkpoints."""
+
+
+@workflow.defn
+class ChaosAgent:
+    @workflow.run
+    async def run(self, task: Task) -> list:
+        app = graph(task.graph).compile(checkpointer=stepstore.WorkflowSaver())
+        state = await app.ainvoke(
+            {"messages": [{"from": "user", "text": task.question}]},
+            {"configurable": {"thread_id": task.thread}},
+        )
+        if task.turns > 1:
+            workflow.continue_as_new(replace(task, turns=task.turns - 1))
+        return state["messages"]

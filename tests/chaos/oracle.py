@@ -1,0 +1,164 @@
+"""Compares the store with Temporal's own history.
+
+It reads raw events, the SQL views and the public API, and uses none of the reconciler's code.
+"""
+
+from collections import Counter, defaultdict
+from itertools import pairwise
+
+from google.protobuf.message import Message
+from temporalio.api.common.v1 import Payload
+
+from tests.chaos.agent import NODES, PRUNED, digest
+
+
+def payloads_in(message):
+    if isinstance(message, Payload):
+        yield message
+        return
+    for _, value in message.ListFields():
+        if isinstance(value, Message):
+            yield from payloads_in(value)
+        elif not isinstance(value, str | bytes | int | float):
+            for item in value.values() if hasattr(value, "values") else value:
+                if isinstance(item, Message):
+                    yield from payloads_in(item)
+
+
+def events_of(history, kind):
+    field = f"{kind}_event_attributes"
+    return {e.event_id: getattr(e, field) for e in history.events if e.HasField(field)}
+
+
+class Oracle:
+    def __init__(self, store, converter, sql):
+        self._store = store
+        self._converter = converter
+        self._sql = sql
+        self.problems = defaultdict(list)
+        self.checked = Counter()
+
+    def expect(self, holds, kind, where):
+        if not holds:
+            self.problems[kind].append(where)
+        return holds
+
+    async def check(self, task, histories):
+        """`histories` are those of one agent's runs, oldest first."""
+        thread = task.thread
+        if not all([await self._claims_resolve(history) for history in histories]):
+            return
+        ends = events_of(histories[-1], "workflow_execution_completed")
+        if not self.expect(ends and len(histories) == task.turns, "unfinished run", thread):
+            return
+        result = await self._value(next(iter(ends.values())).result)
+        accepted, states = {}, []
+        for history in histories:
+            steps = await self._accepted(history)
+            accepted |= steps
+            states += self._states(task, states[-1] if states else [], steps, result)
+        self.expect(result == states[-1], "wrong result", thread)
+
+        rows = await self._sql("SELECT * FROM stepstore.steps WHERE session_id = $1", thread)
+        saved = self._store.checkpointer().alist({"configurable": {"thread_id": thread}})
+        checkpoints = [checkpoint async for checkpoint in saved][::-1]
+        if task.graph == PRUNED and not rows and not checkpoints:
+            self.checked["pruned sessions"] += 1
+            return
+        await self._check_rows(thread, accepted, rows, result)
+        await self._check_runs(thread, histories)
+        self._check_checkpoints(thread, checkpoints, states)
+
+    async def _value(self, payloads):
+        (value,) = await self._converter.decode(payloads.payloads)
+        return value
+
+    async def _claims_resolve(self, history):
+        resolved = True
+        for event in history.events:
+            for claim in (payload for payload in payloads_in(event) if payload.external_payloads):
+                self.checked["claims"] += 1
+                try:
+                    await self._converter.decode([claim])
+                except Exception as error:
+                    where = f"{history.run_id} event {event.event_id}: {error}"
+                    resolved = self.expect(False, "unreadable claim", where)
+        return resolved
+
+    async def _accepted(self, history):
+        """What Temporal accepted for each activity, by run id and activity id."""
+        scheduled = events_of(history, "activity_task_scheduled")
+        started = events_of(history, "activity_task_started")
+        steps = {}
+        for done in events_of(history, "activity_task_completed").values():
+            asked = scheduled[done.scheduled_event_id]
+            given = await self._value(asked.input)
+            steps[history.run_id, asked.activity_id] = {
+                "node": given["langgraph_config"]["metadata"]["langgraph_node"],
+                "attempt": started[done.started_event_id].attempt,
+                "status": "completed",
+                "delta": (await self._value(done.result))["result"],
+                "input": given["args"][0],
+            }
+        assert len(steps) == len(scheduled) == len(NODES), history.run_id
+        for key, step in steps.items():
+            saw = step["delta"]["messages"][0]["saw"]
+            self.expect(saw == digest(step["input"]["messages"]), "wrong input", key)
+        return steps
+
+    def _states(self, task, before, steps, result):
+        """The messages that each checkpoint of one turn must hold."""
+        said = {step["node"]: step["delta"]["messages"] for step in steps.values()}
+        asked = [*before, {"from": "user", "text": task.question}]
+        planned = asked + said["plan"]
+        gathered = planned + said["fetch"] + said["search"]
+        # A workflow-side node leaves no event, so its value is the one in the workflow's result.
+        return [before, asked, planned, gathered, gathered + result[len(gathered) :][:1]]
+
+    async def _check_rows(self, thread, accepted, rows, result):
+        found = defaultdict(list)
+        for row in rows:
+            if row["kind"] == "activity":
+                found[row["run_id"], row["activity_id"]].append(row)
+        listed = await self._store.history.steps(thread) if rows else []
+        exact = {(s.run_id, s.activity_id): s for s in listed if s.kind == "activity"}
+        for key in accepted.keys() | found.keys():
+            self.checked["rows"] += 1
+            where = f"{thread} {key}"
+            if not (
+                self.expect(found[key], "lost row", where)
+                and self.expect(key in accepted and len(found[key]) == 1, "doubled row", where)
+            ):
+                continue
+            self.checked["retried rows"] += accepted[key]["attempt"] > 1
+            row = found[key][0] | {"input": await self._store.history.input(exact[key])}
+            wrong = [name for name, value in accepted[key].items() if row[name] != value]
+            if await self._store.history.delta(exact[key]) != accepted[key]["delta"]:
+                wrong.append("exact delta")
+            self.expect(not wrong, "wrong row", f"{where}: {wrong}")
+        others = sorted((r for r in rows if r["kind"] != "activity"), key=lambda r: r["step"])
+        stamps = [{"messages": [message]} for message in result if message["from"] == "stamp"]
+        self.expect([row["delta"] for row in others] == stamps, "wrong workflow row", thread)
+
+    async def _check_runs(self, thread, histories):
+        rows = await self._sql("SELECT * FROM stepstore.runs WHERE session_id = $1", thread)
+        expected = {history.run_id: ("continued_as_new", True) for history in histories}
+        expected[histories[-1].run_id] = "completed", True
+        found = {row["run_id"]: (row["status"], row["history_complete"]) for row in rows}
+        self.expect(found == expected, "wrong run", f"{thread}: {found}")
+
+    def _check_checkpoints(self, thread, checkpoints, states):
+        self.checked["checkpoints"] += len(checkpoints)
+        found = [saved.checkpoint["channel_values"].get("messages", []) for saved in checkpoints]
+        in_line = all(
+            child.parent_config
+            and child.parent_config["configurable"]["checkpoint_id"] == parent.checkpoint["id"]
+            for parent, child in pairwise(checkpoints)
+        )
+        where = f"{thread}: lengths {[len(messages) for messages in found]}, in line: {in_line}"
+        if not self.expect(found == states and in_line, "wrong checkpoint", where):
+            return
+        for saved, (before, after) in zip(checkpoints, pairwise(states), strict=False):
+            writes = [value for _, name, value in saved.pending_writes if name == "messages"]
+            written = sorted((m for value in writes for m in value), key=lambda m: m["from"])
+            self.expect(written == after[len(before) :], "wrong pending write", thread)

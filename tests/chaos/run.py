@@ -1,0 +1,230 @@
+"""One chaos run: keeps agents going, injects faults until enough runs are hit, then checks."""
+
+import asyncio
+import itertools
+import os
+import time
+from collections import Counter, defaultdict
+from contextlib import AsyncExitStack, suppress
+from random import Random
+
+from temporalio.client import Client, WorkflowFailureError
+from temporalio.common import WorkflowIDReusePolicy
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError
+from temporalio.worker import Replayer
+
+from stepstore.errors import RefusedError, UnavailableError
+from stepstore.local import LocalStack
+from stepstore.local.stack import BUCKET
+from tests.chaos.agent import KEPT, PRUNED, QUEUE, TIMEOUT, ChaosAgent, Task, langgraph_plugin
+from tests.chaos.faults import Faults, until
+from tests.chaos.fleet import WorkerProcess
+from tests.chaos.journal import Journal
+from tests.chaos.oracle import Oracle, events_of
+from tests.chaos.worker import open_store
+from tests.support.proxy import S3Proxy
+from tests.support.servers import Sql
+
+_GRACE = "10s"
+
+
+async def through_outages(call):
+    while True:
+        with suppress(RPCError, UnavailableError, RefusedError):
+            return await call()
+        await asyncio.sleep(0.5)
+
+
+class ChaosRun:
+    def __init__(self, options, home, say):
+        self.options = options
+        self.home = home
+        self.say = say
+        self.tasks = []
+        self.hits = defaultdict(set)
+        self.injected = Counter()
+        self.retention = Counter()
+        self._enough = asyncio.Event()
+
+    @property
+    def runs_hit(self):
+        return set().union(*self.hits.values())
+
+    async def __call__(self):
+        begun = time.monotonic()
+        async with AsyncExitStack() as resources, asyncio.timeout(self.options.limit):
+            await self._start(resources)
+            async with asyncio.TaskGroup() as group:
+                agents = [group.create_task(self._agents()) for _ in range(self.options.agents)]
+                group.create_task(self._retain())
+                await self._inject()
+                self._enough.set()
+                self.say(f"Waiting for {sum(not agent.done() for agent in agents)} agents")
+            self.say("Checking")
+            report = await self._check()
+        return report | {"seconds": round(time.monotonic() - begun)}
+
+    async def _start(self, resources):
+        options = self.options
+        stack = resources.enter_context(LocalStack(self.home, usual_ports=False))
+        for start in (stack.start_postgres, stack.start_temporal, stack.start_s3):
+            start()
+        self.sql = Sql(stack.database_url)
+        proxy = S3Proxy(stack.aws_environment["AWS_ENDPOINT_URL_S3"])
+        await resources.enter_async_context(proxy)
+        environment = stack.aws_environment | {
+            "AWS_ENDPOINT_URL_S3": proxy.endpoint,
+            "STEPSTORE_DATABASE_URL": stack.database_url,
+            "STEPSTORE_S3_URL": f"s3://{BUCKET}/chaos",
+            "TEMPORAL_ADDRESS": stack.temporal_address,
+            "TEMPORAL_NAMESPACE": "default",
+        }
+        os.environ.update(environment)
+        await open_store().migrate()
+        self.store = await resources.enter_async_context(open_store())
+        self.client = await Client.connect(stack.temporal_address, plugins=[self.store.plugin()])
+        self.journal = Journal(self.home / "journal.jsonl")
+        self.workers = [
+            WorkerProcess(environment, self.journal.path, options.without)
+            for _ in range(options.workers)
+        ]
+        for worker in self.workers:
+            resources.callback(worker.kill)
+            await asyncio.to_thread(worker.start)
+        rng = Random(f"{options.seed}/victims")
+        self.faults = Faults(stack, proxy, self.workers, self.journal, rng, options.outage)
+
+    async def _agents(self):
+        """Runs one agent after another."""
+        while not self._enough.is_set():
+            number = len(self.tasks)
+            rng = Random(f"{self.options.seed}/{number}")
+            graph, turns = [(KEPT, 1), (KEPT, 2), (PRUNED, 1), (KEPT, 1), (KEPT, 1)][number % 5]
+            question = rng.randbytes(rng.choice([100, 2500])).hex()
+            self.tasks.append(Task(graph, f"thread-{number}", question, turns))
+            await self._agent(self.tasks[-1])
+
+    async def _agent(self, task):
+        with suppress(WorkflowAlreadyStartedError):  # Only the answer to a start was lost.
+            await through_outages(
+                lambda: self.client.start_workflow(
+                    ChaosAgent.run,
+                    task,
+                    id=_workflow_id(task),
+                    task_queue=QUEUE,
+                    task_timeout=TIMEOUT,
+                    id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+                )
+            )
+        with suppress(WorkflowFailureError):  # The oracle reports it.
+            await through_outages(self.client.get_workflow_handle(_workflow_id(task)).result)
+
+    async def _retain(self):
+        while not self._enough.is_set():
+            try:
+                await self._sweep(_GRACE)
+            except (UnavailableError, RefusedError):
+                self.retention["sweeps stopped by a fault"] += 1
+            await asyncio.sleep(3)
+
+    async def _sweep(self, grace):
+        pruned = await self.store.prune(older_than="1s", graph=PRUNED, apply=True)
+        self.retention["sessions pruned"] += pruned.sessions
+        plan = await self.store.gc(self.client, grace=grace, apply=True)
+        self.retention["sweeps"] += 1
+        self.retention["blobs deleted"] += plan.deleted.count
+        self.retention["orphan objects deleted"] += plan.orphans.count
+
+    async def _inject(self):
+        rng = Random(f"{self.options.seed}/order")
+        names = self.options.faults
+        for lap in itertools.count():
+            for name in rng.sample(names, len(names)):
+                if lap and len(self.runs_hit) >= self.options.hits:
+                    return
+                if lap and name == "postgres_stop" and len(names) > 1:
+                    continue
+                # Paced by progress and not by the clock, so that it fits any machine.
+                goal = self.journal.ended() + self.options.agents * self.options.pace
+                await until(lambda goal=goal: self.journal.ended() >= goal)
+                hit = await getattr(self.faults, name)()
+                self.hits[name] |= hit
+                self.injected[name] += 1
+                self.say(f"{name} hit {len(hit)} runs; {len(self.runs_hit)} in all")
+
+    async def _check(self):
+        survived = all(worker.process.is_alive() for worker in self.workers)
+        for worker in self.workers:
+            worker.kill()
+        failures = {}
+        if "reconciler" not in self.options.without:
+            failures = (await self.store.reconcile(self.client)).failures
+        # With no grace, gc takes all that it ever would.
+        for _ in range(2):
+            await through_outages(lambda: self._sweep("0s"))
+
+        async with open_store() as cold:
+            client = await Client.connect(os.environ["TEMPORAL_ADDRESS"], plugins=[cold.plugin()])
+            oracle = Oracle(cold, client.data_converter, self.sql)
+            oracle.expect(survived, "worker crashed", "see workers.log")
+            oracle.expect(not failures, "reconcile failed", failures)
+            histories, queue = [], iter(self.tasks)
+
+            async def check_agents():
+                for task in queue:
+                    runs = await _histories(client, _workflow_id(task))
+                    histories.extend(runs)
+                    await oracle.check(task, runs)
+
+            await asyncio.gather(*(check_agents() for _ in range(4)))
+            self.say(f"Replaying {len(histories)} histories")
+            await _replay(cold, histories, oracle)
+            verified = await cold.verify(client, deep=True)
+            oracle.expect(not verified.problems, "verify failed", verified.problems)
+        known = {history.run_id for history in histories}
+        oracle.expect(self.runs_hit <= known, "unknown run", self.runs_hit - known)
+        return {
+            "seed": self.options.seed,
+            "runs": len(histories),
+            "runs hit": len(self.runs_hit),
+            "faults": {
+                name: {"times": times, "runs hit": len(self.hits[name])}
+                for name, times in sorted(self.injected.items())
+            },
+            "retention": self.retention,
+            "checked": oracle.checked,
+            "problems": oracle.problems,
+        }
+
+
+def _workflow_id(task):
+    return f"agent-{task.thread}"
+
+
+async def _histories(client, workflow_id):
+    """The runs of one agent, oldest first."""
+    histories = [await client.get_workflow_handle(workflow_id).fetch_history()]
+    while earlier := events_of(histories[0], "workflow_execution_started")[
+        1
+    ].continued_execution_run_id:
+        handle = client.get_workflow_handle(workflow_id, run_id=earlier)
+        histories.insert(0, await handle.fetch_history())
+    return histories
+
+
+async def _replay(store, histories, oracle):
+    async def each():
+        for history in histories:
+            yield history
+
+    replayer = Replayer(
+        workflows=[ChaosAgent],
+        plugins=[langgraph_plugin(), store.plugin()],
+        debug_mode=True,  # Without the deadlock detector, which a busy machine sets off.
+    )
+    async with replayer.workflow_replay_iterator(each()) as results:
+        async for result in results:
+            oracle.checked["replays"] += 1
+            where = f"{result.history.run_id}: {result.replay_failure}"
+            oracle.expect(not result.replay_failure, "replay failed", where)
