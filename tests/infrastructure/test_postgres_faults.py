@@ -109,17 +109,15 @@ async def test_a_cancelled_task_leaves_no_transaction(database, sql, in_statemen
 
 
 async def test_more_ids_than_a_statement_has_parameters(store, client, open_store, sql):
-    blobs, count = store._blobs, 33_000
-    scope = await blobs.scopes.open(client.namespace, "many")
-    ids = []
-    for start in range(0, count, 3000):
-        batch = blobs.batch()
-        ids += [await batch.add(scope, b"%d" % number) for number in range(start, start + 3000)]
+    scope = await store._blobs.scopes.open(client.namespace, "many")
+    contents = {}
+    for start in range(0, 33_000, 1000):
+        batch = store._blobs.batch()
+        for content in (b"%d" % number for number in range(start, start + 1000)):
+            contents[await batch.add(scope, content, near=[])] = content
         await batch.commit()
-    query = "SELECT id FROM stepstore._blob WHERE id = ANY (:ids)"
-    assert len(await blobs.database.fetch(query, {"ids": ids}, 60)) == count
-    report = await store.verify(client)
-    assert (report.blobs, report.problems) == (count, {})
+    read = await (await open_store())._blobs.reader.read_many(list(contents))
+    assert {key: blob.content for key, blob in read.items()} == contents
     await store.gc(client, grace="0s", apply=True)
-    assert (await store.gc(client, grace="0s", apply=True)).deleted.count == count
+    assert (await store.gc(client, grace="0s", apply=True)).deleted.count == len(contents)
     assert await sql.value("SELECT count(*) FROM stepstore._blob") == 0
