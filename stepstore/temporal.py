@@ -1,6 +1,6 @@
 """Questions to a Temporal server, in raw form, so that no payload is fetched or decoded."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -9,7 +9,7 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import ArchivalState, EventType
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
-from temporalio.client import Client
+from temporalio.client import Client, Plugin
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError, RPCStatusCode, ServiceClient
 
@@ -27,9 +27,10 @@ _PROVISIONAL = (
 _DENIED = (RPCStatusCode.PERMISSION_DENIED, RPCStatusCode.UNAUTHENTICATED)
 
 
-async def connect(**settings: Any) -> Client:
+async def connect(plugins: Sequence[Plugin] = (), **settings: Any) -> Client:
     """A client for the server that the TEMPORAL_* variables or the SDK's config file name."""
     config: dict[str, Any] = {**ClientConfig.load_client_connect_config(), **settings}
+    config["plugins"] = [*config.get("plugins", []), *plugins]
     address = config.pop("target_host", None) or "localhost:7233"
     try:
         return await Client.connect(address, **config)

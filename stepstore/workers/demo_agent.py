@@ -142,7 +142,7 @@ def report(state: Research) -> Research:
 def research_graph() -> StateGraph[Research]:
     builder = StateGraph(Research)
     for node in (plan, read, analyse, check, report):
-        builder.add_node(node.__name__, node, metadata={"execute_in": "activity"})  # type: ignore[call-overload]
+        builder.add_node(node.__name__, node, metadata={"execute_in": "activity"})
     builder.add_edge(START, "plan")
     builder.add_conditional_edges("plan", share_out, ["read"])
     builder.add_edge("read", "analyse")

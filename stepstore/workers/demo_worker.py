@@ -47,7 +47,8 @@ async def main() -> None:
     settings = ClientConfig.load_client_connect_config()
     settings.setdefault("target_host", "localhost:7233")
     async with Stepstore.from_env() as store:
-        client = await Client.connect(**settings, plugins=[store.plugin()])
+        settings["plugins"] = [*settings.get("plugins", []), store.plugin()]
+        client = await Client.connect(**settings)
         await research_worker(client).run()
 
 
