@@ -38,6 +38,8 @@ _CACHED_WITHIN_INPUT = (
 _CACHED_BESIDE_INPUT = ("cache_read_input_tokens", "cacheReadInputTokens")
 _CACHE_WRITES = ("cache_creation_input_tokens", "cacheWriteInputTokens")
 _THINKING = ("thoughts_token_count", "thoughtsTokenCount")
+_CONTENT = ("content", "choices", "candidates", "output")
+_ID = ("id", "response_id", "responseId")
 _MODEL = (
     "response_metadata.model_name",
     "response_metadata.model",
@@ -59,9 +61,9 @@ def find_usage(update: Any, digest: Callable[[bytes], UUID]) -> list[dict[str, A
         tokens_out = _count(usage, _OUTPUT) + _count(usage, _THINKING)
         model = next((name for path in _MODEL if isinstance(name := _at(message, path), str)), None)
         # Only what survives a reducer turning a dict into a message.
-        content = message.get("content", message.get("choices")) or None
+        content = next((message[key] for key in _CONTENT if key in message), None) or None
         summary = json.dumps([content, tokens_in, tokens_out], default=str, skipkeys=True)
-        message_id = message.get("id")
+        message_id = next((message[key] for key in _ID if message.get(key)), None)
         entry = {
             "id": digest(to_bytes(str(message_id))).hex[:16] if message_id else None,
             "print": digest(summary.encode()).hex[:16],

@@ -14,6 +14,7 @@ _LONGEST_TEXT = 20_000
 _PREVIEW = 240
 _CHARACTERS = 200_000
 _NODES = 3000
+_NODES_IN_A_FOLD = 4
 _ITEMS = 100
 _DEEPEST = 12
 _LARGEST_INTEGER_BITS = 10_000  # Python refuses to print much more.
@@ -72,6 +73,7 @@ class _Outliner:
         shown = text[: max(min(_LONGEST_TEXT, self._characters), _PREVIEW)]
         self._characters -= len(shown)
         left_out = len(text) - len(shown)
+        self._nodes -= _NODES_IN_A_FOLD if left_out else 0
         folded = len(text) > _FOLDED_TEXT or shown.count("\n") > _FOLDED_LINES or left_out > 0
         return Node("text", shown, size=len(text), left_out=left_out, folded=folded)
 

@@ -18,6 +18,7 @@ from starlette.responses import FileResponse, HTMLResponse, Response
 from starlette.routing import Route
 
 from stepstore.errors import StepstoreError
+from stepstore.history_sink.reads import SESSION_STATUSES
 from stepstore.history_sink.records import Attempt, Run, Step
 from stepstore.history_sink.values import jsonable
 from stepstore.store import Stepstore
@@ -31,10 +32,6 @@ STEPS_PER_PAGE = 200
 _MOST_RUNS = 1000
 _MOST_ATTEMPTS = 50
 _STATIC = Path(__file__).with_name("static")
-_SESSION_STATUSES = (
-    *("running", "waiting", "completed", "failed", "timed_out"),
-    *("cancelled", "terminated", "continued_as_new", "idle", "unknown"),
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +84,7 @@ class Pages:
             "sessions",
             sessions=found[:SESSIONS_PER_PAGE],
             filters=filters,
-            statuses=_SESSION_STATUSES,
+            statuses=SESSION_STATUSES,
             graphs=sorted({graph for session in found for graph in session.graphs}),
             page=page,
             more=len(found) > SESSIONS_PER_PAGE,

@@ -17,4 +17,6 @@ _STATUSES = (
 def explain(error: Exception) -> tuple[int, str]:
     if isinstance(error, HTTPException):
         return error.status_code, error.detail
+    if isinstance(error.__cause__, errors.ConfigurationError):  # Such as a blob under another key.
+        return 400, str(error)
     return next((code for kind, code in _STATUSES if isinstance(error, kind)), 500), str(error)

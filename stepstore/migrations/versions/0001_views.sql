@@ -233,6 +233,10 @@ BEGIN
     ('storage_usage', 'payload_bytes', 'Their size as handed over.'),
     ('storage_usage', 'stored_bytes', 'The size of their bodies, without rows and indexes.'),
     ('storage_usage', 's3_bytes', 'The part of stored_bytes that is in S3.'),
+    ('model_prices', 'model', 'The name as token_usage has it.'),
+    ('model_prices', 'input_per_million', 'The price of a million input tokens, in any one currency.'),
+    ('model_prices', 'output_per_million', 'The price of a million output tokens.'),
+    ('model_prices', 'cached_input_per_million', 'The price of a million cached input tokens. Null means input_per_million.'),
     ('retention_log', 'role', 'The Postgres role that acted.'),
     ('retention_log', 'action', 'gc, prune, erase, rekey, hold or release.'),
     ('retention_log', 'outcome', 'started, done, refused or failed.'),
@@ -241,7 +245,7 @@ BEGIN
         WHERE a.attrelid = ANY (ARRAY[
             'stepstore.sessions', 'stepstore.runs', 'stepstore.steps', 'stepstore.attempts',
             'stepstore.node_stats', 'stepstore.token_usage', 'stepstore.storage_usage',
-            'stepstore.retention_log'
+            'stepstore.retention_log', 'stepstore.model_prices'
         ]::regclass[])
         ORDER BY a.attrelid, a.attname, c.view NULLS LAST
     LOOP

@@ -1,0 +1,105 @@
+import httpx
+import pytest
+from playwright.async_api import expect
+from starlette.applications import Starlette
+from starlette.responses import HTMLResponse
+from starlette.routing import Route
+
+from stepstore.errors import ConfigurationError
+from stepstore.web import create_app, server
+from tests.support.codecs import ENCRYPTING
+from tests.support.commands import stepstore_command
+
+DECODE = """url => fetch(url + '/decode', {
+    method: 'POST', body: '{}', credentials: 'include',
+    headers: {'Content-Type': 'application/json', 'X-Namespace': 'n', 'Authorization-Extras': 'x'},
+}).then(response => response.status, () => 'blocked')"""
+
+
+async def test_only_known_hosts_are_answered(store, ask):
+    http = await ask(store, hosts=["agents.test"], behind_login=True)
+    for host in ("localhost:8240", "127.0.0.1", "[::1]:80", "Agents.test:443"):
+        assert (await http.get("/", headers={"Host": host})).status_code == 200, host
+    for host in ("other.test", "localhost.other.test", "other.test@localhost", "[", "", "0.0.0.0"):
+        assert (await http.get("/", headers={"Host": host})).status_code == 400, host
+
+
+async def test_another_machine_needs_a_token_or_a_login(store, ask):
+    async def status(**options):
+        http = await ask(store, peer="192.0.2.1", **options)
+        return (await http.get("/", headers={"Authorization": "Bearer secret"})).status_code
+
+    assert await status() == 403
+    assert await status(token="another") == 401
+    assert await status(token="secret") == 200
+    assert await status(behind_login=True) == 200
+    with pytest.raises(ConfigurationError, match="needs a token"):
+        create_app(store, hosts=["agents.test"])
+
+
+async def test_a_codec_always_needs_a_token(store, open_store, connect, ask):
+    with pytest.raises(ConfigurationError, match="decrypts"):
+        create_app(await open_store(data_converter=ENCRYPTING), behind_login=True)
+    http = await ask(store)
+    assert (await http.post("/decode", json={})).status_code == 200
+    await connect(store, data_converter=ENCRYPTING)
+    assert (await http.post("/decode", json={})).status_code == 403
+
+
+async def test_every_route_needs_the_token(store, ask):
+    http = await ask(store, token="sécret")
+    for route in create_app(store).routes:
+        for headers in ({}, {"Authorization": "Bearer "}, {"Authorization": b"Bearer \xff"}):
+            for method in ("GET", "POST"):
+                response = await http.request(method, f"{route.path}?token=no", headers=headers)
+                assert response.status_code == 401
+
+
+async def test_a_browser_signs_in_and_only_named_sites_may_call(store, host, page):
+    site = Starlette(routes=[Route("/", HTMLResponse("<p>A site</p>"))])
+    named, other = await host(site), await host(site)
+    url = await host(create_app(store, token="secret", temporal_ui=f"{named}/temporal/"))
+
+    await page.goto(named)
+    assert await page.evaluate(DECODE, url) == 401
+    await page.goto(f"{url}/?token=secret&q=x")
+    await expect(page.locator("h1")).to_have_text("Sessions")
+    assert page.url == f"{url}/?q=x"
+    await page.goto(named)
+    assert await page.evaluate(DECODE, url) == 200
+    await page.goto(other)
+    assert await page.evaluate(DECODE, url) == "blocked"
+
+
+@pytest.mark.parametrize(
+    "options", [{"origins": ["*"]}, {"temporal_ui": "localhost:8233"}, {"hosts": ["a.test:80"]}]
+)
+async def test_bad_settings_are_refused(store, options):
+    with pytest.raises(ConfigurationError, match="Write it like"):
+        create_app(store, token="secret", **options)
+
+
+async def test_serve_allows_the_local_ui_and_named_origins(stack, serve):
+    url = await serve("--allow-origin", "https://ui.test:443/")
+    assert url.startswith("http://127.0.0.1:")
+    async with httpx.AsyncClient(trust_env=False) as http:
+        for origin in (stack.temporal_ui, "https://ui.test", "http://ui.test", "null"):
+            allowed = origin in (stack.temporal_ui, "https://ui.test")
+            response = await http.post(f"{url}/decode", json={}, headers={"Origin": origin})
+            assert response.status_code == (200 if allowed else 403)
+            assert ("access-control-allow-origin" in response.headers) is allowed
+
+
+async def test_serve_refuses_in_one_line(database_url):
+    codec = {"STEPSTORE_DATA_CONVERTER": "tests.support.codecs:ENCRYPTING"}
+    with server.listen("127.0.0.1", 0) as taken:
+        port = taken.getsockname()[1]
+        for options, environment, words in [
+            (["--host", "0.0.0.0"], {}, "needs a token"),
+            ([], codec, "decrypts"),
+            ([], {}, "Choose another --port"),
+        ]:
+            done = await stepstore_command(
+                database_url, "serve", "--port", port, *options, **environment
+            )
+            assert (done.code, done.err.count("\n"), words in done.err) == (1, 1, True), done.err
