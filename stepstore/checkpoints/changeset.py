@@ -142,7 +142,9 @@ class Changeset:
             await policy.copy_error(row, self._namespace, *note.error)
         else:
             update = await delta.compute(size, update_of, note.writes)
-            await policy.copy_update(row, place.session, update, size)
+            exact = await policy.copy_update(row, place.session, update, size)
+            if exact and note.status == "completed" and any(blob == b for _, b in self._writes):
+                row.result = None  # `delta` says it all, so the blob may go with its checkpoint.
         self._steps.append(row)
 
     def _about(self, address: Address) -> Known:

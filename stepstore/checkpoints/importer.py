@@ -41,15 +41,9 @@ _WRITES = f"""
 SELECT * FROM stepstore.checkpoint_writes WHERE {_AT} AND checkpoint_id = :id
 ORDER BY task_id, idx < 0, idx
 """
-# A TranscriptChannel's value is a pointer: msgpack's short extension (c7) of type 8.
-_UNREADABLE = """
-SELECT type FROM (
-    SELECT type, blob FROM stepstore.checkpoint_blobs WHERE thread_id = :thread
-    UNION ALL SELECT type, blob FROM stepstore.checkpoint_writes WHERE thread_id = :thread
-) stored
-WHERE type <> ALL (CAST(:formats AS text[]))
-    OR (type = 'msgpack' AND encode(substr(blob, 1, 3), 'hex') LIKE 'c7__08')
-LIMIT 1
+_FORMATS_USED = """
+SELECT type FROM stepstore.checkpoint_blobs WHERE thread_id = :thread
+UNION SELECT type FROM stepstore.checkpoint_writes WHERE thread_id = :thread
 """
 _SIZE = """
 SELECT coalesce(sum(pg_total_relation_size(c.oid)), 0)::bigint, count(*)
@@ -150,13 +144,11 @@ class _Importer:
 
     async def _require_readable(self, thread: str) -> None:
         """Checked first, because the start of a thread would pass for the whole of it."""
-        wanted = {"thread": thread, "formats": [*FORMATS, "empty"]}
-        for (kind,) in await self._source.fetch(_UNREADABLE, wanted, LONG):
-            raise RefusedError(
-                "It uses a TranscriptChannel, which stepstore does not support."
-                if kind == "msgpack"
-                else f"It has a value stored as {kind!r}, which stepstore never reads."
-            )
+        for (kind,) in await self._source.fetch(_FORMATS_USED, {"thread": thread}, LONG):
+            if kind not in (*FORMATS, "empty"):
+                raise RefusedError(
+                    f"It has a value stored as {kind!r}, which stepstore never reads."
+                )
 
     async def _new_writes(
         self, address: Address, changes: list[Put | Writes]
