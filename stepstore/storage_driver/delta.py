@@ -19,6 +19,7 @@ LARGE = 512 * 1024
 
 _SHORTEST_PREFIX = 8
 _MAX_WINDOW_LOG = 31
+_WORTH_EFFORT = 1024
 # Beyond this, zstd's ordinary match tables forget the start of the prefix.
 _LONG_DISTANCE = 256 * 1024
 
@@ -27,8 +28,8 @@ def encode(content: bytes, bases: Sequence[bytes]) -> bytes:
     prefix = b"".join(bases)
     reach = len(prefix) + len(content)
     parameter = zstd.CompressionParameter
-    # New content is compressed only once and is most of what is stored, so it gets more effort.
-    is_new = not prefix and reach <= LARGE
+    # New content is most of what is stored, so it gets more effort.
+    is_new = reach <= LARGE and (not prefix or len(content) - len(prefix) >= _WORTH_EFFORT)
     options: dict[int, int] = {
         parameter.compression_level: 6 if is_new else 3,
         parameter.window_log: min(max(reach.bit_length(), 10), _MAX_WINDOW_LOG),

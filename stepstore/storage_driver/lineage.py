@@ -9,9 +9,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from uuid import UUID
 
-RADIX = 4
+RADIX = 8
 """Version n leans on version n with its last non-zero digit cleared, so reading it decodes as
 many versions as the sum of n's digits. A smaller radix reads faster and stores more."""
+# Decoding a version takes time in step with its size, so larger values get a smaller radix.
+_SMALLER_RADIXES = ((1024 * 1024, 2), (256 * 1024, 4))
 
 SMALLEST_PART = 4096
 _MOST_PARTS = 1024
@@ -121,9 +123,10 @@ def plan(blob_id: UUID, size: int, previous: Shape | None, parts: Sequence[Shape
     budget = 32 * size + 1024 * 1024
     if previous:
         rank = previous.rank + 1
+        radix = next((radix for least, radix in _SMALLER_RADIXES if size >= least), RADIX)
         stride = 1
-        while rank % (stride * RADIX) == 0:
-            stride *= RADIX
+        while rank % (stride * radix) == 0:
+            stride *= radix
         inherited = list(parts)
         for base in previous.versions():
             if base.rank <= rank - stride or base.base is None:
