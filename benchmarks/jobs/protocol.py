@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import resource
 import sys
 from collections.abc import Awaitable, Callable
@@ -12,7 +13,9 @@ def serve(job: Callable[..., Awaitable[dict] | dict]) -> None:
     figures = job(**json.loads(sys.stdin.readline()))
     if asyncio.iscoroutine(figures):
         figures = asyncio.run(figures)
-    print(json.dumps({"peak_memory": peak_memory()} | figures))
+    print(json.dumps({"peak_memory": peak_memory()} | figures), flush=True)
+    # A workflow that was left open would fill the screen with errors as Python shuts down.
+    os._exit(0)
 
 
 def ready() -> None:
