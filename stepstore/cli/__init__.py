@@ -1,6 +1,5 @@
 """The `stepstore` command. Commands import what they need when they run, so help is quick."""
 
-import os
 import sys
 
 import typer
@@ -21,12 +20,7 @@ for commands in (demo, setup, reading, serving, retention):
 
 def main() -> None:
     try:
-        try:
-            app()
-        finally:
-            sys.stdout.flush()
+        app()
     except StepstoreError as error:
         note(f"Error: {error}")
         sys.exit(1)
-    except BrokenPipeError:  # The reader, such as `head`, has had enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,70 @@
+import json
+
+from temporalio.runtime import MetricBuffer, Runtime, TelemetryConfig
+
+from tests.support.agents import chat, chat_graph, run_agent
+from tests.support.codecs import ENCRYPTING
+from tests.support.commands import stepstore_command
+
+
+async def faults(database_url, **environment):
+    finished = await stepstore_command(database_url, "doctor", "--json", **environment)
+    failed = {c["name"]: c["detail"] for c in json.loads(finished.out) if c["status"] == "failed"}
+    assert finished.code == bool(failed)
+    return failed
+
+
+async def test_each_fault_is_found_and_has_a_remedy(store, connect, database_url, bucket, sql):
+    await run_agent(await connect(store, data_converter=ENCRYPTING), chat_graph(), chat(1, 10))
+    assert not await faults(
+        database_url,
+        STEPSTORE_S3_URL=f"s3://{bucket}",
+        STEPSTORE_DATA_CONVERTER="tests.support.codecs:ENCRYPTING",
+    )
+    await sql("UPDATE stepstore._run SET due_at = now() - interval '1 hour'")
+
+    found = await faults(database_url, STEPSTORE_S3_URL="s3://UP", TEMPORAL_ADDRESS="127.0.0.1:9")
+
+    remedies = {
+        "s3": "S3",
+        "temporal": "TEMPORAL_ADDRESS",
+        "codec": "STEPSTORE_DATA_CONVERTER",
+        "reconcile lag": "stepstore reconcile",
+    }
+    assert found.keys() == remedies.keys()
+    assert all(remedy in found[name] for name, remedy in remedies.items())
+
+
+async def test_migrate_is_the_remedy_for_a_missing_schema(new_database, namespace):
+    url = await new_database("template0")
+    assert "stepstore migrate" in (await faults(url))["schema"]
+    assert "is now at" in (await stepstore_command(url, "migrate")).out
+    assert not await faults(url)
+
+
+async def test_migrate_prints_its_sql_without_connecting():
+    finished = await stepstore_command(
+        "postgresql://127.0.0.1:9/x", "migrate", "--sql", STEPSTORE_SCHEMA="mine"
+    )
+    assert 'CREATE VIEW "mine".steps' in finished.out
+    assert finished.out.startswith("BEGIN;")
+
+
+async def test_metrics_reach_the_runtimes_meter(store, connect, sql):
+    buffer = MetricBuffer(100_000)
+    runtime = Runtime(telemetry=TelemetryConfig(metrics=buffer))
+    await run_agent(await connect(store, runtime=runtime), chat_graph(), chat(3, 5000))
+
+    updates = [
+        each for each in buffer.retrieve_updates() if each.metric.name.startswith("stepstore")
+    ]
+
+    def total(name):
+        return sum(each.value for each in updates if each.metric.name == f"stepstore_{name}")
+
+    (usage,) = await sql("SELECT * FROM stepstore.storage_usage")
+    assert total("bytes_in") >= usage["payload_bytes"]
+    assert total("bytes_stored") == usage["stored_bytes"]
+    assert total("cache_hits") > 0
+    operations = {each.attributes.get("operation") for each in updates}
+    assert operations >= {"store", "retrieve", "record"}

@@ -1,0 +1,128 @@
+"""The local stack and the demo, as a new user meets them."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from stepstore.local import LocalStack
+from tests.support.commands import ROOT, stepstore_command
+from tests.support.servers import Sql
+
+
+@pytest.fixture
+def home(monkeypatch):
+    folder = Path(tempfile.mkdtemp(prefix="stepstore-home-"))
+    folder.chmod(0o755)
+    monkeypatch.setenv("STEPSTORE_HOME", str(folder))
+    with LocalStack(folder, usual_ports=False):
+        pass  # Leaves the usual ports to the developer's own stack.
+    yield folder
+    with LocalStack(folder):
+        pass  # Stops whatever a failed test left running.
+    shutil.rmtree(folder)
+
+
+def servers_of(home):
+    stack = LocalStack(home)
+    return [found for s in (stack.postgres, stack.temporal, stack.seaweedfs) if (found := s.find())]
+
+
+async def test_the_demo_outgrows_the_limit_and_its_data_outlives_the_stack(home, tmp_path):
+    report = tmp_path / "report.md"
+    demo = await stepstore_command(None, "demo", "--report", report)
+
+    assert demo.code == 0, demo.err
+    assert "uses the local stack" in demo.err
+    assert "Confirmed notes" in report.read_text()
+    assert servers_of(home) == []
+
+    (session,) = json.loads((await stepstore_command(None, "sessions", "--json")).out)
+    shown = await stepstore_command(None, "show", session["session_id"], "--step", 10, "--json")
+    step = json.loads(shown.out)
+    assert (step["node"], step["attempt"], step["status"]) == ("analyse", 2, "completed")
+    assert len(json.dumps(step["input"])) > 5_000_000
+
+
+async def test_local_serves_on_loopback_until_it_is_stopped(home):
+    command = [sys.executable, "-m", "stepstore", "local", "--s3"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as local:
+        exports = {}
+        try:
+            for line in iter(local.stdout.readline, "Ready. Press Ctrl-C to stop.\n"):
+                assert line, "It ended before it was ready."
+                if line.startswith("export "):
+                    exports.update([shlex.split(line)[1].split("=", 1)])
+            assert (
+                await Sql(exports["STEPSTORE_DATABASE_URL"])("SELECT * FROM stepstore.steps") == []
+            )
+            doctor = await stepstore_command(None, "doctor")
+            assert (doctor.code, "can write, read and delete" in doctor.out) == (0, True), (
+                doctor.out
+            )
+
+            servers = servers_of(home)
+            assert len(servers) == 3, "A command must not stop servers that another is using."
+            sockets = [each for server in servers for each in server.net_connections()]
+            assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        finally:
+            local.send_signal(signal.SIGTERM)
+    assert servers_of(home) == []
+
+
+async def test_the_demo_says_why_it_cannot_use_a_folder(database_url, namespace, tmp_path):
+    (tmp_path / "picture.png").write_bytes(b"\x89PNG\0")
+    for folder, cause in [(tmp_path / "none", "is not a folder"), (tmp_path, "no UTF-8 text file")]:
+        finished = await stepstore_command(
+            database_url, "demo", folder, "--report", tmp_path / "r.md"
+        )
+        assert finished.code == 1
+        assert cause in finished.err.splitlines()[-1]
+        assert "Traceback" not in finished.err
+
+
+async def test_the_wheel_runs_the_demo_outside_the_checkout(home, tmp_path):
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, ROOT], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    subprocess.run([*pip, "install", "--no-deps", "--target", tmp_path / "site", wheel], check=True)
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes/a.txt").write_bytes("\ufeffTODO: caf\xe9\r\n".encode())
+    program = "import stepstore.cli as c; assert 'site/stepstore' in c.__file__; c.main()"
+
+    subprocess.run(
+        [sys.executable, "-c", program, "demo", "notes"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+        check=True,
+    )
+
+    assert "    a.txt:1  TODO: café\n" in (tmp_path / "stepstore-report.md").read_text()
+
+
+def test_the_compose_file_is_valid():
+    from stepstore.local import programs
+
+    binaries = programs.install("docker-compose")
+    compose = next(binaries.parent.rglob("docker-compose"))
+    done = subprocess.run(
+        [compose, "config", "--services"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert set(done.stdout.split()) >= {
+        "postgres",
+        "temporal",
+        "s3",
+        "migrate",
+        "demo-worker",
+        "maintenance",
+    }, done.stderr
