@@ -6,11 +6,12 @@ from playwright.async_api import expect
 from starlette.applications import Starlette
 from starlette.routing import Mount
 from temporalio.client import WorkflowFailureError
+from temporalio.converter import DataConverter
 
 from stepstore.text import escape_id
 from stepstore.web import create_app, pages
 from tests.support.agents import Job, chain, chat, chat_graph, run_agent
-from tests.support.codecs import ENCRYPTING
+from tests.support.codecs import AesCodec, ContextCodec
 from tests.support.commands import stepstore_command
 from tests.web import graphs
 
@@ -185,8 +186,9 @@ async def test_an_empty_store_has_pages(store, ask):
     assert "Nothing is stored yet" in (await http.get("/charts")).text
 
 
-async def test_encrypted_steps_need_the_codec(open_store, connect, ask):
-    writer = await open_store(data_converter=ENCRYPTING)
+@pytest.mark.parametrize("codec", [AesCodec, ContextCodec])
+async def test_encrypted_steps_need_the_codec(open_store, connect, ask, codec):
+    writer = await open_store(data_converter=DataConverter(payload_codec=codec()))
     await run_agent(await connect(writer), chain(graphs.assistant), Job({"messages": []}))
 
     keyed = await ask(writer, token="secret")
