@@ -20,7 +20,8 @@ _DELETION_SECONDS = 300
 _SERVED = "ARRAY(SELECT run FROM stepstore._session_run WHERE session = ANY (:sessions))"
 _SCOPES = f"""
 SELECT * FROM stepstore._scope WHERE id = ANY (
-    :sessions || ARRAY(SELECT workflow FROM stepstore._run WHERE id = ANY ({_SERVED})))
+    :sessions || ARRAY(SELECT workflow FROM stepstore._run WHERE id = ANY ({_SERVED}))
+    || ARRAY(SELECT workflow FROM stepstore._pruned_workflow WHERE session = ANY (:sessions)))
 """
 _RUNS = """
 SELECT r.id, w.name, w.exact_name FROM stepstore._run r JOIN stepstore._scope w ON w.id = r.workflow
@@ -34,6 +35,9 @@ FROM stepstore._run r JOIN stepstore._scope w ON w.id = r.workflow,
 WHERE r.workflow = ANY (:scopes) AND s.id <> ALL (:sessions)
 UNION SELECT name, exact_name, name, NULL FROM stepstore._scope
 WHERE id = ANY (:scopes) AND id <> ALL (:sessions) AND active_at IS NOT NULL
+UNION SELECT s.name, s.exact_name, w.name, NULL FROM stepstore._pruned_workflow pruned
+    JOIN stepstore._scope s ON s.id = pruned.session JOIN stepstore._scope w ON w.id = pruned.workflow
+WHERE w.id = ANY (:scopes) AND s.id <> ALL (:sessions)
 """
 _OWNED = "ARRAY(SELECT id FROM stepstore._blob WHERE scope = ANY (:scopes))"
 _HOLDERS = f"""
@@ -164,13 +168,12 @@ class _Erasure:
         """The closed runs of these workflows that Temporal still has. Open ones are obstacles."""
         rows = await self._job.fetch(_RUNS, **self._ids)
         runs = {Holder("run", exact_name(row), str(row["id"])) for row in rows}
-        workflow_ids = {run.name for run in runs}
-        if not rows:  # Pruned, or never recorded: the id may still be a workflow's.
-            workflow_ids = {
-                scope["name"]
-                for scope in self._scopes
-                if scope["active_at"] is None and not scope["exact_name"]
-            }
+        # A scope that is no session was pruned, or never recorded: it may still be a workflow's.
+        workflow_ids = {run.name for run in runs} | {
+            scope["name"]
+            for scope in self._scopes
+            if scope["active_at"] is None and not scope["exact_name"]
+        }
         for workflow_id in workflow_ids:
             runs.add(Holder("run", workflow_id))
             async for page in marker.temporal.runs(f"WorkflowId = {quoted(workflow_id)}"):

@@ -68,6 +68,7 @@ _DROP_EMPTY_SCOPES = """
             AND NOT EXISTS (SELECT FROM stepstore._run WHERE session = s.id)
             AND NOT EXISTS (SELECT FROM stepstore._checkpoint_write WHERE session = s.id)
             AND NOT EXISTS (SELECT FROM stepstore._hold WHERE session = s.id)
+            AND NOT EXISTS (SELECT FROM stepstore._pruned_workflow WHERE session = s.id)
         FOR UPDATE SKIP LOCKED
     )
 """
@@ -147,7 +148,8 @@ async def _sweep(job: Job, plan: GcPlan, grace: timedelta, adopt: bool) -> None:
         for row in page:
             plan.orphans.add(row["size"])
     if plan.applied:
-        await job.blobs.persist(partial(job.fetch, _DROP_EMPTY_SCOPES), 5)
+        for _ in range(2):  # A pruned session's scope can go only after those of its workflows.
+            await job.blobs.persist(partial(job.fetch, _DROP_EMPTY_SCOPES), 5)
         plan.failures |= (await empty_trash(job))[1]
 
 

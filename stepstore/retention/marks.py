@@ -39,6 +39,10 @@ WITH saved AS (
 )
 SELECT is_new FROM saved
 """
+# A restored cluster writes other events under ids that were read already. Marks are only added.
+_READ_AGAIN = """
+UPDATE stepstore._holder SET read_event = 0 WHERE namespace = :name
+"""
 # A schedule hands its last result and last failure to its next run, and shows neither.
 _FORGET = """
 DELETE FROM stepstore._holder gone WHERE id = :id AND NOT (
@@ -117,7 +121,7 @@ class Marker:
                 ids=list(fresh),
             ):
                 read_to[row["id"]] = row["read_event"]
-                if row["closed_at"]:
+                if row["closed_at"] and row["read_event"]:
                     del fresh[row["id"]]
             await concurrently(read, [(run, read_to[key]) for key, run in fresh.items()])
 
@@ -305,6 +309,7 @@ async def mark_all(job: Job, *, deleting: bool, adopt: bool = False) -> dict[str
             marker = markers[temporal.name] = Marker(job, temporal)
             if adopt:
                 await identity.record(job.database, temporal, replace=True)
+                await job.fetch(_READ_AGAIN, name=temporal.name)
             is_recorded = await identity.confirm(job.database, temporal)
             if deleting and await temporal.archives():
                 raise RefusedError(

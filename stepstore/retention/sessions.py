@@ -16,6 +16,12 @@ DELETE_CHECKPOINTS = (
     "DELETE FROM stepstore._checkpoint WHERE session = :session",
 )
 _DELETE_HISTORY = (
+    """
+    INSERT INTO stepstore._pruned_workflow
+    SELECT CAST(:session AS bigint), workflow FROM stepstore._run WHERE workflow <> :session
+        AND id = ANY (ARRAY(SELECT run FROM stepstore._session_run WHERE session = :session))
+    ON CONFLICT DO NOTHING
+    """,
     DELETE_CALLS,
     *DELETE_CHECKPOINTS,
     "DELETE FROM stepstore._attempt WHERE session = :session",

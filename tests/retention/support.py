@@ -16,6 +16,7 @@ from temporalio.converter import (
     StorageDriverWorkflowInfo,
 )
 
+from tests.support.agents import chat, chat_graph
 from tests.support.servers import eventually
 
 
@@ -77,6 +78,12 @@ async def save(store, thread, text, parent=None, **options):
     checkpoint |= {"channel_values": {"text": text}, "channel_versions": versions}
     config = parent or {"configurable": {"thread_id": thread, "checkpoint_ns": ""}}
     return await saver.aput(config, checkpoint, {"source": "update", "step": 0}, versions)
+
+
+async def talk(store, thread, **options):
+    """Run a graph outside Temporal, which leaves a step as well as checkpoints."""
+    app = chat_graph().compile(checkpointer=store.checkpointer(**options))
+    await app.ainvoke(chat(1, 50).input, {"configurable": {"thread_id": thread}})
 
 
 async def saved(store, thread, **options):

@@ -80,6 +80,14 @@ async def test_a_closed_history_is_read_once(client, store):
     assert (plan.histories_read, plan.claimed.count) == (0, 1)
 
 
+async def test_adopting_reads_every_history_again(client, store, sql):
+    await start_holding(client, "one", reference(await put(store, TEXT, "one")))
+    await store.gc()
+    await sql("DELETE FROM stepstore._mark")  # As if a restored run had taken another course.
+    plan = await store.gc(adopt=True, apply=True)
+    assert (plan.histories_read, plan.claimed.count) == (1, 1)
+
+
 async def test_a_base_is_released_by_encoding_its_survivor_again(client, store, open_store, sql):
     base = await put(store, TEXT, "old")
     store._blobs.hint(client.namespace, "new", "old")

@@ -214,6 +214,14 @@ CREATE TABLE stepstore._tombstone (
     removed_at timestamptz NOT NULL
 );
 
+-- The workflows of a pruned session, so that erase can find their blobs while any remain.
+CREATE TABLE stepstore._pruned_workflow (
+    session bigint REFERENCES stepstore._scope ON DELETE CASCADE,
+    workflow bigint REFERENCES stepstore._scope ON DELETE CASCADE,
+    PRIMARY KEY (session, workflow)
+);
+CREATE INDEX ON stepstore._pruned_workflow (workflow);
+
 CREATE TABLE stepstore._hold (
     session bigint PRIMARY KEY REFERENCES stepstore._scope,
     placed_at timestamptz NOT NULL DEFAULT now(),
