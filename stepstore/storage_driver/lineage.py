@@ -72,16 +72,13 @@ def find_overlap(
 
     parts: list[Shape] = []
     misses = 0
-    older = False
+    mostly_known = covered > size * 3 // 4
     for blob in recent:
-        # What came before the previous version is already in it, if it is wanted at all.
-        older = older or blob is previous
-        if misses == _MOST_MISSES or (older and covered > size * 3 // 4):
+        # What came before a close previous version is already in it, if it is wanted at all.
+        if misses == _MOST_MISSES or (mostly_known and blob is previous):
             break
         room = max(size - covered, size // 4) * 5 // 4 + 1024
         if blob is previous or not SMALLEST_PART <= blob.shape.size <= room:
-            continue
-        if any(blob.shape is part.base for part in parts):
             continue
         if any(_holds(content, blob.content, blob.shape.size * at // 4) for at in (2, 1, 3)):
             parts.append(blob.shape)
@@ -121,7 +118,12 @@ def _holds(haystack: bytes, source: bytes, position: int) -> bool:
 def plan(blob_id: UUID, size: int, previous: Shape | None, parts: Sequence[Shape]) -> Shape:
     """The shape of a new blob: a skip-delta, unless that would be too much work to read."""
     budget = 32 * size + 1024 * 1024
-    if previous:
+    if previous and size > 2 * previous.size:
+        # Later versions would skip back past all this new content, and store it again.
+        shape = Shape(blob_id, size, 0, previous, _largest(parts))
+        if shape.cost <= budget:
+            return shape
+    elif previous:
         rank = previous.rank + 1
         radix = next((radix for least, radix in _SMALLER_RADIXES if size >= least), RADIX)
         stride = 1

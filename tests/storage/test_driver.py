@@ -41,8 +41,21 @@ async def test_a_cold_writer_leans_on_what_another_stored(open_store, sql):
     assert await get(await open_store(), await put(await open_store(), second)) == second
 
 
-async def test_a_state_leans_on_the_results_that_it_gathered(store, sql):
-    results = [prose(number, 30_000) for number in range(40)]
+async def test_a_leap_in_size_is_stored_once(store, sql):
+    state = prose(0, 100_000)
+    await put(store, text_payload(state[:30_000]))
+    await put(store, text_payload(state))
+    before = await sql.value(STORED)
+
+    for number in range(20):
+        await put(store, text_payload(f"{state} {number}"))
+
+    assert await sql.value(STORED) - before < before / 10
+
+
+@pytest.mark.parametrize("count", [3, 8, 40])
+async def test_a_state_leans_on_the_results_that_it_gathered(store, sql, count):
+    results = [prose(number, 30_000) for number in range(count)]
     for result in results:
         await put(store, text_payload(result))
     before = await sql.value(STORED)

@@ -97,7 +97,9 @@ class Untyped:
     @workflow.run
     async def run(self) -> dict:
         timeout = timedelta(seconds=30)
-        return await workflow.execute_activity("double", args=[{}, 2], start_to_close_timeout=timeout)
+        return await workflow.execute_activity(
+            "double", args=[{}, 2], start_to_close_timeout=timeout
+        )
 
 
 async def test_a_result_is_converted_only_once(client):

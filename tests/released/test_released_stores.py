@@ -1,0 +1,57 @@
+"""What any release has stored opens whole in this one."""
+
+import base64
+import gzip
+import json
+import subprocess
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+from temporalio.client import WorkflowHistory
+from temporalio.converter import DataConverter
+from temporalio.langgraph import LangGraphPlugin
+from temporalio.worker import Replayer
+
+from stepstore import Stepstore
+from stepstore.local import programs
+from tests.support.agents import Agent, chat_graph
+from tests.support.codecs import ENCRYPTING
+
+
+@pytest.mark.parametrize("version", ["0.1"])
+async def test_a_released_store_opens_whole(version, new_database, open_store, bucket, stack):
+    packed = Path(__file__).with_name(f"store-{version}.json.gz").read_bytes()
+    released = json.loads(gzip.decompress(packed))
+    url = await new_database("template0")
+    psql = [programs.install(programs.POSTGRES) / "psql", "-q", "-v", "ON_ERROR_STOP=1", url]
+    subprocess.run(psql, input=released["dump"], text=True, check=True)
+    s3 = stack.s3_client()
+    assert released["objects"]
+    for key, body in released["objects"].items():
+        s3.put_object(Bucket="stepstore", Key=key, Body=base64.b64decode(body))
+    await Stepstore(url).migrate()
+
+    for namespace in released["namespaces"]:
+        converter = ENCRYPTING if namespace["encrypted"] else DataConverter.default
+        store, messages = await open_store(url, data_converter=converter), namespace["messages"]
+        steps = await store.history.steps("thread", namespace=namespace["name"])
+        assert len(steps) == len(messages) == 6
+        for count, step in enumerate(steps):
+            assert step.status == "completed"
+            assert (await store.history.input(step))["messages"] == messages[:count]
+            assert await store.history.delta(step) == {"messages": [messages[count]]}
+            assert (await store.state_at(step))["messages"] == messages[: count + 1]
+
+        saver = store.checkpointer(namespace=namespace["name"])
+        saved = [each async for each in saver.alist({"configurable": {"thread_id": "thread"}})]
+        assert len(saved) == 10
+        assert saved[0].checkpoint["channel_values"]["messages"] == messages
+
+        history = WorkflowHistory.from_json("second", namespace["history"])
+        result = history.events[-1].workflow_execution_completed_event_attributes.result
+        assert (await store.data_converter.decode(result.payloads))[0]["messages"] == messages
+        options = {"start_to_close_timeout": timedelta(seconds=60)}
+        langgraph = LangGraphPlugin({"agent": chat_graph()}, default_activity_options=options)
+        replayer = Replayer(workflows=[Agent], plugins=[store.plugin(), langgraph])
+        await replayer.replay_workflow(history)
