@@ -164,6 +164,11 @@ class Stepstore:
         """The converter of the store's namespace, with its codec and with stepstore's driver."""
         return self._converter_of(self.namespace)
 
+    @property
+    def has_codec(self) -> bool:
+        """Whether it has a payload codec, in any namespace."""
+        return self._blobs.converters.any_codec()
+
     def plugin(self) -> StepstorePlugin:
         """Offload and step history. Give it to the Client; its workers inherit it."""
         return StepstorePlugin(self._sink, self.open, self._adopt_client, self._data_converter)

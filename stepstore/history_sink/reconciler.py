@@ -11,7 +11,7 @@ from uuid import UUID
 from temporalio.converter import DataConverter
 
 from stepstore.database import Connection, Row
-from stepstore.errors import ErasedError, StepstoreError
+from stepstore.errors import ConfigurationError, ErasedError, StepstoreError
 from stepstore.history_sink import rows
 from stepstore.history_sink.events import Activity, Stretch, read_stretch
 from stepstore.history_sink.places import RunRef
@@ -19,6 +19,7 @@ from stepstore.history_sink.rebuild import Rebuilder, status_of
 from stepstore.history_sink.sink import Sink
 from stepstore.storage_driver import identity
 from stepstore.storage_driver.scopes import exact_name
+from stepstore.storage_driver.sealing import CODEC_SETTING
 from stepstore.temporal import Namespace
 
 _CONCURRENCY = 4
@@ -107,6 +108,15 @@ class Reconciler:
         report = ReconcileReport()
         name = {"namespace": self.temporal.name}
         await self.temporal.describe()  # A wrong namespace would only look empty.
+        blobs = self.sink.blobs
+        if blobs.converters.codec(self.temporal.name) and (
+            await blobs.scopes.has_codec(self.temporal.name) is False
+        ):
+            # Writing would mark the namespace as having one, and lock its workers out.
+            raise ConfigurationError(
+                f"The workers of namespace {self.temporal.name!r} have no payload codec, but this "
+                f"process has. Take it out of {CODEC_SETTING}, or give it to the workers first."
+            )
         started = await self._database.one(
             "SELECT now(), (SELECT backfilled_at FROM stepstore._namespace WHERE name = :namespace)",
             name,

@@ -76,8 +76,9 @@ async def replace_body(
     job: Job, scope: Scope, blob_id: UUID, data: bytes, shape: Shape | None = None
 ) -> None:
     """Give a blob a new body and, with a `shape`, new bases."""
-    await job.blobs.scopes.admit(scope.namespace, in_temporal=False)
-    body = await job.blobs.bodies.place(scope, data)
+    # The namespace decides: this job's codec may be meant for another, and its workers lack it.
+    sealed = await job.blobs.scopes.has_codec(scope.namespace)
+    body = await job.blobs.bodies.place(scope, data, bool(sealed))
     params = {"id": blob_id, "body": body.inline, "url": body.url, "sealed": body.sealed}
 
     async def replace(connection: Connection) -> None:

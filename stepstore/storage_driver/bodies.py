@@ -40,8 +40,9 @@ class Bodies:
     def bound_for_s3(self, size: int) -> bool:
         return self._objects.root is not None and size > self._s3_threshold
 
-    async def place(self, scope: Scope, data: bytes) -> Body:
-        sealed = self._converters.codec(scope.namespace) is not None
+    async def place(self, scope: Scope, data: bytes, sealed: bool | None = None) -> Body:
+        if sealed is None:
+            sealed = self._converters.codec(scope.namespace) is not None
         if sealed:
             data = await self._converters.seal(scope.namespace, scope.name, data)
         if not self.bound_for_s3(len(data)):

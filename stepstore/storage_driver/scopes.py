@@ -77,6 +77,13 @@ class Scopes:
             raise missing_codec(namespace)
         return row
 
+    async def has_codec(self, namespace: str) -> bool | None:
+        """Whether a namespace is stored through a codec. None if nothing has used it."""
+        row = await self._database.one(
+            "SELECT has_codec FROM stepstore._namespace WHERE name = :name", {"name": namespace}
+        )
+        return row["has_codec"] if row else None
+
     async def open(self, namespace: str, name: str, *, in_temporal: bool = True) -> Scope:
         """The scope to write to, which is created if need be."""
         sealed = (await self.admit(namespace, in_temporal=in_temporal))["has_codec"]

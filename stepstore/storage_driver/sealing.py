@@ -38,6 +38,9 @@ class Converters:
     def codec(self, namespace: str) -> PayloadCodec | None:
         return self.of(namespace).payload_codec
 
+    def any_codec(self) -> bool:
+        return any(each.payload_codec for each in (self._default, *self._clients.values()))
+
     async def seal(self, namespace: str, scope_name: str, data: bytes) -> bytes:
         codec = self._in_context(namespace, scope_name)
         (sealed,) = await codec.encode([Payload(metadata=_METADATA, data=data)])

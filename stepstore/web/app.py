@@ -33,7 +33,7 @@ def create_app(
         hosts=frozenset(host.lower().strip("[]") for host in _several(hosts)),
         origins=frozenset(map(origin_of, callers)),
         behind_login=behind_login,
-        decrypts=lambda: store.data_converter.payload_codec is not None,
+        decrypts=lambda: store.has_codec,
     )
     rules.check()
     pages = Pages(store, temporal_ui)

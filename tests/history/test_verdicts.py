@@ -9,10 +9,11 @@ from temporalio import activity
 from temporalio.client import WorkflowFailureError
 from temporalio.common import RetryPolicy
 
-from stepstore.errors import UnavailableError
+from stepstore.errors import ConfigurationError, UnavailableError
 from stepstore.storage_driver.batch import BlobBatch
 from tests.support.agents import Agent, Job, chain, chat, chat_graph, prose, run_agent, serving
 from tests.support.codecs import ENCRYPTING
+from tests.support.payloads import put, text_payload
 from tests.support.servers import delete_run, eventually
 
 EMPTY = Job({"messages": []})
@@ -177,6 +178,15 @@ async def test_reconcile_without_the_codec_names_the_setting(connect, store, sql
     (problem,) = (await eventually(failures)).values()
     assert "STEPSTORE_DATA_CONVERTER" in problem
     assert await sql("SELECT FROM stepstore.steps") == []
+
+
+async def test_a_job_with_a_stray_codec_does_not_lock_the_workers_out(client, open_store):
+    await run_agent(client, chat_graph(), chat(1, 10))
+
+    with pytest.raises(ConfigurationError, match="have no payload codec"):
+        await (await open_store(data_converter=ENCRYPTING)).reconcile()
+
+    assert await put(await open_store(), text_payload("plain"), namespace=client.namespace)
 
 
 async def test_a_run_that_temporal_dropped_unread_is_marked_incomplete(client, store, sql):

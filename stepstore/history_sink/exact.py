@@ -1,0 +1,76 @@
+"""A step's exact values, read from the blobs that its row pins."""
+
+from typing import Any
+from uuid import UUID
+
+from temporalio.converter import ActivitySerializationContext
+
+from stepstore.history_sink import values
+from stepstore.history_sink.nodes import member, outcome_of
+from stepstore.history_sink.records import Step
+from stepstore.storage_driver import delta
+from stepstore.storage_driver.blobs import Blobs
+from stepstore.storage_driver.driver import from_content
+
+
+class ExactValues:
+    def __init__(self, blobs: Blobs) -> None:
+        self._blobs = blobs
+
+    async def input(self, step: Step) -> Any:
+        """What the node received. None unless it ran as an activity; see `store.state_at`."""
+        if not step._location.input:
+            return None
+        value = await self._value(step, step._location.input)
+        if not step._location.is_node:
+            return value
+        args = list(member(value, "args"))
+        kwargs = {key: item for key, item in member(value, "kwargs").items() if key != "config"}
+        return args[0] if len(args) == 1 and not kwargs else {"args": args, "kwargs": kwargs}
+
+    async def delta(self, step: Step) -> Any:
+        """The exact update that the node returned, as plain data."""
+        if not step._location.result or step.error:
+            return step.delta
+        if step.kind != "activity":
+            return values.update_of(await self._writes(step))
+        value = await self._value(step, step._location.result)
+        return outcome_of(value)[1] if step._location.is_node else value
+
+    async def interrupts(self, step: Step) -> list[Any]:
+        """What an interrupted node asked: each interrupt's `id` and `value`."""
+        if not step._location.result or step.error or not step._location.is_node:
+            return []
+        if step.kind != "activity":
+            asked = (value for name, value in await self._writes(step) if name == "__interrupt__")
+            return [item for value in asked for item in values.typed_value(value)]
+        value = await self._value(step, step._location.result)
+        return list(member(value, "langgraph_interrupts") or [])
+
+    async def error(self, step: Step) -> str | None:
+        """The exact error text, also where SQL shows only its type."""
+        return await self._error(step, step.error, step._location.result)
+
+    async def _error(self, step: Step, copy: str | None, blob: UUID | None) -> str | None:
+        if not (copy and blob):
+            return copy
+        if step.kind == "activity":
+            return str(await self._value(step, blob))
+        writes = values.unpack_writes(await self._blobs.reader.read(blob))[2]
+        return next((str(values.typed_value(v)) for name, v in writes if name == "__error__"), copy)
+
+    async def _writes(self, step: Step) -> list[tuple[str, values.Typed]]:
+        assert step._location.result
+        return values.unpack_writes(await self._blobs.reader.read(step._location.result))[2]
+
+    async def _value(self, step: Step, blob: UUID) -> Any:
+        content = await self._blobs.reader.read(blob)
+        payload = await from_content(content)
+        converter = self._blobs.converters.of(step.namespace)
+        if context := step._location.codec_context:
+            converter = converter.with_context(ActivitySerializationContext(**context))
+            if converter.payload_codec:
+                (payload,) = await converter.payload_codec.decode([payload])
+        return await delta.compute(
+            len(content), values.payload_value, payload, converter.payload_converter
+        )
