@@ -1,5 +1,6 @@
 """The `stepstore` command. Commands import what they need when they run, so help is quick."""
 
+import io
 import sys
 
 import typer
@@ -19,6 +20,8 @@ for commands in (demo, setup, reading, serving, retention):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         app()
     except StepstoreError as error:
