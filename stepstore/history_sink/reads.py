@@ -1,7 +1,6 @@
 """`store.history`: typed, paged reads of sessions, runs and steps."""
 
 from collections.abc import AsyncIterator, Callable
-from dataclasses import fields
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -83,8 +82,8 @@ LIMIT :limit OFFSET :offset
 
 
 def _build(kind: type[R], row: Row, **given: Any) -> R:
-    names = [field.name for field in fields(kind) if field.name not in given]  # type: ignore[arg-type]
-    return kind(**{name: row[name] for name in names}, **given)
+    names: tuple[str, ...] = kind.__slots__  # type: ignore[attr-defined]
+    return kind(*[given[name] if name in given else row[name] for name in names])
 
 
 def _text(value: str | None) -> str | None:

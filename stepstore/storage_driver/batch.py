@@ -102,7 +102,8 @@ class BlobBatch:
             known = (await self._load([previous])).get(previous) if previous else None
             if known and not lineage.comparable(known.shape.size, size):
                 known = None
-            earlier, parts = await self._overlap(content, near, known)
+            overlap = lineage.find_overlap
+            earlier, parts = await delta.compute(size, overlap, content, self._at_hand(near), known)
         shape = lineage.plan(blob_id, size, earlier, parts)
         bases = await self._load([base.id for base in shape.leans_on])
         if len(bases) < len(shape.leans_on):
@@ -177,8 +178,11 @@ class BlobBatch:
             (key for key, other in recent.items() if lineage.comparable(other, size)), None
         )
         if newest and size >= lineage.SMALLEST_PART:
-            await self._load([newest])  # It may have left the cache while its session was idle.
-        earlier, parts = await self._overlap(content, list(recent))
+            await self._load(
+                [UUID(int=newest)]
+            )  # It may have left the cache while its session was idle.
+        at_hand = blobs.cache.peek_many(recent)
+        earlier, parts = await delta.compute(size, lineage.find_overlap, content, at_hand)
         if earlier or size < max(lineage.SMALLEST_PART, 2 * blobs.searched.get(scope.id, 0)):
             return earlier, parts
         # Another worker may have stored the previous version.
@@ -192,21 +196,15 @@ class BlobBatch:
                 "largest": min(size * 8, 2**31 - 1),
             },
         )
-        unseen = [row["id"] for row in latest if row["id"] not in recent]
+        unseen = [row["id"] for row in latest if row["id"].int not in recent]
         if not unseen:
             return earlier, parts
         loaded = await self._load(unseen)
         candidates = [
-            *self._at_hand(list(recent)),
+            *at_hand,
             *(loaded[key] for key in unseen if key in loaded),
         ]
         return await delta.compute(size, lineage.find_overlap, content, candidates)
-
-    async def _overlap(
-        self, content: bytes, ids: Sequence[UUID], previous: Blob | None = None
-    ) -> tuple[Shape | None, list[Shape]]:
-        at_hand = self._at_hand(ids)
-        return await delta.compute(len(content), lineage.find_overlap, content, at_hand, previous)
 
     def _at_hand(self, ids: Sequence[UUID]) -> list[Blob]:
         drafts, peek = self._drafts, self._blobs.cache.peek

@@ -22,23 +22,27 @@ class BlobCache:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._used = 0
-        self._blobs: OrderedDict[UUID, Blob] = OrderedDict()
-        self._recent: LRUCache[tuple[int, bool], dict[UUID, int]] = LRUCache(
+        # Keyed by `id.int`: every store looks up a few hundred, and a UUID hashes slowly.
+        self._blobs: OrderedDict[int, Blob] = OrderedDict()
+        self._recent: LRUCache[tuple[int, bool], dict[int, int]] = LRUCache(
             _RECENT_IN_ALL, getsizeof=lambda sizes: len(sizes) + 4
         )
 
     def peek(self, blob_id: UUID) -> Blob | None:
-        return self._blobs.get(blob_id)
+        return self._blobs.get(blob_id.int)
+
+    def peek_many(self, keys: Iterable[int]) -> list[Blob]:
+        return list(filter(None, map(self._blobs.get, keys)))
 
     def get(self, blob_id: UUID) -> Blob | None:
-        if blob := self._blobs.get(blob_id):
-            self._blobs.move_to_end(blob_id)
+        if blob := self._blobs.get(blob_id.int):
+            self._blobs.move_to_end(blob_id.int)
         return blob
 
     def add(self, blob: Blob) -> None:
-        if blob.shape.id in self._blobs or blob.shape.size > self._capacity:
+        if blob.shape.id.int in self._blobs or blob.shape.size > self._capacity:
             return
-        self._blobs[blob.shape.id] = blob
+        self._blobs[blob.shape.id.int] = blob
         self._used += blob.shape.size + _ENTRY_OVERHEAD
         while self._used > self._capacity:
             self._used -= self._blobs.popitem(last=False)[1].shape.size + _ENTRY_OVERHEAD
@@ -46,22 +50,22 @@ class BlobCache:
     def retire(self, shapes: Iterable[Shape]) -> None:
         """Let these go first: no later version will lean on them."""
         for shape in shapes:
-            if shape.id in self._blobs:
-                self._blobs.move_to_end(shape.id, last=False)
+            if shape.id.int in self._blobs:
+                self._blobs.move_to_end(shape.id.int, last=False)
 
     def note(self, scope: int, blob: Blob) -> None:
         """Make this the newest blob seen in a scope."""
         lane = scope, is_json(blob.content)
         sizes = self._recent.pop(lane, {})
-        sizes.pop(blob.shape.id, None)
-        sizes[blob.shape.id] = blob.shape.size
+        sizes.pop(blob.shape.id.int, None)
+        sizes[blob.shape.id.int] = blob.shape.size
         if len(sizes) > _RECENT_IN_A_SCOPE:
             del sizes[next(iter(sizes))]
         self._recent[lane] = sizes
 
-    def recent(self, scopes: Iterable[int], content: bytes) -> dict[UUID, int]:
-        """The sizes of the blobs like `content` seen in these scopes, newest first."""
-        found: dict[UUID, int] = {}
+    def recent(self, scopes: Iterable[int], content: bytes) -> dict[int, int]:
+        """The sizes of the blobs like `content` seen in these scopes, newest first, by `id.int`."""
+        found: dict[int, int] = {}
         for scope in scopes:
             found.update(reversed(self._recent.get((scope, is_json(content)), {}).items()))
         return found

@@ -7,6 +7,7 @@ guesses, and a bad one costs only space.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from uuid import UUID
 
 RADIX = 8
@@ -92,9 +93,9 @@ def find_overlap(
 def _most_similar(content: bytes, recent: Sequence[Blob]) -> tuple[Blob | None, int]:
     size = len(content)
     positions = [size * (2 * probe + 1) // (2 * _PROBES) for probe in range(_PROBES)]
-    candidates = [blob for blob in recent if comparable(blob.shape.size, size)]
+    candidates = (blob for blob in recent if comparable(blob.shape.size, size))
     best, best_hits = None, 1  # One hit may be mere boilerplate.
-    for blob in candidates[:_MOST_VERSIONS_TRIED]:
+    for blob in islice(candidates, _MOST_VERSIONS_TRIED):
         hits = misses = 0
         for position in positions:
             if _holds(blob.content, content, position):
