@@ -1,8 +1,9 @@
 """Body format 1: one zstd frame, with the contents of earlier blobs as its prefix."""
 
 import asyncio
+import io
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import ParamSpec, TypeVar
 
 if sys.version_info >= (3, 14):
@@ -20,6 +21,8 @@ LARGE = 512 * 1024
 _SHORTEST_PREFIX = 8
 _MAX_WINDOW_LOG = 31
 _WORTH_EFFORT = 1024
+# Given a whole value, zstd's bindings hold their output twice. Larger ones go piece by piece.
+_PIECE = 16 * 1024 * 1024
 # Beyond this, zstd's ordinary match tables forget the start of the prefix.
 _LONG_DISTANCE = 256 * 1024
 
@@ -35,7 +38,14 @@ def encode(content: bytes, bases: Sequence[bytes]) -> bytes:
         parameter.window_log: min(max(reach.bit_length(), 10), _MAX_WINDOW_LOG),
         parameter.enable_long_distance_matching: reach > _LONG_DISTANCE,
     }
-    return zstd.compress(content, options=options, zstd_dict=_as_prefix(prefix))
+    if len(content) <= _PIECE:
+        return zstd.compress(content, options=options, zstd_dict=_as_prefix(prefix))
+    compressor, body = zstd.ZstdCompressor(None, options, _as_prefix(prefix)), io.BytesIO()
+    compressor.set_pledged_input_size(len(content))
+    for piece in _pieces(content):
+        body.write(compressor.compress(piece))
+    body.write(compressor.flush())
+    return body.getvalue()
 
 
 def decode(body: bytes, bases: Sequence[bytes], size: int) -> bytes:
@@ -44,12 +54,30 @@ def decode(body: bytes, bases: Sequence[bytes], size: int) -> bytes:
         _as_prefix(b"".join(bases)), {zstd.DecompressionParameter.window_log_max: _MAX_WINDOW_LOG}
     )
     try:
-        content = decompressor.decompress(body, max_length=size + 1)
+        if size <= _PIECE:
+            content = decompressor.decompress(body, max_length=size + 1)
+        else:
+            content = _decode_pieces(decompressor, body, size + 1)
     except zstd.ZstdError as error:
         raise ValueError(str(error)) from error
     if len(content) != size or not decompressor.eof:
         raise ValueError("its length is wrong")
     return content
+
+
+def _decode_pieces(decompressor: zstd.ZstdDecompressor, body: bytes, limit: int) -> bytes:
+    content, pieces = io.BytesIO(), _pieces(body)
+    while not decompressor.eof and content.tell() < limit:
+        piece = next(pieces, None) if decompressor.needs_input else b""
+        if piece is None:
+            break
+        content.write(decompressor.decompress(piece, max_length=_PIECE // 4))
+    return content.getvalue()
+
+
+def _pieces(data: bytes) -> Iterator[memoryview]:
+    view, step = memoryview(data), _PIECE // 4
+    return (view[start : start + step] for start in range(0, len(data), step))
 
 
 def _as_prefix(prefix: bytes) -> tuple[zstd.ZstdDict, int] | None:

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
+from google.protobuf.unknown_fields import UnknownFieldSet
+from google.protobuf.wrappers_pb2 import UInt64Value
 from temporalio.api.common.v1 import Payload
 from temporalio.converter import (
     StorageDriver,
@@ -29,13 +31,18 @@ T = TypeVar("T")
 _REPLAY_NAMESPACE = "ReplayNamespace"
 # Temporal's default limit on a payload is 2 MiB, counted with its envelope.
 _FITS_INLINE = 2_000_000
+_DATA_TAG = b"\x12"
 
 
 async def to_content(payload: Payload) -> bytes:
     """A payload as the bytes of a blob."""
-    return await delta.compute(
-        len(payload.data), lambda: payload.SerializeToString(deterministic=True)
-    )
+    data = payload.data
+    if len(data) <= delta.LARGE or payload.external_payloads or len(UnknownFieldSet(payload)):
+        return await delta.compute(len(data), payload.SerializeToString, deterministic=True)
+    # The same bytes. Protobuf would copy them twice while holding the GIL, which `join` releases.
+    head = Payload(metadata=payload.metadata).SerializeToString(deterministic=True)
+    length = UInt64Value(value=len(data)).SerializeToString()[1:]
+    return await asyncio.to_thread(b"".join, [head, _DATA_TAG, length, data])
 
 
 async def from_content(content: bytes) -> Payload:
@@ -127,9 +134,9 @@ class Driver(StorageDriver):
 
     async def _plain(self, namespace: str, payload: Payload) -> tuple[bytes, bool]:
         """The content to store, and whether the codec was taken off it. Ciphertext has no deltas."""
-        # Checked before any copy is made, and again once the real size is known.
-        check_size(len(payload.data), self._blobs.max_payload_size)
         codec = self._blobs.converters.codec(namespace)
+        if codec:  # Spares it an oversized payload. Reading `data` copies it, so only then.
+            check_size(len(payload.data), self._blobs.max_payload_size)
         decoded = [payload]
         # Without its context, such a codec would encode again under the wrong key.
         if codec and not isinstance(codec, WithSerializationContext):
