@@ -9,8 +9,9 @@ from stepstore.database import Connection, Row
 from stepstore.errors import NotFoundError, RefusedError, UnavailableError
 from stepstore.retention import sessions
 from stepstore.retention.job import Job
-from stepstore.retention.marks import Holder, Marker, mark_all
+from stepstore.retention.marks import Holder, Marker
 from stepstore.retention.rewrite import TRASH_OBJECTS, Rewriter, empty_trash
+from stepstore.retention.survey import mark_all
 from stepstore.storage_driver.scopes import exact_name
 from stepstore.temporal import quoted
 from stepstore.text import escape_id, name_digest

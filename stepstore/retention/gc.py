@@ -11,8 +11,9 @@ from uuid import UUID
 from stepstore.database import Connection, Row
 from stepstore.errors import BlobError, ConfigurationError, RefusedError, StepstoreError
 from stepstore.retention.job import NIL, Job, chunks, concurrently
-from stepstore.retention.marks import Marker, mark_all
+from stepstore.retention.marks import Marker
 from stepstore.retention.rewrite import TRASH_OBJECTS, Rewriter, empty_trash
+from stepstore.retention.survey import mark_all
 
 _FEW_SURVIVORS = 16
 _WORTH_A_REWRITE = 1024
