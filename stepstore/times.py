@@ -24,16 +24,14 @@ _LONGEST = timedelta(days=365_000)
 
 def parse_duration(value: str | timedelta) -> timedelta:
     """Read `0s`, `36h`, `1d 12h`, `90 days` or `P90D`."""
-    if isinstance(value, timedelta):
-        seconds = value.total_seconds()
-    else:
-        seconds = _seconds(str(value).strip())
+    seconds = value.total_seconds() if isinstance(value, timedelta) else _seconds(str(value))
     if not 0 <= seconds <= _LONGEST.total_seconds():
         raise ConfigurationError(f"The duration {str(value)!r} is negative or too long.")
     return timedelta(seconds=seconds)
 
 
 def _seconds(typed: str) -> float:
+    typed = typed.strip()
     text = typed.lower()
     if re.fullmatch(_NUMBER, text):
         raise ConfigurationError(f"The duration {typed!r} has no unit. Write {typed}h or {typed}d.")

@@ -38,10 +38,6 @@ WITH saved AS (
 )
 SELECT is_new FROM saved
 """
-# A restored cluster writes other events under ids that were read already. Marks are only added.
-_READ_AGAIN = """
-UPDATE stepstore._holder SET read_event = 0 WHERE namespace = :name
-"""
 # A schedule hands its last result and last failure to its next run, and shows neither.
 _FORGET = """
 DELETE FROM stepstore._holder gone WHERE id = :id AND NOT (

@@ -6,6 +6,11 @@ from stepstore.retention.marks import Marker
 from stepstore.storage_driver import identity
 from stepstore.temporal import Namespace
 
+# A restored cluster writes other events under ids that were read already. Marks are only added.
+_READ_AGAIN = """
+UPDATE stepstore._holder SET read_event = 0 WHERE namespace = :name
+"""
+
 
 async def mark_all(job: Job, *, deleting: bool, adopt: bool = False) -> dict[str, Marker]:
     """Mark every namespace that uses the store. If `deleting`, refuse unless all can be seen."""
