@@ -48,7 +48,9 @@ async def connect(
     langgraph: Any,
     store_options: dict,
     **options: Any,
-) -> Client:
+) -> tuple[Client, Any]:
+    """The client, and its Stepstore if it has one."""
+    store = None
     if contender == "list":
         options["data_converter"] = _offloading_to(ListDriver())
     elif contender == "s3-driver":
@@ -67,7 +69,7 @@ async def connect(
     else:
         store = open_store(contender, url, bucket, **store_options)
         options["plugins"] = [(await cleanup.enter_async_context(store)).plugin()]
-    return await Client.connect(os.environ["TEMPORAL_ADDRESS"], **options)
+    return await Client.connect(os.environ["TEMPORAL_ADDRESS"], **options), store
 
 
 def _offloading_to(driver: StorageDriver) -> DataConverter:

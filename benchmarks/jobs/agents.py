@@ -107,13 +107,12 @@ async def main(
         graphs={"agent": graph.build()},
         default_activity_options={"start_to_close_timeout": timedelta(seconds=60)},
     )
-    meter = Meter() if metered else None
     async with AsyncExitStack() as cleanup:
-        client = await contenders.connect(
+        client, store = await contenders.connect(
             *(cleanup, contender, url, name, langgraph, store_options or {}),
             namespace=namespace,
-            runtime=meter and meter.runtime,
         )
+        meter = Meter(store) if metered else None
         async with Worker(client, task_queue=name, workflows=[Agent], plugins=[langgraph]):
             protocol.ready()
             began = time.perf_counter()

@@ -1,35 +1,35 @@
-"""Reads stepstore's own metrics from the Temporal runtime."""
+"""Adds up the time spent inside stepstore, and the bytes that it was given."""
 
-import asyncio
-from collections import defaultdict
-
-from temporalio.runtime import MetricBuffer, MetricBufferDurationFormat, Runtime, TelemetryConfig
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 
 class Meter:
-    def __init__(self) -> None:
-        self._buffer = MetricBuffer(500_000, MetricBufferDurationFormat.SECONDS)
-        self.runtime = Runtime(telemetry=TelemetryConfig(metrics=self._buffer))
-        self._values: dict[str, list[float]] = defaultdict(list)
-        self._task = asyncio.create_task(self._keep_up())
+    """Stands in for the store's metrics, since Temporal's meter rounds to whole milliseconds."""
+
+    def __init__(self, store: Any) -> None:
+        self._seconds: Counter[str] = Counter()
+        self._bytes = 0
+        store._blobs.metrics.timing = self._timing
+        store._blobs.metrics.bytes_in = self
+
+    def add(self, size: int) -> None:
+        self._bytes += size
 
     def figures(self) -> dict:
-        self._task.cancel()
-        self._collect()
-        spent = {name: self._values[name] for name in ("store", "retrieve", "record")}
         return {
-            "our_seconds": sum(map(sum, spent.values())),
-            "write_seconds": sum(spent["store"]) + sum(spent["record"]),
-            "payload_bytes": sum(self._values["stepstore_bytes_in"]),
+            "our_seconds": self._seconds.total(),
+            "write_seconds": self._seconds["store"] + self._seconds["record"],
+            "payload_bytes": self._bytes,
         }
 
-    async def _keep_up(self) -> None:
-        while True:
-            await asyncio.sleep(1)
-            self._collect()
-
-    def _collect(self) -> None:
-        for update in self._buffer.retrieve_updates():
-            if update.metric.name.startswith("stepstore"):
-                name = update.attributes.get("operation", update.metric.name)
-                self._values[name].append(update.value)
+    @contextmanager
+    def _timing(self, operation: str) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._seconds[operation] += time.perf_counter() - began
