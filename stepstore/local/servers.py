@@ -133,9 +133,11 @@ class SeaweedFS(ServerProcess):
                 f"-s3.config={self._data / 's3.json'}",
             ],
             lambda: listening(port),
-            # Without signing keys, its inner HTTP ports would serve any local user.
             env={
                 "PATH": os.defpath,
+                # Any volume after the first waits until the server is 15 seconds old.
+                "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1",
+                # Without signing keys, its inner HTTP ports would serve any local user.
                 "WEED_JWT_SIGNING_KEY": secret_key,
                 "WEED_JWT_FILER_SIGNING_KEY": secret_key,
                 "WEED_JWT_FILER_SIGNING_READ_KEY": secret_key,

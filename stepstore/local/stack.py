@@ -108,9 +108,6 @@ class LocalStack:
                 s3 = self.s3_client()
                 if BUCKET not in [bucket["Name"] for bucket in s3.list_buckets()["Buckets"]]:
                     s3.create_bucket(Bucket=BUCKET)
-                # It answers before its volumes are up, and a first write waits for them.
-                s3.put_object(Bucket=BUCKET, Key="ready", Body=bytes(4096))
-                s3.delete_object(Bucket=BUCKET, Key="ready")
 
     def s3_client(self) -> Any:
         import botocore.session
