@@ -13,7 +13,7 @@ from uuid import UUID
 from langgraph.runtime import get_runtime
 from temporalio import activity, workflow
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.worker import (
     Interceptor,
     StartActivityInput,
@@ -27,7 +27,7 @@ from stepstore.checkpoints.memory import ThreadMemory
 from stepstore.checkpoints.reader import Query, ThreadReader
 from stepstore.checkpoints.records import Put, Saved, Writes, pack_saved, unpack_saved
 from stepstore.checkpoints.stable_ids import StableIds
-from stepstore.checkpoints.writer import Fence, ThreadWriter
+from stepstore.checkpoints.writer import Fence, SupersededError, ThreadWriter
 from stepstore.errors import ErasedError, TooLargeError
 from stepstore.history_sink.nodes import node_of
 from stepstore.history_sink.places import RunRef
@@ -153,6 +153,8 @@ class Mirror:
             work = partial(self._writer.write, info.namespace, operation.work, run, fence)
         try:
             return await self._blobs.persist(work, _ATTEMPT.total_seconds() / 2)
+        except SupersededError as error:
+            raise ApplicationError(str(error), category=ApplicationErrorCategory.BENIGN) from None
         except (ErasedError, TooLargeError) as error:
             raise ApplicationError(
                 str(error), type=type(error).__name__, non_retryable=True

@@ -76,6 +76,10 @@ _UNDO = [
 ]
 
 
+class SupersededError(StepstoreError):
+    """The workflow task that issued an operation has been given up on."""
+
+
 @dataclass(frozen=True, slots=True)
 class Fence:
     """A workflow's operation: its number in the run, and the workflow task that issued it."""
@@ -152,4 +156,4 @@ class ThreadWriter:
             raise VanishedError("The run was removed while its checkpoint was being written.")
         repeated = run and (must_exist or run["mirror_number"] >= fence.number)
         if repeated and not await database.transact(undo):
-            raise StepstoreError("A later attempt has superseded this workflow task.")
+            raise SupersededError("A later attempt has superseded this workflow task.")

@@ -149,7 +149,7 @@ class Attempt:
                 "Activity %s of run %s is left for the reconciler: %s.",
                 self.info.activity_id,
                 self.run.run_id,
-                first_line(error),
+                "no answer in time" if isinstance(error, TimeoutError) else first_line(error),
                 exc_info=not isinstance(error, UnavailableError | TimeoutError),
             )
             return False

@@ -135,7 +135,7 @@ class SeaweedFS(ServerProcess):
             lambda: listening(port),
             env={
                 "PATH": os.defpath,
-                # Any volume after the first waits until the server is 15 seconds old.
+                # One volume at a time for a bucket, where the default is seven.
                 "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1",
                 # Without signing keys, its inner HTTP ports would serve any local user.
                 "WEED_JWT_SIGNING_KEY": secret_key,
