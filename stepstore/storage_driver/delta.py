@@ -1,4 +1,4 @@
-"""Body format 1: one zstd frame, with the contents of earlier blobs as its prefix."""
+"""Body format 1: a zstd frame, with the contents of earlier blobs as its prefix."""
 
 import asyncio
 import io
@@ -25,9 +25,37 @@ _WORTH_EFFORT = 1024
 _PIECE = 16 * 1024 * 1024
 # Beyond this, zstd's ordinary match tables forget the start of the prefix.
 _LONG_DISTANCE = 256 * 1024
+# A large value mostly grows at its end. What it shares with its base, at the same offsets, is then
+# only named, which spares zstd from scanning it twice. The first bytes hold lengths, and differ.
+_SHARES = b"S"
+_HEAD = 64
+_CONTEXT = 256 * 1024
+_STRIDE = 64 * 1024
 
 
 def encode(content: bytes, bases: Sequence[bytes]) -> bytes:
+    end = _HEAD
+    base = memoryview(bases[0] if bases else b"")
+    while end + _STRIDE <= len(base) and content.startswith(base[end : end + _STRIDE], end):
+        end += _STRIDE
+    if end <= _CONTEXT:
+        return _compress(content, bases)
+    frame = _compress(content[:_HEAD] + content[end:], [bases[0][end - _CONTEXT :], *bases[1:]])
+    return _SHARES + end.to_bytes(4) + frame
+
+
+def decode(body: bytes, bases: Sequence[bytes], size: int) -> bytes:
+    """The content of a body. Raises ValueError unless that is exactly `size` bytes."""
+    if not body.startswith(_SHARES):
+        return _decompress(body, bases, size)
+    end = int.from_bytes(body[1:5])
+    if not (bases and _CONTEXT < end <= min(size, len(bases[0]))):
+        raise ValueError("it shares more than its base holds")
+    rest = _decompress(body[5:], [bases[0][end - _CONTEXT :], *bases[1:]], size - end + _HEAD)
+    return b"".join([rest[:_HEAD], memoryview(bases[0])[_HEAD:end], memoryview(rest)[_HEAD:]])
+
+
+def _compress(content: bytes, bases: Sequence[bytes]) -> bytes:
     prefix = b"".join(bases)
     reach = len(prefix) + len(content)
     parameter = zstd.CompressionParameter
@@ -48,8 +76,7 @@ def encode(content: bytes, bases: Sequence[bytes]) -> bytes:
     return body.getvalue()
 
 
-def decode(body: bytes, bases: Sequence[bytes], size: int) -> bytes:
-    """The content of a body. Raises ValueError unless that is exactly `size` bytes."""
+def _decompress(body: bytes, bases: Sequence[bytes], size: int) -> bytes:
     decompressor = zstd.ZstdDecompressor(
         _as_prefix(b"".join(bases)), {zstd.DecompressionParameter.window_log_max: _MAX_WINDOW_LOG}
     )

@@ -27,7 +27,7 @@ from stepstore.web import charts, rendering, timeline
 from stepstore.web.outline import Node, outline
 from stepstore.web.statuses import explain
 
-SESSIONS_PER_PAGE = 50
+SESSIONS_PER_PAGE = 25
 STEPS_PER_PAGE = 200
 _MOST_RUNS = 1000
 _MOST_ATTEMPTS = 50

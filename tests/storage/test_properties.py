@@ -1,5 +1,6 @@
 import json
 import math
+import random
 from uuid import uuid4
 
 import pytest
@@ -25,6 +26,24 @@ def test_a_delta_decodes_to_its_content(bases, new, data):
     pieces = data.draw(st.lists(st.sampled_from([*bases, new]), max_size=6))
     content = b"".join(pieces)
     assert delta.decode(delta.encode(content, bases), bases, len(content)) == content
+
+
+LARGE_BASE = random.Random(0).randbytes(700_000)
+
+
+@given(st.integers(0, 700_000), st.integers(0, 700_000), st.binary(), st.binary(max_size=70))
+def test_an_edit_anywhere_in_a_large_value_decodes(start, removed, new, head):
+    content = LARGE_BASE[:start] + new + LARGE_BASE[start + removed :]
+    content = head + content[len(head) :]
+    body = delta.encode(content, [LARGE_BASE, b"a part"])
+    assert delta.decode(body, [LARGE_BASE, b"a part"], len(content)) == content
+    assert len(body) < len(new) + 2000
+
+
+@pytest.mark.parametrize("bases", [[], [LARGE_BASE[:300_000]]], ids=["no base", "short base"])
+def test_a_body_that_shares_more_than_its_base_holds_is_refused(bases):
+    with pytest.raises(ValueError, match="shares more"):
+        delta.decode(delta.encode(LARGE_BASE, [LARGE_BASE]), bases, len(LARGE_BASE))
 
 
 @given(st.binary(), st.lists(st.binary(), max_size=2), st.integers(0, 100))
