@@ -15,6 +15,7 @@ from temporalio.worker import Replayer
 
 from stepstore import Stepstore
 from stepstore.local import programs
+from stepstore.storage_driver import delta
 from tests.support.agents import Agent, chat_graph
 from tests.support.codecs import ENCRYPTING
 
@@ -55,3 +56,13 @@ async def test_a_released_store_opens_whole(version, new_database, open_store, b
         langgraph = LangGraphPlugin({"agent": chat_graph()}, default_activity_options=options)
         replayer = Replayer(workflows=[Agent], plugins=[store.plugin(), langgraph])
         await replayer.replay_workflow(history)
+
+
+def test_a_released_body_that_shares_its_start_decodes():
+    """The sample stores are too small to hold this form."""
+    base = bytes(range(251)) * 1400
+    body = bytes.fromhex(
+        "530005004028b52ffd60ae5bcd0000486e65772067726f776e0300770c3db1c3fa63e07c20bf6486"
+    )
+    assert body.startswith(b"S")
+    assert delta.decode(body, [base], len(base) + 6) == b"new" + base[3:] + b" grown"
