@@ -78,8 +78,8 @@ class Doctor:
     async def _s3(self) -> str:
         objects = self._blobs.objects
         if not objects.root:
-            if self._has_schema and await self._job.fetch("SELECT FROM stepstore._object LIMIT 1"):
-                raise ConfigurationError("Some bodies are in S3. Set STEPSTORE_S3_URL.")
+            if self._has_schema:
+                await self._job.require_s3_url()
             return "not configured, so all bodies go to Postgres"
         url = objects.new_url("probe")
         await objects.put(url, b"probe")

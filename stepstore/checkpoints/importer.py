@@ -94,7 +94,8 @@ async def import_threads(
 async def _store_size(sink: Sink) -> int:
     database = sink.blobs.database
     tables = await database.one(_SIZE, {"schema": database.schema, "tables": "^_"})
-    objects = await database.one("SELECT coalesce(sum(size), 0) FROM stepstore._object", None, LONG)
+    in_s3 = "SELECT coalesce(sum(size), 0) FROM stepstore._object WHERE in_s3"
+    objects = await database.one(in_s3, None, LONG)
     return int(tables[0] + objects[0])
 
 

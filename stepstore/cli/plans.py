@@ -40,7 +40,7 @@ def show_gc(plan: "GcPlan", grace: timedelta) -> None:
     verb = "Deleted" if plan.applied else "Would delete"
     say(f"{verb} {_amount(plan.deleted)}.")
     if plan.orphans.count:
-        say(f"{verb} {_amount(plan.orphans, 'S3 object')} whose writer died.")
+        say(f"{verb} {_amount(plan.orphans, 'object')} whose writer died.")
     if plan.rewritten:
         say(f"Encoded {_count(plan.rewritten, 'blob')} again, to release their bases.")
     later = f" at least {human_duration(grace)} later" if grace else ""

@@ -36,6 +36,11 @@ _DIALECT = PGDialect_asyncpg(paramstyle="numeric_dollar")  # type: ignore[no-unt
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout='20s'"
 
 
+def seconds_for(size: int) -> float:
+    """The time limit of a statement that carries this many bytes."""
+    return SHORT + size / 2e6
+
+
 def in_schema(sql: str, schema: str) -> str:
     return sql.replace("stepstore.", f'"{schema}".')
 

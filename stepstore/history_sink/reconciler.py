@@ -61,12 +61,15 @@ UPDATE stepstore._attempt SET pass = pass + 1,
     status = CASE WHEN :closed AND status = 'running' THEN 'cancelled' ELSE status END
 WHERE run = :run AND pass = :pass AND key <> ALL (:keys)
 """
+# Each look is a call to Temporal, so a busy run gets one each time its age has doubled, up to a
+# minute apart. Its end prompts the last one.
 _ADVANCE = """
 UPDATE stepstore._run SET passes = passes + 1, reconciled_at = now(), leased_until = NULL,
     status = :status,
     reconciled_event = :last_event, resume_event = :resume_event, closed_at = :closed_at,
     started_at = coalesce(:started_at, started_at),
-    due_at = CASE WHEN :status = 'running' THEN now() + interval '5 seconds' END
+    due_at = CASE WHEN :status = 'running' THEN now()
+        + least(interval '1 minute', greatest(interval '5 seconds', now() - started_at)) END
 WHERE id = :run
 """
 # A run that is idle, perhaps waiting for a person, is looked at less and less often.

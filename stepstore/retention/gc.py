@@ -91,7 +91,7 @@ class GcPlan:
     deleted: Amount = field(default_factory=Amount)
     """Blobs that were deleted, or in a dry run would be."""
     orphans: Amount = field(default_factory=Amount)
-    """S3 objects whose writer died."""
+    """Bodies whose writer died before it committed their blob."""
     claimed: Amount = field(default_factory=Amount)
     """Kept because Temporal holds a claim."""
     pinned: Amount = field(default_factory=Amount)
@@ -145,7 +145,7 @@ async def _sweep(job: Job, plan: GcPlan, grace: timedelta, adopt: bool) -> None:
 
     async for page in job.pages(_ORPHANS, "", cutoff=cutoff):
         if plan.applied:
-            page = await job.database.transact(partial(_trash_orphans, page))
+            page = await job.database.transact(partial(_trash_orphans, page), 600)
         for row in page:
             plan.orphans.add(row["size"])
     if plan.applied:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from uuid import UUID, uuid4
 
 from stepstore.database import LONG, Database, Row
-from stepstore.errors import RefusedError, StepstoreError
+from stepstore.errors import ConfigurationError, RefusedError, StepstoreError
 from stepstore.storage_driver.blobs import Blobs
 from stepstore.temporal import Namespace
 
@@ -77,6 +77,13 @@ class Job:
         while page := await self.fetch(sql, after=after, **params):
             yield page
             after = page[-1][0]
+
+    async def require_s3_url(self) -> None:
+        """Bodies in S3 can be read without it, but neither replaced nor deleted."""
+        if not self.blobs.objects.root and await self.fetch(
+            "SELECT FROM stepstore._object WHERE in_s3 LIMIT 1"
+        ):
+            raise ConfigurationError("Some bodies are in S3. Set STEPSTORE_S3_URL.")
 
     @asynccontextmanager
     async def lease(self) -> AsyncIterator[None]:

@@ -27,6 +27,7 @@ async def rekey(job: Job) -> RekeyReport:
             f"rekey needs a store that is written through a codec, and {CODEC_SETTING} with a "
             "codec that decodes the old key and encodes with the new."
         )
+    await job.require_s3_url()
     async with job.logged("rekey") as details, job.lease():
         async for page in job.pages(
             f"SELECT {SCOPE_COLUMNS} FROM stepstore._scope s "
@@ -43,8 +44,6 @@ async def rekey(job: Job) -> RekeyReport:
                     (row,) = await job.fetch(
                         "SELECT * FROM stepstore._blob WHERE id = :id", **listed
                     )
-                    if row["object"] and not blobs.objects.root:
-                        raise ConfigurationError("Some bodies are in S3. Set STEPSTORE_S3_URL.")
                     await replace_body(job, scope, row["id"], await blobs.bodies.load(scope, row))
                     report.bodies += 1
                     job.progress(f"Encoded {report.bodies:,} bodies")

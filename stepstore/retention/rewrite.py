@@ -15,8 +15,8 @@ from stepstore.storage_driver.scopes import SCOPE_COLUMNS, Scope
 _CACHE_SIZE = 32 * 1024 * 1024
 
 TRASH_OBJECTS = """
-WITH gone AS (DELETE FROM stepstore._object WHERE url = ANY (:urls) RETURNING url, size)
-INSERT INTO stepstore._trash SELECT * FROM gone ON CONFLICT DO NOTHING
+WITH gone AS (DELETE FROM stepstore._object WHERE url = ANY (:urls) RETURNING *)
+INSERT INTO stepstore._trash SELECT url, size FROM gone WHERE in_s3 ON CONFLICT DO NOTHING
 """
 
 

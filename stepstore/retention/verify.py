@@ -67,7 +67,7 @@ async def verify(job: Job, deep: bool) -> VerifyReport:
             if deep:
                 await job.blobs.persist(lambda: reader.read(row["id"]), 10)
             elif row["object"]:
-                await job.blobs.persist(lambda: job.blobs.objects.check_exists(row["object"]), 10)
+                await job.blobs.persist(lambda: job.blobs.bodies.check_exists(row["object"]), 10)
         except (BlobError, NotFoundError) as error:
             # Retention may have deleted or rewritten it since it was listed.
             if await job.fetch(

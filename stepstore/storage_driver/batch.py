@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 from stepstore.database import Row
-from stepstore.database.pool import SHORT
+from stepstore.database.pool import seconds_for
 from stepstore.errors import BlobError, StepstoreError, TooLargeError, VanishedError
 from stepstore.storage_driver import delta, lineage
 from stepstore.storage_driver.bodies import Body
@@ -110,7 +110,7 @@ class BlobBatch:
             shape = Shape(blob_id, size)
         prefix = [bases[base.id].content for base in shape.leans_on]
         data = await delta.compute(size + sum(map(len, prefix)), delta.encode, content, prefix)
-        if blobs.bodies.bound_for_s3(len(data)) and await self._refresh(blob_id):
+        if blobs.bodies.leaves_the_row(len(data)) and await self._refresh(blob_id):
             return blob_id
         body = await blobs.bodies.place(scope, data)
         self._drafts[blob_id] = _Draft(Blob(shape, content), body, seen_in, earlier)
@@ -139,12 +139,11 @@ class BlobBatch:
             "link_blobs": [blob for blob, _ in links],
             "link_parts": [part for _, part in links],
         }
-        stored = sum(body.size for body in bodies)
         try:
             rows = await self._blobs.database.fetch(
                 _combined(statement or "SELECT", bool(drafts), bool(links)),
                 {**blob_params, **(params or {})},
-                SHORT + stored / 2e6,
+                seconds_for(sum(body.size for body in bodies if body.inline)),
             )
         except VanishedError:
             # gc may have taken an object's note before the upload ended.
@@ -152,7 +151,7 @@ class BlobBatch:
                 with suppress(StepstoreError):
                     await self._blobs.bodies.note(body)
             raise
-        self._blobs.metrics.bytes_stored.add(stored)
+        self._blobs.metrics.bytes_stored.add(sum(body.size for body in bodies))
         for draft in drafts:
             self._remember(draft)
         self._drafts.clear()
@@ -178,9 +177,8 @@ class BlobBatch:
             (key for key, other in recent.items() if lineage.comparable(other, size)), None
         )
         if newest and size >= lineage.SMALLEST_PART:
-            await self._load(
-                [UUID(int=newest)]
-            )  # It may have left the cache while its session was idle.
+            # It may have left the cache while its session was idle.
+            await self._load([UUID(int=newest)])
         at_hand = blobs.cache.peek_many(recent)
         earlier, parts = await delta.compute(size, lineage.find_overlap, content, at_hand)
         if earlier or size < max(lineage.SMALLEST_PART, 2 * blobs.searched.get(scope.id, 0)):
@@ -200,10 +198,7 @@ class BlobBatch:
         if not unseen:
             return earlier, parts
         loaded = await self._load(unseen)
-        candidates = [
-            *at_hand,
-            *(loaded[key] for key in unseen if key in loaded),
-        ]
+        candidates = [*at_hand, *(loaded[key] for key in unseen if key in loaded)]
         return await delta.compute(size, lineage.find_overlap, content, candidates)
 
     def _at_hand(self, ids: Sequence[UUID]) -> list[Blob]:

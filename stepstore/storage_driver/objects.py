@@ -1,6 +1,8 @@
 """Bodies in S3. An object is named by its whole `s3://bucket/key` URL."""
 
 import asyncio
+import base64
+import hashlib
 import io
 import re
 import secrets
@@ -9,6 +11,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from stepstore.errors import ConfigurationError, NotFoundError, StepstoreError, UnavailableError
+from stepstore.storage_driver import delta
 from stepstore.text import first_line
 
 _CONCURRENCY = 32
@@ -16,6 +19,10 @@ _MOST_DELETES = 1000
 _MISSING = {"NoSuchKey", "404", "NotFound"}
 _DENIED = {"AccessDenied", "403"}
 _PASSING = {"RequestTimeout", "SlowDown", "ExpiredToken", "IncompleteBody", "OperationAborted"}
+
+
+def in_s3(url: str) -> bool:
+    return url.startswith("s3://")
 
 
 def _split(url: str) -> dict[str, str]:
@@ -58,8 +65,11 @@ class Objects:
             return
 
     async def put(self, url: str, body: bytes) -> None:
+        # S3 refuses a body that was damaged on its way. Object Lock also demands this header.
+        md5 = await delta.compute(len(body), hashlib.md5, body, usedforsecurity=False)
+        digest = base64.b64encode(md5.digest()).decode()
         async with self._calling(url, len(body)) as s3:
-            await s3.put_object(**_split(url), Body=io.BytesIO(body))
+            await s3.put_object(**_split(url), Body=io.BytesIO(body), ContentMD5=digest)
 
     async def get(self, url: str, size: int = 0) -> bytes:
         async with self._calling(url, size, reading=True) as s3:
@@ -171,6 +181,8 @@ class Objects:
                     # Many compatible stores reject the newer checksums, and we check our own.
                     request_checksum_calculation="when_required",
                     response_checksum_validation="when_required",
+                    # That would hash a body on the event loop. The signature covers its MD5.
+                    s3={"payload_signing_enabled": False},
                     retries={"mode": "standard", "total_max_attempts": 2},
                     connect_timeout=5,
                     read_timeout=20,

@@ -31,6 +31,7 @@ async def test_a_released_store_opens_whole(version, new_database, open_store, b
     assert released["objects"]
     for key, body in released["objects"].items():
         s3.put_object(Bucket="stepstore", Key=key, Body=base64.b64decode(body))
+    assert "postgres:" in released["dump"]
     await Stepstore(url).migrate()
 
     for namespace in released["namespaces"]:

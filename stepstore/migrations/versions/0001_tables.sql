@@ -28,13 +28,23 @@ CREATE TABLE stepstore._scope (
 );
 CREATE INDEX ON stepstore._scope (namespace, active_at, id) WHERE active_at IS NOT NULL;
 
--- An S3 object, noted before its upload.
+-- A body that is kept outside its blob's row, noted before it is written.
 CREATE TABLE stepstore._object (
     url text PRIMARY KEY,
     scope bigint NOT NULL,
     size integer NOT NULL,
-    noted_at timestamptz NOT NULL DEFAULT clock_timestamp()
+    noted_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    in_s3 boolean GENERATED ALWAYS AS (starts_with(url, 's3://')) STORED
 );
+
+-- The bytes of an object that is not in S3.
+CREATE TABLE stepstore._piece (
+    object text REFERENCES stepstore._object ON DELETE CASCADE,
+    start integer,
+    data bytea NOT NULL,
+    PRIMARY KEY (object, start)
+);
+ALTER TABLE stepstore._piece ALTER data SET STORAGE EXTERNAL;
 
 CREATE TABLE stepstore._blob (
     id uuid PRIMARY KEY,  -- HMAC-SHA256 of the content under the scope's key, cut to 128 bits.
@@ -267,7 +277,7 @@ SELECT id AS blob, base FROM stepstore._blob WHERE base IS NOT NULL
 UNION ALL SELECT blob, part FROM stepstore._blob_part;
 
 CREATE VIEW stepstore._sized_blob AS
-SELECT b.id, b.scope, b.size, b.stored_at, b.object, b.sealed,
+SELECT b.id, b.scope, b.size, b.stored_at, o.in_s3,
     coalesce(octet_length(b.body), o.size) AS stored_size
 FROM stepstore._blob b LEFT JOIN stepstore._object o ON o.url = b.object;
 

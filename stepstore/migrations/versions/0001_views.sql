@@ -158,7 +158,7 @@ SELECT s.namespace,
         WHERE r.workflow = s.id ORDER BY r.started_at LIMIT 1), s.name) AS session_id,
     s.name AS scope, count(*) AS blobs, sum(b.size) AS payload_bytes,
     sum(b.stored_size) AS stored_bytes,
-    coalesce(sum(b.stored_size) FILTER (WHERE b.object IS NOT NULL), 0) AS s3_bytes
+    coalesce(sum(b.stored_size) FILTER (WHERE b.in_s3), 0) AS s3_bytes
 FROM stepstore._scope s JOIN stepstore._sized_blob b ON b.scope = s.id
 GROUP BY s.id, s.namespace, s.name;
 
