@@ -202,7 +202,7 @@ async def _tuned(connect_args: dict[str, Any]) -> dict[str, Any]:
     finally:
         probe.terminate()
     if direct:
-        return {**connect_args, "server_settings": {"jit": "off", "application_name": "stepstore"}}
+        return {**connect_args, "server_settings": {"jit": "off"}}
     return {
         **connect_args,
         "statement_cache_size": 0,

@@ -18,6 +18,12 @@ _CONNECT_SECONDS = 5.0
 # Only the value of an option may hold a further @.
 _SECOND_AT = r"^[^?]*@[^?]*@|^[^=]*@[^=]*@"
 
+# libpq takes a list of servers, for failover. SQLAlchemy reads one only as the option `host`.
+_SERVER = r"(?:\[[\w:]+\]|[\w.-]+)(?::\d{1,5})?"
+_HOST_LIST = re.compile(
+    rf"^([\w+]+://(?:[^@]*@)?)({_SERVER}(?:,{_SERVER})+)(?:/([^?@]*))?(?:\?([^@]*))?$"
+)
+
 
 @dataclass(frozen=True)
 class Address:
@@ -38,7 +44,7 @@ def parse_url(text: str) -> Address:
     if not re.match(r"postgres(ql)?(\+\w+)?://", text, re.I) or re.search(_SECOND_AT, text):
         raise ConfigurationError(f"The database URL is not a valid Postgres URL. {_FORM}")
     try:
-        url = make_url(text)
+        url = make_url(_HOST_LIST.sub(r"\1/\3?host=\2&\4", text))
         query = {name: values[-1] for name, values in url.normalized_query.items()}
         timeout = float(query.pop("connect_timeout", 0)) or _CONNECT_SECONDS
         ports = query.get("port", str(url.port or 5432))
@@ -55,6 +61,11 @@ def parse_url(text: str) -> Address:
     if "ssl" in query:
         mode = query.pop("ssl")
         query.setdefault("sslmode", {"true": "require", "false": "disable"}.get(mode, mode))
+    if query.get("gssencmode") == "require":
+        raise ConfigurationError("asyncpg has no GSSAPI encryption. Use `sslmode=require` instead.")
+    if query.get("channel_binding") == "require":  # libpq would then connect only over TLS.
+        query.setdefault("sslmode", "require")
+    query.setdefault("application_name", "stepstore")
     # asyncpg would send these options of other clients to Postgres as unknown settings.
     for foreign in ("channel_binding", "gssencmode", "pgbouncer", "prepared_statement_cache_size"):
         query.pop(foreign, None)

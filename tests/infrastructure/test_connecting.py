@@ -9,7 +9,7 @@ from sqlalchemy import text
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from stepstore import Stepstore
-from stepstore.errors import ConfigurationError, UnavailableError
+from stepstore.errors import ConfigurationError, StepstoreError, UnavailableError
 from stepstore.local.process import HOST, free_ports
 from tests.infrastructure.servers import write_certificate
 from tests.infrastructure.usage import assert_round_trip, discard, load, refusal, save
@@ -21,6 +21,7 @@ def filled(form, server):
         login=server.login,
         tcp=f"{server.login}@{HOST}:{server.port}",
         port=server.port,
+        closed=free_ports([0])[0],
         folder=server.folder,
         quoted_folder=quote(str(server.folder), safe=""),
         password=server.login.partition(":")[2],
@@ -39,6 +40,9 @@ def filled(form, server):
         "postgresql://{login}@:{port}/postgres?host={folder}",
         "postgresql://{login}@{quoted_folder}:{port}/postgres",
         "postgresql:///postgres?host={folder}&port={port}&user=app&password={password}",
+        "postgresql://{login}@127.0.0.1:{closed},127.0.0.1:{port}/postgres",
+        "postgresql://{login}@127.0.0.1:{closed},localhost:{port}/postgres"
+        "?target_session_attrs=read-write",
     ],
 )
 async def test_each_form_of_url_connects_and_logs_no_password(tls_postgres, form, caplog):
@@ -64,6 +68,9 @@ async def test_each_form_of_url_connects_and_logs_no_password(tls_postgres, form
         ("postgresql://{tcp}/absent", '"absent" does not exist', "Create that database"),
         ("postgresql://{tcp}/postgres?sslmode=disable", "no encryption", "sslmode"),
         ("postgresql://{tcp}/postgres?sslmode=always", "sslmode", "options in the URL"),
+        ("postgresql://{tcp}/postgres?gssencmode=require", "GSSAPI", "sslmode=require"),
+        ("postgresql://{tcp},127.0.0.1:x/postgres", "cannot be read", "Write it as"),
+        ("postgresql://app:1,hunter2?b@127.0.0.1:{port}/postgres", "refused", "user and password"),
         ("postgresql://{tcp}/postgres?colour=red", "colour", "options in the URL"),
         ("postgresql://{tcp}/postgres?sslmode=verify-ca&sslrootcert={folder}/x", "/x", "URL"),
         ("postgresql://{tcp}/template1", "has not been set up", "stepstore migrate"),
@@ -79,6 +86,20 @@ async def test_a_certificate_from_another_authority_is_refused(tls_postgres, tmp
     write_certificate(tmp_path / "other.crt")
     url = f"{tls_postgres.url}?sslmode=verify-ca&sslrootcert={tmp_path}/other.crt"
     assert "certificate verify failed" in await refusal(ConfigurationError, url, secret="hunter2")
+
+
+async def test_channel_binding_never_falls_back_to_plain_text(database_url):
+    with pytest.raises(StepstoreError, match="rejected SSL"):
+        await Stepstore(f"{database_url}?channel_binding=require").open()
+
+
+@pytest.mark.parametrize(
+    ("option", "name"), [("", "stepstore"), ("?application_name=mine", "mine")]
+)
+async def test_connections_carry_a_name(database_url, open_store, sql, option, name):
+    await open_store(database_url + option)
+    names = "SELECT application_name FROM pg_stat_activity WHERE datname = current_database()"
+    assert set(await sql.column(names)) == {"", name}
 
 
 async def test_an_unreachable_server_is_named():
