@@ -15,6 +15,7 @@ import asyncpg
 
 from benchmarks.servers import Servers
 from stepstore import Stepstore
+from tests.support.servers import with_database
 
 ROOT = Path(__file__).parents[1]
 STEPLEDGER = "stepledger==0.1.2"
@@ -105,7 +106,7 @@ class Arena:
 
     @property
     def url(self) -> str:
-        return f"{self.lab.servers.stack.database_url.rpartition('/')[0]}/{self.name}"
+        return with_database(self.lab.servers.stack.database_url, self.name)
 
     async def sql(self, query: str, *args: object) -> list[asyncpg.Record]:
         return await fetch(self.url, query, *args)

@@ -1,4 +1,4 @@
-"""The `STEPSTORE_*` environment variables."""
+"""The `STEPSTORE_*` environment variables, and the defaults that several layers share."""
 
 import os
 import pkgutil
@@ -7,6 +7,10 @@ from typing import Any
 
 from stepstore.errors import ConfigurationError
 from stepstore.text import first_line
+
+MAINTENANCE = "stepstore-maintenance"
+"""The maintenance workflow's type, its default queue and schedule id, and the start of the names
+of its activities, which are never steps."""
 
 
 def variable(name: str) -> str | None:

@@ -7,13 +7,13 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
 from sqlalchemy.ext.asyncio import AsyncEngine
-from temporalio import workflow
 from temporalio.client import Client
 from temporalio.converter import DataConverter, StorageDriver
 from temporalio.envconfig import ClientConfig
 from temporalio.service import ServiceClient
 
 from stepstore import migrations, settings, temporal
+from stepstore.checkpoints.outside import refuse_in_workflow
 from stepstore.database import Database
 from stepstore.doctor import Check, Doctor
 from stepstore.errors import ConfigurationError
@@ -27,7 +27,7 @@ from stepstore.retention import holds
 from stepstore.retention.erase import ErasePlan, erase
 from stepstore.retention.gc import GcPlan, collect
 from stepstore.retention.holds import Hold
-from stepstore.retention.job import Job, Progress, silent
+from stepstore.retention.job import Job
 from stepstore.retention.prune import Policy, PrunePlan, prune
 from stepstore.retention.rekey import RekeyReport, rekey
 from stepstore.retention.verify import VerifyReport, verify
@@ -36,6 +36,7 @@ from stepstore.storage_driver.driver import Driver
 from stepstore.storage_driver.objects import Objects
 from stepstore.storage_driver.sealing import Converters
 from stepstore.times import parse_duration
+from stepstore.work import Progress, silent
 
 if TYPE_CHECKING:
     from stepstore.checkpoints.importer import ImportReport
@@ -185,11 +186,7 @@ class Stepstore:
         allowed_types: Iterable[type | tuple[str, str]] = (),
     ) -> "Checkpointer":
         """A LangGraph checkpointer for use outside workflows. `graph` names its rows in `steps`."""
-        if workflow.in_workflow():
-            raise ConfigurationError(
-                "store.checkpointer() does I/O, which a workflow may not. "
-                "Inside a workflow, use stepstore.WorkflowSaver()."
-            )
+        refuse_in_workflow()
         from stepstore.checkpoints.saver import Checkpointer
 
         return Checkpointer(

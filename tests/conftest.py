@@ -1,7 +1,6 @@
 """Real servers for the whole run; a fresh database, namespace and bucket for each test."""
 
 import asyncio
-import os
 import shutil
 import tempfile
 from contextlib import AsyncExitStack
@@ -13,16 +12,11 @@ from hypothesis import settings
 
 from stepstore import Stepstore
 from stepstore.local import LocalStack
-from tests.support.servers import Sql, create_namespace, with_database
+from tests.support.servers import Sql, create_namespace, isolate_environment, with_database
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-
-for name in list(os.environ):
-    if name.startswith(("STEPSTORE_", "TEMPORAL_", "AWS_", "LANGSMITH_", "LANGCHAIN_")):
-        del os.environ[name]
-# Until a test asks for the `bucket` fixture, boto can reach only a closed port on loopback.
-os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
+isolate_environment()
 
 
 @pytest.fixture(scope="session")

@@ -16,5 +16,6 @@ SUITES = {
     "memory": crowd.memory,
     "payload": payload.payload,
     "sizing": sizing.sizing,
+    "pages": sizing.pages,
 }
-NEED_CHAT = {"saver", "turns", "growth", "crowd", "memory"}
+NEED_CHAT = {"saver", "turns", "growth", "crowd", "memory", "pages"}

@@ -7,14 +7,7 @@ from typing import Any
 from uuid import UUID
 
 from stepstore.checkpoints.reader import ref_of
-from stepstore.checkpoints.records import (
-    Address,
-    Document,
-    Put,
-    StepNote,
-    Writes,
-    pack_value,
-)
+from stepstore.checkpoints.records import Address, Document, Put, StepNote, Writes, pack_value
 from stepstore.history_sink import rows
 from stepstore.history_sink.places import Place
 from stepstore.history_sink.sink import Sink

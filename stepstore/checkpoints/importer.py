@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import partial
@@ -18,7 +17,7 @@ from stepstore.errors import ConfigurationError, ErasedError, RefusedError, TooL
 from stepstore.history_sink.nodes import Node, as_uuid
 from stepstore.history_sink.sink import Sink
 from stepstore.history_sink.values import Typed, typed_value
-from stepstore.text import name_digest
+from stepstore.work import Progress
 
 _SENDS = "__pregel_tasks"
 
@@ -66,7 +65,7 @@ class ImportReport:
 
 
 async def import_threads(
-    sink: Sink, source: Database, namespace: str, progress: Callable[[str], None]
+    sink: Sink, source: Database, namespace: str, progress: Progress
 ) -> ImportReport:
     report = ImportReport()
     tables = {"schema": source.schema, "tables": "^checkpoint(s|_blobs|_writes)$"}
@@ -109,15 +108,10 @@ class _Importer:
         self._writer = ThreadWriter(sink)
         self._dump = StrictSerializer(()).dumps_typed
 
-    async def copy_thread(self, thread: str, progress: Callable[[str], None]) -> None:
+    async def copy_thread(self, thread: str, progress: Progress) -> None:
         """Each checkpoint commits with its writes, so a stopped import resumes at the next."""
         await self._require_readable(thread)
-        rows = await self._blobs.database.fetch(
-            "SELECT ns, c.id FROM stepstore._checkpoint c JOIN stepstore._scope s "
-            "ON s.id = c.session WHERE s.digest = :digest",
-            {"digest": name_digest(self._namespace, thread)},
-        )
-        copied = {Address(thread, *row) for row in rows}
+        copied = set(await self._reader.addresses(self._namespace, thread))
         addresses = [
             Address(thread, *row) for row in await self._source.fetch(_IDS, {"thread": thread})
         ]
@@ -154,10 +148,8 @@ class _Importer:
     async def _new_writes(
         self, address: Address, changes: list[Put | Writes]
     ) -> list[Put | Writes]:
-        query = Query(address.thread, address.ns, address.id, limit=1)
-        stored = [
-            task for s in await self._reader.page(self._namespace, query) for task in s.writes
-        ]
+        found = await self._reader.page(self._namespace, Query.at(address))
+        stored = [task for saved in found for task in saved.writes]
         return [c for c in changes if isinstance(c, Writes) and c.task not in stored]
 
     async def _read(self, address: Address, source: Connection) -> Saved | None:

@@ -17,8 +17,8 @@ from langchain_core.outputs import ChatGeneration, Generation
 from langgraph.config import get_config
 
 from stepstore import upstream
+from stepstore.checkpoints.outside import running_loop, wait_from_thread
 from stepstore.checkpoints.records import pack_value, unpack_value
-from stepstore.checkpoints.saver import running_loop, wait_from_thread
 from stepstore.checkpoints.serde import AllowedTypes, StrictSerializer
 from stepstore.errors import ConfigurationError, StepstoreError
 from stepstore.history_sink.attempt import Attempt, current_attempt

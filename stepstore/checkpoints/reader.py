@@ -54,10 +54,22 @@ class Query:
     with_ancestors: bool = False
     """Also read the ancestors that the newest match needs for its DeltaChannels."""
 
+    @classmethod
+    def at(cls, address: Address) -> "Query":
+        return cls(address.thread, address.ns, address.id, limit=1)
+
 
 class ThreadReader:
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs
+
+    async def addresses(self, namespace: str, thread: str) -> list[Address]:
+        """Those of all a thread's checkpoints, parents first."""
+        rows = await self._blobs.database.fetch(
+            f"SELECT ns, id FROM stepstore._checkpoint c WHERE {_OF_THREAD} ORDER BY ns, id",
+            {"thread": name_digest(namespace, thread)},
+        )
+        return [Address(thread, *row) for row in rows]
 
     async def page(self, namespace: str, query: Query) -> list[Saved]:
         """The next few matches. It is empty only at the end."""

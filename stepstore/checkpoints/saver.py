@@ -17,12 +17,13 @@ from langgraph.checkpoint.base import (
     CheckpointTuple,
     DeltaChannelHistory,
 )
-from temporalio import activity, workflow
+from temporalio import activity
 
 from stepstore import upstream
 from stepstore.checkpoints import trim
 from stepstore.checkpoints.base import RecordSaver, next_version
 from stepstore.checkpoints.copying import changes_of
+from stepstore.checkpoints.outside import refuse_in_workflow, wait_from_thread
 from stepstore.checkpoints.reader import Query, ThreadReader
 from stepstore.checkpoints.records import Put, Saved, Writes
 from stepstore.checkpoints.serde import AllowedTypes
@@ -100,14 +101,8 @@ class Checkpointer(RecordSaver):
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """The copy has blobs of its own, so either thread can be erased without the other."""
         namespace = self._namespace()
-        for row in await self._blobs.database.fetch(
-            "SELECT ns, c.id FROM stepstore._checkpoint c JOIN stepstore._scope s "
-            "ON s.id = c.session WHERE s.digest = :digest ORDER BY ns, c.id",
-            {"digest": name_digest(namespace, str(source_thread_id))},
-        ):
-            for saved in await self._page(
-                Query(str(source_thread_id), row["ns"], row["id"], limit=1)
-            ):
+        for address in await self._reader.addresses(namespace, str(source_thread_id)):
+            for saved in await self._page(Query.at(address)):
                 saved.address = replace(saved.address, thread=str(target_thread_id))
                 now = self._now()
                 write = partial(self._writer.write, namespace, changes_of(saved, now), begun=now)
@@ -164,7 +159,7 @@ class Checkpointer(RecordSaver):
         self._wait(self.acopy_thread(source_thread_id, target_thread_id))
 
     def _now(self) -> datetime:
-        _refuse_in_workflow()
+        refuse_in_workflow()
         return datetime.now(UTC)
 
     def _kind_of(self, task_id: str) -> str:
@@ -174,7 +169,7 @@ class Checkpointer(RecordSaver):
         return self._graph
 
     async def _page(self, query: Query) -> "builtins.list[Saved]":
-        _refuse_in_workflow()
+        refuse_in_workflow()
         read = partial(self._reader.page, self._namespace(), query)
         return await self._blobs.persist(read, seconds_left())
 
@@ -225,36 +220,8 @@ class Checkpointer(RecordSaver):
 
     def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
         try:
-            _refuse_in_workflow()
+            refuse_in_workflow()
             return wait_from_thread(coroutine, self._loop())
         except ConfigurationError:
             coroutine.close()
             raise
-
-
-def wait_from_thread(
-    coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None
-) -> T:
-    if loop is None:
-        raise ConfigurationError("The store is not open. Use `async with Stepstore(...) as store`.")
-    if running_loop() is loop:
-        raise ConfigurationError(
-            "A synchronous call here would block the store's own event loop. Use the async "
-            "method (ainvoke, aget_state, aget_tuple), or call from another thread."
-        )
-    return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
-
-
-def running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
-
-
-def _refuse_in_workflow() -> None:
-    if workflow.in_workflow():
-        raise ConfigurationError(
-            "store.checkpointer() does I/O, which a workflow may not. "
-            "Inside a workflow, use stepstore.WorkflowSaver()."
-        )

@@ -8,11 +8,7 @@ from datetime import UTC, datetime
 from cachetools import LRUCache
 
 from stepstore.checkpoints.changeset import Changeset, Known
-from stepstore.checkpoints.records import (
-    Put,
-    Writes,
-    time_of,
-)
+from stepstore.checkpoints.records import Put, Writes, time_of
 from stepstore.database import Connection
 from stepstore.errors import StepstoreError, VanishedError
 from stepstore.history_sink import rows

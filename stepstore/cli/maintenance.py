@@ -8,12 +8,10 @@ import typer
 
 from stepstore.cli.context import Json, Namespace, asynchronous, open_store
 from stepstore.cli.output import note, print_json, say
-from stepstore.settings import from_environment
+from stepstore.settings import MAINTENANCE, from_environment
 
 if TYPE_CHECKING:
     from temporalio.client import Client
-
-_QUEUE = "stepstore-maintenance"
 
 Grace = Annotated[
     str, typer.Option(help="How long a blob must have been unneeded before it is deleted.")
@@ -41,7 +39,7 @@ async def _connect() -> "Client":
 
 
 @asynchronous
-async def worker(task_queue: TaskQueue = _QUEUE, namespace: Namespace = None) -> None:
+async def worker(task_queue: TaskQueue = MAINTENANCE, namespace: Namespace = None) -> None:
     """Run the worker for scheduled reconcile, prune and gc."""
     from stepstore.workers.maintenance import maintenance_worker
 
@@ -67,7 +65,7 @@ async def schedule(
     content_only: ContentOnly = False,
     now: Annotated[bool, typer.Option("--now", help="Also start a run at once.")] = False,
     delete: Annotated[bool, typer.Option("--delete", help="Delete the schedule.")] = False,
-    task_queue: TaskQueue = _QUEUE,
+    task_queue: TaskQueue = MAINTENANCE,
     namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:

@@ -1,10 +1,8 @@
 """Printing. Stored text is never read as markup, and its control characters are spelled out."""
 
-import dataclasses
-import json
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 from typing import Any
@@ -14,8 +12,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from stepstore.json_text import to_json
 from stepstore.text import printable
 from stepstore.times import human_duration
+from stepstore.work import Progress
 
 _COLOURS = {
     "completed": "green",
@@ -38,30 +38,12 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
-def _plain(value: Any) -> Any:
-    from stepstore.history_sink.values import jsonable
-
-    if dataclasses.is_dataclass(value):
-        names = (field.name for field in dataclasses.fields(value))
-        return {name: getattr(value, name) for name in names if not name.startswith("_")}
-    return value.total_seconds() if isinstance(value, timedelta) else jsonable(value)
-
-
-def to_json(value: Any, indent: int | None = None) -> str:
-    """Valid JSON in plain ASCII. JSON has no NaN or Infinity, so those become strings."""
-    try:
-        return json.dumps(value, default=_plain, indent=indent, allow_nan=False)
-    except ValueError:
-        finite = json.loads(json.dumps(value, default=_plain), parse_constant=str)
-        return json.dumps(finite, indent=indent)
-
-
 def print_json(value: Any) -> None:
     print(to_json(value, indent=2))
 
 
 def print_value(title: str, value: Any) -> None:
-    say(f"\n{title}\n{json.dumps(value, default=_plain, indent=2, ensure_ascii=False)}")
+    say(f"\n{title}\n{to_json(value, indent=2, ensure_ascii=False)}")
 
 
 def _cell(value: Any) -> str:
@@ -88,7 +70,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
+def progress() -> Iterator[Progress]:
     """A status line on a terminal, and an occasional line in a log."""
     if sys.stderr.isatty():
         with Console(stderr=True).status("") as status:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from stepstore.cli.context import Json, Namespace, asynchronous, open_store
-from stepstore.cli.output import note, print_json, print_table, print_value, say, to_json
+from stepstore.cli.output import note, print_json, print_table, print_value, say
 from stepstore.errors import ConfigurationError
+from stepstore.json_text import public_fields, to_json
 from stepstore.text import escape_id, human_bytes, printable
 from stepstore.times import parse_time
 
@@ -95,8 +96,6 @@ async def show(
 
 
 async def _show_step(store: "Stepstore", step: "Step", as_json: bool) -> None:
-    from stepstore.history_sink.records import public_fields
-
     history = store.history
     attempts = await history.attempts(step)
     exact = {
@@ -176,7 +175,7 @@ async def export(
 ) -> None:
     """Write one line for each step to standard output, with the exact value in `delta`."""
     from stepstore.history_sink.reads import STEP_STATUSES
-    from stepstore.history_sink.records import Step, public_fields
+    from stepstore.history_sink.records import Step
 
     filters: dict[str, Any] = {
         "since": since and parse_time(since),

@@ -65,7 +65,7 @@ class Attempt:
     async def place(self, session: str | None = None) -> Place:
         return await self.sink.places.enter(
             self.info.namespace,
-            session or ((self.node.thread_id or self.run.workflow_id) if self.node else None),
+            session or (self.node.session(self.run.workflow_id) if self.node else None),
             self.run,
             begun=self.info.scheduled_time,
             at=self.info.started_time,

@@ -24,9 +24,9 @@ from stepstore.history_sink.attempt import Attempt, current_attempt
 from stepstore.history_sink.background import Background
 from stepstore.history_sink.nodes import node_of
 from stepstore.history_sink.places import RunRef
-from stepstore.history_sink.rebuild import MAINTENANCE_PREFIX
 from stepstore.history_sink.sink import Sink
 from stepstore.history_sink.values import join_arguments
+from stepstore.settings import MAINTENANCE
 from stepstore.storage_driver.handoff import handoff, retrieved_here
 
 # A step that ends sooner costs one write and not two.
@@ -101,7 +101,7 @@ class _ActivityRecorder(ActivityInboundInterceptor):
             return await super().execute_activity(input)
         node = node_of(info.activity_type, input.args[0]) if len(input.args) == 1 else None
         attempt = Attempt(self._sink, info, node)
-        attempt.is_step = attempt.is_step and not info.activity_type.startswith(MAINTENANCE_PREFIX)
+        attempt.is_step = attempt.is_step and not info.activity_type.startswith(MAINTENANCE)
         # Never reset: the SDK stores the result in this task, after we have returned.
         handoff.set(attempt.handoff)
         current_attempt.set(attempt)

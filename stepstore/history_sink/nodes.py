@@ -17,6 +17,9 @@ class Node:
     task_id: str | None = None
     thread_id: str | None = None
 
+    def session(self, workflow_id: str) -> str:
+        return self.thread_id or workflow_id
+
 
 def member(value: Any, name: str) -> Any:
     """A field of the plugin's dataclass, or of the dict that its JSON becomes."""

@@ -1,6 +1,6 @@
 """`store.history`: typed, paged reads of sessions, runs and steps."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from stepstore.history_sink.stats import Stats, read_stats
 from stepstore.storage_driver.blobs import Blobs
 from stepstore.storage_driver.scopes import exact_name
 from stepstore.text import escape_id, name_digest, sql_safe, unescape_id
+from stepstore.work import chunks
 
 R = TypeVar("R")
 
@@ -127,7 +128,7 @@ class History(ExactValues):
             "SELECT * FROM stepstore._session WHERE id = :id", id=scope["id"]
         ):
             return _build(Session, row, session_id=str(session_id))
-        raise _unknown(session_id, scope["namespace"])
+        raise unknown_session(session_id, scope["namespace"])
 
     async def resolve(self, typed: str, *, namespace: str | None = None) -> str:
         """The id that a person means: in the escaped form in which it is listed, or as it is."""
@@ -200,8 +201,8 @@ class History(ExactValues):
             order = await self._order(
                 scope, graph=_text(graph), status=_text(status), since=since, until=until
             )
-            for start in range(0, len(order), _STREAM_PAGE):
-                for step in await self._steps(scope, order[start : start + _STREAM_PAGE]):
+            for page in chunks(order, _STREAM_PAGE):
+                for step in await self._steps(scope, page):
                     yield step
 
     async def stats(self, *, namespace: str | None = None) -> Stats:
@@ -239,7 +240,7 @@ class History(ExactValues):
             digest=name_digest(namespace, str(session_id)),
         ):
             return row
-        raise _unknown(session_id, namespace)
+        raise unknown_session(session_id, namespace)
 
     async def _scopes(self, session_id: object, namespace: str | None) -> AsyncIterator[Row]:
         if session_id is not None:
@@ -260,7 +261,7 @@ class History(ExactValues):
         filters = dict.fromkeys(["graph", "status", "since", "until", "limit"]) | given
         return await self._fetch(_ORDER, session=scope["id"], offset=offset, **filters)
 
-    async def _steps(self, scope: Row, order: list[Row]) -> list[Step]:
+    async def _steps(self, scope: Row, order: Sequence[Row]) -> list[Step]:
         rows = await self._fetch(
             _STEPS,
             **{
@@ -299,7 +300,7 @@ class History(ExactValues):
         return await self._blobs.database.fetch(sql, params, _READ_SECONDS)
 
 
-def _unknown(session_id: object, namespace: str) -> NotFoundError:
+def unknown_session(session_id: object, namespace: str) -> NotFoundError:
     return NotFoundError(
         f"There is no session {escape_id(str(session_id))[:200]} in namespace {namespace!r}. "
         "`stepstore sessions` lists those that exist."

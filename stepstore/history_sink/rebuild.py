@@ -19,11 +19,9 @@ from stepstore.history_sink.places import Place, RunRef
 from stepstore.history_sink.rows import AttemptRow
 from stepstore.history_sink.sink import Sink
 from stepstore.history_sink.values import join_arguments, payload_value
+from stepstore.settings import MAINTENANCE
 from stepstore.storage_driver.sealing import CODEC_SETTING
 from stepstore.text import first_line
-
-MAINTENANCE_PREFIX = "stepstore-maintenance"
-"""stepstore's own activities are never steps."""
 
 
 class Rebuilder:
@@ -40,7 +38,7 @@ class Rebuilder:
         name = activity.scheduled.activity_type.name
         # The plugin names its activities graph.node or module.task.
         may_be_node = "." in name and name not in self._ordinary_types
-        if not (may_be_node or all_activities) or name.startswith(MAINTENANCE_PREFIX):
+        if not (may_be_node or all_activities) or name.startswith(MAINTENANCE):
             return None
         converter = self._converter.with_context(self._context(run, activity))
         arguments = await _decode(converter, activity.scheduled.input.payloads)
@@ -52,7 +50,7 @@ class Rebuilder:
         return (node, join_arguments(arguments)) if node or all_activities else None
 
     async def enter(self, run: RunRef, node: Node | None, begun: datetime) -> Place:
-        session = (node.thread_id or run.workflow_id) if node else None
+        session = node.session(run.workflow_id) if node else None
         return await self._sink.places.enter(self._namespace, session, run, begun=begun, at=begun)
 
     async def accepted(

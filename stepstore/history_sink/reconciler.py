@@ -1,8 +1,7 @@
 """Makes a run's rows agree with Temporal's history, from where the last pass stopped."""
 
-import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -21,6 +20,7 @@ from stepstore.storage_driver import identity
 from stepstore.storage_driver.scopes import exact_name
 from stepstore.storage_driver.sealing import CODEC_SETTING
 from stepstore.temporal import Namespace
+from stepstore.work import Progress, chunks, concurrently, silent
 
 _CONCURRENCY = 4
 _VISIBILITY_LAG = timedelta(minutes=10)
@@ -105,7 +105,7 @@ class Reconciler:
         self._rebuilder = Rebuilder(sink, temporal.name, converter)
 
     async def reconcile_all(
-        self, *, everything: bool = False, progress: Callable[[str], None] = lambda message: None
+        self, *, everything: bool = False, progress: Progress = silent
     ) -> ReconcileReport:
         """Bring every run up to date, including those that no worker has recorded."""
         report = ReconcileReport()
@@ -154,29 +154,24 @@ class Reconciler:
         return report
 
     async def reconcile_each(
-        self,
-        runs: Sequence[RunRef],
-        report: ReconcileReport,
-        progress: Callable[[str], None] = lambda message: None,
+        self, runs: Sequence[RunRef], report: ReconcileReport, progress: Progress = silent
     ) -> set[str]:
         """Returns the ids of the runs that need no further pass."""
         finished = set()
-        queue = iter(runs)
 
-        async def work() -> None:
-            for run in queue:
-                try:
-                    if await self.sink.blobs.persist(partial(self._pass, run, report), 0):
-                        finished.add(run.run_id)
-                    report.failures.pop(run.run_id, None)
-                except ErasedError:
+        async def reconcile(run: RunRef) -> None:
+            try:
+                if await self.sink.blobs.persist(partial(self._pass, run, report), 0):
                     finished.add(run.run_id)
-                except StepstoreError as error:
-                    report.failures[run.run_id] = str(error)
-                report.runs += 1
-                progress(f"Read {report.runs:,} runs")
+                report.failures.pop(run.run_id, None)
+            except ErasedError:
+                finished.add(run.run_id)
+            except StepstoreError as error:
+                report.failures[run.run_id] = str(error)
+            report.runs += 1
+            progress(f"Read {report.runs:,} runs")
 
-        await asyncio.gather(*(work() for _ in range(_CONCURRENCY)))
+        await concurrently(reconcile, runs, _CONCURRENCY)
         return finished
 
     async def _pass(self, run: RunRef, report: ReconcileReport) -> bool:
@@ -285,9 +280,8 @@ class Reconciler:
             ):
                 return False
             for statement, made in ((_CORRECT, verdicts.corrected), (_FILL, verdicts.unrecorded)):
-                for start in range(0, len(made), 200):
-                    attempts = rows.as_json(made[start : start + 200])
-                    await connection.fetch(statement, {**params, "attempts": attempts})
+                for batch in chunks(made, 200):
+                    await connection.fetch(statement, {**params, "attempts": rows.as_json(batch)})
             for statement in (_REJECT, _DEFER, _ADVANCE):
                 await connection.fetch(statement, params)
             return True

@@ -89,7 +89,3 @@ class Step:
     @property
     def duration(self) -> timedelta | None:
         return self.ended_at - self.started_at if self.ended_at else None
-
-
-def public_fields(record: Any) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in record.__slots__ if not name.startswith("_")}

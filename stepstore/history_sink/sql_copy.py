@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stepstore.history_sink.values import jsonable
+from stepstore.json_text import as_text
 from stepstore.text import sql_safe, to_bytes
 
 LONGEST_STRING = 16 * 1024
@@ -63,7 +63,7 @@ def copy_for_sql(value: Any) -> Copy:
             for key, child in item.items():
                 if room < 0:
                     return changed({**fields, _CUT: _CUT})
-                name = key if isinstance(key, str) else changed(jsonable(key))
+                name = key if isinstance(key, str) else changed(as_text(key))
                 fields[string(name)] = walk(child, depth + 1)
             return fields
         if isinstance(item, list | tuple):
@@ -73,7 +73,7 @@ def copy_for_sql(value: Any) -> Copy:
                     return changed([*items, _CUT])
                 items.append(walk(child, depth + 1))
             return items
-        return changed(string(jsonable(item)))
+        return changed(string(as_text(item)))
 
     copy.value = walk(value, 0)
     return copy

@@ -1,6 +1,5 @@
 """Stored values as plain data. Reading one this way revives no type and imports nothing."""
 
-import base64
 import json
 from typing import Any
 
@@ -81,10 +80,3 @@ def unpack_writes(content: bytes) -> tuple[str, str, list[tuple[str, Typed]]]:
 
 def pack_writes(task_id: str, task_path: str, writes: list[tuple[str, Typed]]) -> bytes:
     return ormsgpack.packb([1, task_id, task_path, [(name, *value) for name, value in writes]])
-
-
-def jsonable(value: Any) -> Any:
-    """For `json.dumps(default=...)`."""
-    if isinstance(value, bytes | bytearray):
-        return base64.b64encode(value).decode()
-    return value.isoformat() if hasattr(value, "isoformat") else str(value)

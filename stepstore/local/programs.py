@@ -3,7 +3,6 @@
 import asyncio
 import os
 import sys
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import platformdirs
 
 from stepstore.errors import UnavailableError
 from stepstore.text import first_line
+from stepstore.work import Progress, silent
 
 # The major version of Postgres is fixed, because a data folder opens only under its own.
 POSTGRES = "postgresql 18.*"
@@ -28,7 +28,7 @@ def default_home() -> Path:
     return Path("/var/lib/stepstore") if is_root() else platformdirs.user_data_path("stepstore")
 
 
-def install(spec: str, say: Callable[[str], None] = lambda message: None) -> Path:
+def install(spec: str, say: Progress = silent) -> Path:
     """The `bin` folder of a conda-forge package, which is installed on first use."""
     name = spec.split()[0]
     programs = default_home() / "programs"

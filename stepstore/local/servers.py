@@ -6,7 +6,6 @@ import pwd
 import shutil
 import signal
 import subprocess
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,7 @@ from stepstore.errors import ConfigurationError
 from stepstore.local import programs
 from stepstore.local.process import HOST, ServerProcess, free_ports, listening
 from stepstore.text import first_line
-
-Say = Callable[[str], None]
+from stepstore.work import Progress
 
 
 def unprivileged() -> dict[str, Any]:
@@ -38,7 +36,7 @@ class Postgres(ServerProcess):
         super().__init__(home, "postgres")
         self.data = home / "postgres"
 
-    def launch(self, port: int, password: str, say: Say) -> None:
+    def launch(self, port: int, password: str, say: Progress) -> None:
         binaries = programs.install(programs.POSTGRES, say)
         if not self.data.exists():
             self._create(binaries, password)
@@ -81,7 +79,7 @@ class Temporal(ServerProcess):
         super().__init__(home, "temporal")
         self._data = home / "temporal"
 
-    def launch(self, port: int, ui_port: int, say: Say) -> None:
+    def launch(self, port: int, ui_port: int, say: Progress) -> None:
         temporal = programs.install(programs.TEMPORAL, say) / "temporal"
         self._data.mkdir(mode=0o700, exist_ok=True)
         options = f"server start-dev --ip {HOST} --port {port} --ui-port {ui_port}".split()
@@ -107,7 +105,7 @@ class SeaweedFS(ServerProcess):
         super().__init__(home, "seaweedfs")
         self._data = home / "seaweedfs"
 
-    def launch(self, port: int, access_key: str, secret_key: str, say: Say) -> None:
+    def launch(self, port: int, access_key: str, secret_key: str, say: Progress) -> None:
         weed = programs.install(programs.SEAWEEDFS, say) / "weed"
         self._data.mkdir(mode=0o700, exist_ok=True)
         identity = {

@@ -10,10 +10,11 @@ from typing import Any, Self
 
 import filelock
 
-from stepstore.local import programs
+from stepstore.local import programs, s3
 from stepstore.local.process import HOST, free_ports
-from stepstore.local.servers import Postgres, Say, SeaweedFS, Temporal
+from stepstore.local.servers import Postgres, SeaweedFS, Temporal
 from stepstore.settings import variable
+from stepstore.work import Progress, silent
 
 BUCKET = "stepstore"
 _USUAL_PORTS = {"postgres": 54329, "temporal": 7233, "ui": 8233, "s3": 8333}
@@ -23,7 +24,7 @@ class LocalStack:
     """Starts each server when asked. The last user to leave stops them; their data stays."""
 
     def __init__(
-        self, home: Path | None = None, *, usual_ports: bool = True, say: Say = lambda message: None
+        self, home: Path | None = None, *, usual_ports: bool = True, say: Progress = silent
     ) -> None:
         chosen = home or variable("STEPSTORE_HOME") or programs.default_home()
         self.home = Path(chosen).expanduser().absolute()
@@ -76,13 +77,9 @@ class LocalStack:
 
     @property
     def aws_environment(self) -> dict[str, str]:
-        return {
-            "AWS_ENDPOINT_URL_S3": f"http://{HOST}:{self._state['s3']}",
-            "AWS_ACCESS_KEY_ID": self._state["access_key"],
-            "AWS_SECRET_ACCESS_KEY": self._state["secret_key"],
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-        }
+        return s3.environment(
+            self._state["s3"], self._state["access_key"], self._state["secret_key"]
+        )
 
     def start_postgres(self) -> None:
         with self._changing:
@@ -105,21 +102,12 @@ class LocalStack:
                 (port,) = self._claim_ports("s3")
                 keys = self._state["access_key"], self._state["secret_key"]
                 self.seaweedfs.launch(port, *keys, self._say)
-                s3 = self.s3_client()
-                if BUCKET not in [bucket["Name"] for bucket in s3.list_buckets()["Buckets"]]:
-                    s3.create_bucket(Bucket=BUCKET)
+                client = self.s3_client()
+                if BUCKET not in [bucket["Name"] for bucket in client.list_buckets()["Buckets"]]:
+                    client.create_bucket(Bucket=BUCKET)
 
     def s3_client(self) -> Any:
-        import botocore.session
-
-        settings = self.aws_environment
-        return botocore.session.Session().create_client(
-            "s3",
-            endpoint_url=settings["AWS_ENDPOINT_URL_S3"],
-            aws_access_key_id=settings["AWS_ACCESS_KEY_ID"],
-            aws_secret_access_key=settings["AWS_SECRET_ACCESS_KEY"],
-            region_name=settings["AWS_DEFAULT_REGION"],
-        )
+        return s3.client(self.aws_environment)
 
     def _claim_ports(self, *names: str) -> list[int]:
         """The ports of last time where they are free, so that saved URLs keep working."""

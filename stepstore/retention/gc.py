@@ -10,10 +10,11 @@ from uuid import UUID
 
 from stepstore.database import Connection, Row
 from stepstore.errors import BlobError, ConfigurationError, RefusedError, StepstoreError
-from stepstore.retention.job import NIL, Job, chunks, concurrently
+from stepstore.retention.job import NIL, Job
 from stepstore.retention.marks import Marker
 from stepstore.retention.rewrite import TRASH_OBJECTS, Rewriter, empty_trash
 from stepstore.retention.survey import mark_all
+from stepstore.work import chunks, concurrently
 
 _FEW_SURVIVORS = 16
 _WORTH_A_REWRITE = 1024

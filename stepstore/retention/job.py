@@ -2,23 +2,20 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 from uuid import UUID, uuid4
 
 from stepstore.database import LONG, Database, Row
 from stepstore.errors import ConfigurationError, RefusedError, StepstoreError
 from stepstore.storage_driver.blobs import Blobs
 from stepstore.temporal import Namespace
-
-T = TypeVar("T")
-Progress = Callable[[str], None]
+from stepstore.work import Progress
 
 NIL = UUID(int=0)
 _LEASE_SECONDS = 30
-_CONCURRENCY = 8
 
 _TAKE_LEASE = f"""
 INSERT INTO stepstore._lease AS lease (name, owner, expires_at)
@@ -31,31 +28,6 @@ RETURNING owner
 
 class BusyError(RefusedError):
     """Another job has the lease. Trying again later will help."""
-
-
-def silent(message: str) -> None:
-    """Progress that nobody watches."""
-
-
-def chunks(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
-    return (items[start : start + size] for start in range(0, len(items), size))
-
-
-async def concurrently(work: Callable[[T], Awaitable[None]], items: Iterable[T]) -> None:
-    """A few at a time. The first error stops the rest, and is raised as it is."""
-    queue = iter(items)
-
-    async def drain() -> None:
-        for item in queue:
-            await work(item)
-
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(_CONCURRENCY):
-                group.create_task(drain())
-    except ExceptionGroup as errors:
-        first = errors.exceptions[0]
-        raise first from first.__cause__
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,14 @@ from temporalio.api.history.v1 import History
 from stepstore.database import Row
 from stepstore.errors import ClaimError
 from stepstore.history_sink.events import read_stretch
-from stepstore.retention.job import NIL, Job, concurrently
+from stepstore.retention.job import NIL, Job
 from stepstore.retention.scan import claims_in
 from stepstore.temporal import Namespace, attributes
 from stepstore.text import escape_id, name_digest, sql_safe
+from stepstore.work import concurrently
+
+# Temporal's default limit. A far longer name, repeated in NOT_FOUND, breaks the gRPC stream.
+_LONGEST_WORKFLOW_ID = 1000
 
 _SAVE = """
 WITH saved AS (
@@ -122,7 +126,7 @@ class Marker:
 
     async def mark_latest(self, workflow_id: str) -> bool:
         """Read a workflow's latest run, which visibility may not list yet. True if it is open."""
-        if not 0 < len(workflow_id.encode()) <= 1000:
+        if not 0 < len(workflow_id.encode()) <= _LONGEST_WORKFLOW_ID:
             return False
         described = await self.temporal.describe_run(workflow_id)
         if not described:
@@ -219,16 +223,13 @@ class Marker:
         activities = api.ListActivityExecutionsRequest(namespace=namespace)
         async for page in self.temporal.pages(service.list_activity_executions, activities):
             found = [Holder("activity", each.activity_id, each.run_id) for each in page.executions]
-            await concurrently(self._mark_described, found)
+            await concurrently(self._read_described, found)
         operations = api.ListNexusOperationExecutionsRequest(namespace=namespace)
         async for page in self.temporal.pages(service.list_nexus_operation_executions, operations):
             found = [
                 Holder("operation", each.operation_id, each.run_id) for each in page.operations
             ]
-            await concurrently(self._mark_described, found)
-
-    async def _mark_described(self, holder: Holder) -> None:
-        await self._read_described(holder)
+            await concurrently(self._read_described, found)
 
     async def _read_described(self, holder: Holder) -> Any:
         """Mark a holder that has no history, and return its description if it exists."""

@@ -11,12 +11,11 @@ from temporalio.converter import PayloadCodec, WithSerializationContext
 
 from stepstore import upstream
 from stepstore.errors import ClaimError
-from stepstore.storage_driver.claims import DRIVER_NAME, Claim
+from stepstore.storage_driver.claims import DRIVER_NAME, REFERENCE_TYPE, Claim, marked_reference
 from stepstore.storage_driver.sealing import CODEC_SETTING
 from stepstore.text import first_line
 
-_MESSAGE_TYPE = ExternalStorageReference.DESCRIPTOR.full_name.encode()
-_SIGNS = (_MESSAGE_TYPE, upstream.REFERENCE_MARKER.encode(), upstream.LEGACY_REFERENCE_ENCODING)
+_SIGNS = (REFERENCE_TYPE, upstream.REFERENCE_MARKER.encode(), upstream.LEGACY_REFERENCE_ENCODING)
 
 
 async def claims_in(message: Message, store_id: str, codec: PayloadCodec | None) -> set[UUID]:
@@ -51,16 +50,15 @@ def _payloads(message: Message) -> Iterator[Payload]:
 async def _reference(
     payload: Payload, codec: PayloadCodec | None
 ) -> ExternalStorageReference | None:
-    marked = payload.metadata.get(upstream.REFERENCE_MARKER) == b"true"
+    marked = marked_reference(payload)
     try:
-        if marked and payload.metadata.get("messageType") != _MESSAGE_TYPE:
+        if marked and payload.metadata.get("messageType") != REFERENCE_TYPE:
             if codec is None or isinstance(codec, WithSerializationContext):
                 raise ValueError(
                     f"it is encoded, and needs a context-free codec in {CODEC_SETTING}"
                 )
-            metadata = {k: v for k, v in payload.metadata.items() if k != upstream.REFERENCE_MARKER}
-            (payload,) = await codec.decode([Payload(metadata=metadata, data=payload.data)])
-        if payload.metadata.get("messageType") == _MESSAGE_TYPE:
+            (payload,) = await codec.decode([marked])
+        if payload.metadata.get("messageType") == REFERENCE_TYPE:
             return json_format.Parse(
                 payload.data, ExternalStorageReference(), ignore_unknown_fields=True
             )

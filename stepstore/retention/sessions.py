@@ -3,9 +3,9 @@
 from uuid import UUID
 
 from stepstore.database import Connection, Row
-from stepstore.errors import NotFoundError
+from stepstore.history_sink.reads import unknown_session
 from stepstore.retention.job import Job
-from stepstore.text import escape_id, name_digest
+from stepstore.text import name_digest
 
 DELETE_CALLS = """
 DELETE FROM stepstore._call
@@ -47,10 +47,7 @@ async def find(job: Job, namespace: str, name: str) -> Row:
         digest=name_digest(namespace, name),
     ):
         return row
-    raise NotFoundError(
-        f"There is no session {escape_id(name)[:200]} in namespace {namespace!r}. "
-        "`stepstore sessions` lists those that exist."
-    )
+    raise unknown_session(name, namespace)
 
 
 async def lock(connection: Connection, session: int) -> None:

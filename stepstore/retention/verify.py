@@ -5,12 +5,13 @@ from uuid import UUID
 
 from stepstore.database import Row
 from stepstore.errors import BlobError, NotFoundError
-from stepstore.retention.job import Job, concurrently
+from stepstore.retention.job import Job
 from stepstore.retention.marks import Holder
 from stepstore.retention.rewrite import fresh_reader
 from stepstore.retention.survey import mark_all
 from stepstore.storage_driver.scopes import exact_name
 from stepstore.text import escape_id
+from stepstore.work import concurrently
 
 _MISSING = """
 SELECT DISTINCT wanted.id FROM (

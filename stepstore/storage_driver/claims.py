@@ -6,10 +6,24 @@ from dataclasses import dataclass
 from typing import Self
 from uuid import UUID
 
+from temporalio.api.common.v1 import Payload
+from temporalio.api.sdk.v1 import ExternalStorageReference
+
+from stepstore import upstream
 from stepstore.errors import ClaimError
 
 DRIVER_NAME = "stepstore"
+REFERENCE_TYPE = ExternalStorageReference.DESCRIPTOR.full_name.encode()
+"""The `messageType` of the payload in which the SDK wraps a claim."""
 _VERSION = "1"
+
+
+def marked_reference(payload: Payload) -> Payload | None:
+    """A reference that may have passed through the codec, without the mark that says so."""
+    if payload.metadata.get(upstream.REFERENCE_MARKER) != b"true":
+        return None
+    metadata = {k: v for k, v in payload.metadata.items() if k != upstream.REFERENCE_MARKER}
+    return Payload(metadata=metadata, data=payload.data)
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,12 +13,23 @@ from typing import Any
 from stepstore.errors import ConfigurationError, NotFoundError, StepstoreError, UnavailableError
 from stepstore.storage_driver import delta
 from stepstore.text import first_line
+from stepstore.work import chunks
 
 _CONCURRENCY = 32
 _MOST_DELETES = 1000
 _MISSING = {"NoSuchKey", "404", "NotFound"}
 _DENIED = {"AccessDenied", "403"}
-_PASSING = {"RequestTimeout", "SlowDown", "ExpiredToken", "IncompleteBody", "OperationAborted"}
+# These come with a 4xx status, and yet another try can succeed.
+_PASSING = {
+    "BadDigest",
+    "ExpiredToken",
+    "IncompleteBody",
+    "OperationAborted",
+    "RequestTimeout",
+    "SlowDown",
+    "Throttling",
+    "ThrottlingException",
+}
 
 
 def in_s3(url: str) -> bool:
@@ -75,8 +86,8 @@ class Objects:
         async with self._calling(url, size, reading=True) as s3:
             response = await s3.get_object(**_split(url))
             async with response["Body"]:
-                chunks = [chunk async for chunk in response["Body"].iter_chunks(1024 * 1024)]
-        return chunks[0] if len(chunks) == 1 else await asyncio.to_thread(b"".join, chunks)
+                pieces = [piece async for piece in response["Body"].iter_chunks(1024 * 1024)]
+        return await delta.compute(sum(map(len, pieces)), b"".join, pieces)
 
     async def check_exists(self, url: str) -> None:
         async with self._calling(url, reading=True) as s3:
@@ -101,8 +112,7 @@ class Objects:
                 if _code(error.__cause__) not in _MISSING:
                     failed[url] = first_line(error)
 
-        for start in range(0, len(ours), _MOST_DELETES):
-            batch = ours[start : start + _MOST_DELETES]
+        for batch in chunks(ours, _MOST_DELETES):
             markers = await self._delete_batch(batch)
             await asyncio.gather(*(finish(url, markers.get(_split(url)["Key"])) for url in batch))
         return failed
@@ -152,7 +162,7 @@ class Objects:
                     f"The S3 bucket {_split(what)['Bucket']!r} does not exist. "
                     "Create it, or correct `s3_url` (STEPSTORE_S3_URL)."
                 ) from error
-            if status >= 500 or status == 429 or code in _PASSING:
+            if status >= 500 or status in (408, 429) or code in _PASSING:
                 raise UnavailableError(f"S3 failed on {what}: {first_line(error)}.") from error
             raise ConfigurationError(
                 f"S3 refused {what}: {first_line(error)}. Check the AWS_* credentials and policy."

@@ -22,6 +22,7 @@ from temporalio.converter import (
 
 from stepstore import upstream
 from stepstore.errors import ClaimError, ConfigurationError, StepstoreError, TooLargeError
+from stepstore.storage_driver.claims import REFERENCE_TYPE, marked_reference
 from stepstore.storage_driver.sealing import CODEC_SETTING
 from stepstore.store import Stepstore
 from stepstore.text import first_line, human_bytes, printable
@@ -33,7 +34,6 @@ LARGEST_REQUEST = 16_000_000
 LARGEST_ANSWER = 256_000_000
 MOST_PAYLOADS = 10_000
 
-_REFERENCE_TYPE = ExternalStorageReference.DESCRIPTOR.full_name.encode()
 _USUAL_ENCODINGS = {
     each.encoding.encode() for each in DefaultPayloadConverter.default_encoding_payload_converters
 }
@@ -118,7 +118,7 @@ async def _download(request: Request, converter: DataConverter, payload: Payload
 def _is_reference(payload: Payload) -> bool:
     encoding = payload.metadata.get("encoding")
     return encoding == upstream.LEGACY_REFERENCE_ENCODING or (
-        encoding == b"json/protobuf" and payload.metadata.get("messageType") == _REFERENCE_TYPE
+        encoding == b"json/protobuf" and payload.metadata.get("messageType") == REFERENCE_TYPE
     )
 
 
@@ -126,10 +126,9 @@ async def _reference(converter: DataConverter, payload: Payload) -> Payload | No
     """The payload as a plain reference, if it is one. The SDK can pass those through the codec."""
     if _is_reference(payload):
         return payload
-    if payload.metadata.get(upstream.REFERENCE_MARKER) != b"true":
+    if not (marked := marked_reference(payload)):
         return None
-    metadata = {k: v for k, v in payload.metadata.items() if k != upstream.REFERENCE_MARKER}
-    for plain in await _decoded(converter, Payload(metadata=metadata, data=payload.data)):
+    for plain in await _decoded(converter, marked):
         if _is_reference(plain):
             del plain.external_payloads[:]
             plain.external_payloads.extend(payload.external_payloads)

@@ -1,7 +1,6 @@
 """The viewer's pages. The list and the session page read only the sessions that they show."""
 
 import asyncio
-import json
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -20,7 +19,7 @@ from starlette.routing import Route
 from stepstore.errors import StepstoreError
 from stepstore.history_sink.reads import SESSION_STATUSES
 from stepstore.history_sink.records import Attempt, Run, Step
-from stepstore.history_sink.values import jsonable
+from stepstore.json_text import to_json
 from stepstore.store import Stepstore
 from stepstore.text import escape_id, unescape_id
 from stepstore.web import charts, rendering, timeline
@@ -138,7 +137,7 @@ class Pages:
         if name not in self._readers:
             raise HTTPException(400, f"`part` is one of {', '.join(self._readers)}.")
         step = await self._step(request)
-        body = await asyncio.to_thread(_as_json, await self._readers[name](step))
+        body = await asyncio.to_thread(to_json, await self._readers[name](step))
         disposition = f'attachment; filename="step-{step.number}-{name}.json"'
         return Response(body, 200, {"Content-Disposition": disposition}, "application/json")
 
@@ -215,16 +214,3 @@ def _number(request: Request, name: str, default: int | None = None) -> int:
     if not re.fullmatch("[1-9][0-9]{0,8}", typed):
         raise HTTPException(400, f"`{name}` is a whole number from 1.")
     return int(typed)
-
-
-def _as_json(value: Any) -> str:
-    try:
-        return json.dumps(value, default=jsonable)
-    except TypeError:  # A checkpoint can hold keys that JSON cannot.
-        return json.dumps(_with_text_keys(value), default=jsonable)
-
-
-def _with_text_keys(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(key): _with_text_keys(item) for key, item in value.items()}
-    return [_with_text_keys(item) for item in value] if isinstance(value, list | tuple) else value

@@ -17,19 +17,18 @@ with workflow.unsafe.imports_passed_through():
     from temporalio.worker import Worker
 
     from stepstore.errors import ConfigurationError, NotFoundError, StepstoreError, UnavailableError
-    from stepstore.retention.job import BusyError, Progress
+    from stepstore.retention.job import BusyError
     from stepstore.retention.prune import Policy
+    from stepstore.settings import MAINTENANCE
     from stepstore.temporal import Namespace
     from stepstore.text import first_line
     from stepstore.times import parse_duration
+    from stepstore.work import Progress
 
 if TYPE_CHECKING:
     from stepstore.store import Stepstore
 
 T = TypeVar("T")
-
-NAME = "stepstore-maintenance"
-"""The workflow type, the start of each activity's name, and the default queue and schedule id."""
 
 _HEARTBEAT_SECONDS = 5
 # Long enough in all to outlast the lease of a sweep whose worker was killed.
@@ -54,7 +53,7 @@ class Chores:
             raise ConfigurationError("A prune policy needs an age. Add --prune-older-than.")
 
 
-@workflow.defn(name=NAME)
+@workflow.defn(name=MAINTENANCE)
 class Maintenance:
     @workflow.run
     async def run(self, chores: Chores) -> dict[str, Any]:
@@ -64,7 +63,7 @@ class Maintenance:
                 continue
             try:
                 reports[job] = await workflow.execute_activity(
-                    f"{NAME}-{job}",
+                    f"{MAINTENANCE}-{job}",
                     chores,
                     start_to_close_timeout=timedelta(days=1),
                     heartbeat_timeout=timedelta(seconds=6 * _HEARTBEAT_SECONDS),
@@ -88,12 +87,12 @@ class _Activities:
         self._store = store
         self._client = client
 
-    @activity.defn(name=f"{NAME}-reconcile")
+    @activity.defn(name=f"{MAINTENANCE}-reconcile")
     async def reconcile(self, chores: Chores) -> dict[str, Any]:
         report = await _attempt(lambda told: self._store.reconcile(self._client, progress=told))
         return _complete(asdict(report), "runs could not be read")
 
-    @activity.defn(name=f"{NAME}-prune")
+    @activity.defn(name=f"{MAINTENANCE}-prune")
     async def prune(self, chores: Chores) -> dict[str, Any]:
         plan = await _attempt(
             lambda told: self._store.prune(
@@ -108,7 +107,7 @@ class _Activities:
         )
         return {name: value for name, value in asdict(plan).items() if name != "examples"}
 
-    @activity.defn(name=f"{NAME}-gc")
+    @activity.defn(name=f"{MAINTENANCE}-gc")
     async def gc(self, chores: Chores) -> dict[str, Any]:
         plan = await _attempt(
             lambda told: self._store.gc(self._client, grace=chores.grace, apply=True, progress=told)
@@ -152,7 +151,7 @@ async def _attempt(job: Callable[[Progress], Awaitable[T]]) -> T:
 
 
 def maintenance_worker(
-    store: "Stepstore", client: temporal.Client, *, task_queue: str = NAME
+    store: "Stepstore", client: temporal.Client, *, task_queue: str = MAINTENANCE
 ) -> Worker:
     """A worker for the schedule. Any number may run: a lease in Postgres keeps sweeps apart."""
     jobs = _Activities(store, client)
@@ -169,7 +168,7 @@ async def set_schedule(
     chores: Chores | None = None,
     *,
     every: str | timedelta = "1h",
-    task_queue: str = NAME,
+    task_queue: str = MAINTENANCE,
     run_now: bool = False,
 ) -> bool:
     """Create the schedule, or replace its settings. True if it is new. Its id is `task_queue`."""
@@ -204,7 +203,7 @@ async def set_schedule(
     return False
 
 
-async def delete_schedule(client: temporal.Client, *, task_queue: str = NAME) -> None:
+async def delete_schedule(client: temporal.Client, *, task_queue: str = MAINTENANCE) -> None:
     try:
         await client.get_schedule_handle(task_queue).delete()
     except RPCError as error:

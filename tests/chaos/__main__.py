@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tests.chaos.faults import NAMES
 from tests.chaos.run import ChaosRun
+from tests.support.servers import isolate_environment
 
 _FULL = {"hits": 200, "agents": 30, "workers": 3, "outage": 30, "pace": 4, "limit": 1200}
 _SHORT = {"hits": 10, "agents": 8, "workers": 2, "outage": 4, "pace": 1, "limit": 400}
@@ -46,10 +47,7 @@ def parse_options():
 
 def main():
     options = parse_options()
-    for name in list(os.environ):
-        if name.startswith(("STEPSTORE_", "TEMPORAL_", "AWS_", "LANGSMITH_", "LANGCHAIN_")):
-            del os.environ[name]
-    os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
+    isolate_environment()
     home = Path(tempfile.mkdtemp(prefix="stepstore-chaos-"))
     home.chmod(0o755)
     logging.basicConfig(filename=home / "chaos.log", format="%(asctime)s %(name)s %(message)s")

@@ -3,7 +3,7 @@ import io
 import json
 import subprocess
 import sys
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 
 import pytest
 
@@ -37,6 +37,18 @@ async def test_show_prints_exact_values_as_harmless_text(command):
     assert step["input"] == {"messages": ["hi"]}
     assert step["delta"] == {"messages": [NASTY, "NaN"]}
     assert step["state"]["messages"][:2] == ["hi", NASTY]
+
+
+async def test_show_prints_a_state_whose_keys_json_lacks(store, database_url):
+    async def keyed(state):
+        return {"messages": [{b"raw": 1, date(2026, 3, 1): float("inf"), 7: 3}]}
+
+    app = chain(keyed).compile(checkpointer=store.checkpointer())
+    await app.ainvoke({"messages": []}, {"configurable": {"thread_id": "keys"}})
+    arguments = database_url, "show", "keys", "--step", 1
+    step = json.loads((await stepstore_command(*arguments, "--json")).out)
+    assert step["delta"] == {"messages": [{"cmF3": 1, "2026-03-01": "Infinity", "7": 3}]}
+    assert '"cmF3": 1' in (await stepstore_command(*arguments)).out
 
 
 async def test_export_gives_the_exact_delta_and_no_formula(command):

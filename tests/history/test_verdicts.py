@@ -129,6 +129,25 @@ async def test_the_background_reconciler_settles_a_run_that_is_still_open(client
         assert [step.status for step in await store.history.steps("run")] == ["completed"] * 2
 
 
+async def test_an_old_busy_run_is_read_once_a_minute_and_still_at_its_end(client, store, sql):
+    async with serving(client, chain(counted, late)) as queue:
+        job = Job({"messages": [], "size": 10})
+        handle = await client.start_workflow(Agent.run, job, id="run", task_queue=queue)
+        await eventually(lambda: sql("SELECT FROM stepstore.steps WHERE status = 'running'"))
+        await sql(
+            "UPDATE stepstore._run SET started_at = now() - interval '1 day', reconciled_event = 0, "
+            "due_at = now() + interval '1 day'"
+        )
+        await store.reconcile(client)
+        pause = await sql.value("SELECT due_at - reconciled_at FROM stepstore._run")
+        assert pause == timedelta(minutes=1)
+
+        await sql("UPDATE stepstore._run SET due_at = now() + interval '1 day'")
+        control["release"].set()
+        await handle.result()
+        await eventually(lambda: sql("SELECT FROM stepstore.runs WHERE history_complete"))
+
+
 async def test_a_failed_step_write_neither_fails_the_node_nor_runs_it_twice(
     client, store, sql, monkeypatch
 ):

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.infrastructure.servers import Minio, PgBouncer, TlsPostgres
+from tests.infrastructure.servers import PgBouncer, TlsPostgres
+from tests.support.minio import Minio
 
 
 @pytest.fixture(scope="session")

@@ -2,14 +2,11 @@
 
 import datetime
 import os
-import secrets
 import shutil
 import signal
 import subprocess
-from http.client import HTTPConnection
 from urllib.parse import quote, urlsplit
 
-import botocore.session
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -111,53 +108,3 @@ class PgBouncer(ServerProcess):
         assert program, "Run tests/install-system-packages."
         self.start([program, config], lambda: listening(port), **unprivileged())
         return database_url.replace(f":{url.port}/", f":{port}/")
-
-
-class Minio(ServerProcess):
-    def __init__(self, home):
-        super().__init__(home, "minio")
-        self._data = home / "minio"
-        (self.port,) = free_ports([0])
-        self.aws_environment = {
-            "AWS_ENDPOINT_URL_S3": f"http://{HOST}:{self.port}",
-            "AWS_ACCESS_KEY_ID": secrets.token_hex(8),
-            "AWS_SECRET_ACCESS_KEY": secrets.token_hex(16),
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-        }
-
-    def launch(self):
-        self._data.mkdir()
-        minio = programs.install("minio-server") / "minio"
-        self.start(
-            [minio, "server", "--address", f"{HOST}:{self.port}", self._data / "data"],
-            self._ready,
-            env={
-                "PATH": os.defpath,
-                "HOME": str(self._data),
-                "MINIO_ROOT_USER": self.aws_environment["AWS_ACCESS_KEY_ID"],
-                "MINIO_ROOT_PASSWORD": self.aws_environment["AWS_SECRET_ACCESS_KEY"],
-                "MINIO_BROWSER": "off",
-                "MINIO_UPDATE": "off",
-            },
-        )
-
-    def s3_client(self):
-        settings = self.aws_environment
-        return botocore.session.Session().create_client(
-            "s3",
-            endpoint_url=settings["AWS_ENDPOINT_URL_S3"],
-            aws_access_key_id=settings["AWS_ACCESS_KEY_ID"],
-            aws_secret_access_key=settings["AWS_SECRET_ACCESS_KEY"],
-            region_name=settings["AWS_DEFAULT_REGION"],
-        )
-
-    def _ready(self):
-        connection = HTTPConnection(HOST, self.port, timeout=5)
-        try:
-            connection.request("GET", "/minio/health/cluster")
-            return connection.getresponse().status == 200
-        except OSError:
-            return False
-        finally:
-            connection.close()

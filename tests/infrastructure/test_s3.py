@@ -87,6 +87,34 @@ async def test_a_store_that_rejects_the_newer_checksums(s3, store, open_store):
     await assert_full_life(s3, store, open_store)
 
 
+@on_both
+async def test_a_body_that_is_damaged_on_its_way_is_sent_again(s3, store, open_store):
+    answers = []
+
+    async def damage_once(request):
+        if request.method == "PUT" and not answers:
+            answers.append(await s3.proxy.forward(request, (await request.read())[::-1]))
+            return answers[0]
+        return None
+
+    s3.proxy.fault = damage_once
+    value = await save(store, "thread")
+    assert answers[0].status == 400
+    assert await load(await open_store(s3_url=s3.url), "thread") == value
+
+
+async def test_a_bucket_with_object_lock_is_written_and_gc_says_why_objects_stay(s3, open_store):
+    name, rule = f"{s3.name}-locked", {"DefaultRetention": {"Mode": "GOVERNANCE", "Days": 1}}
+    s3.client.create_bucket(Bucket=name, ObjectLockEnabledForBucket=True)
+    s3.client.put_object_lock_configuration(
+        Bucket=name, ObjectLockConfiguration={"ObjectLockEnabled": "Enabled", "Rule": rule}
+    )
+    store = await open_store(s3_url=f"s3://{name}")
+    assert await save(store, "thread") == await load(await open_store(), "thread")
+    (why,) = (await discard(store, "thread")).failures.values()
+    assert "WORM protected" in why
+
+
 async def test_a_named_endpoint_gets_path_style_addresses(s3, database_url, monkeypatch):
     # An endpoint given as an IP address would get them whatever the settings.
     monkeypatch.setenv("AWS_ENDPOINT_URL_S3", s3.proxy.endpoint.replace(HOST, "localhost"))

@@ -18,9 +18,10 @@ from temporalio.converter import DataConverter
 
 from stepstore import Stepstore
 from stepstore.local import LocalStack, programs
+from stepstore.storage_driver import bodies, pieces
 from tests.support.agents import chat, chat_graph, run_agent
 from tests.support.codecs import ENCRYPTING
-from tests.support.servers import bucket_contents, create_namespace
+from tests.support.servers import bucket_contents, create_namespace, isolate_environment
 
 
 async def write(stack, path):
@@ -61,6 +62,7 @@ async def write(stack, path):
 
 
 if __name__ == "__main__":
+    isolate_environment()
     with tempfile.TemporaryDirectory() as home:
         os.chmod(home, 0o755)
         with LocalStack(Path(home), usual_ports=False) as local:
@@ -68,4 +70,6 @@ if __name__ == "__main__":
             local.start_temporal()
             local.start_s3()
             os.environ.update(local.aws_environment)
+            # So that a small store holds bodies of every kind. Reading does not depend on it.
+            bodies.PIECE_SIZE = pieces.PIECE_SIZE = 400
             asyncio.run(write(local, Path(__file__).with_name(f"store-{sys.argv[1]}.json.gz")))

@@ -11,27 +11,22 @@ from temporalio.api.sdk.v1 import ExternalStorageReference
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.converter import (
     StorageDriverClaim,
-    StorageDriverRetrieveContext,
-    StorageDriverStoreContext,
-    StorageDriverWorkflowInfo,
 )
 
+from tests.support import payloads
 from tests.support.agents import chat, chat_graph
 from tests.support.servers import eventually
 
 
 async def put(store, text, workflow_id="scope", namespace=None):
     """Store text as the SDK would, and return its claim."""
-    target = StorageDriverWorkflowInfo(namespace=namespace or store.namespace, id=workflow_id)
-    context = StorageDriverStoreContext(target=target)
-    (claim,) = await store.driver().store(context, [Payload(data=text.encode())])
+    payload = Payload(data=text.encode())
+    claim = await payloads.put(store, payload, workflow_id, namespace or store.namespace)
     return dict(claim.claim_data)
 
 
 async def get(store, claim):
-    context = StorageDriverRetrieveContext()
-    (payload,) = await store.driver().retrieve(context, [StorageDriverClaim(claim)])
-    return payload.data.decode()
+    return (await payloads.get(store, StorageDriverClaim(claim))).data.decode()
 
 
 def reference(claim):

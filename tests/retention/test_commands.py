@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from stepstore.workers.maintenance import NAME
+from stepstore.settings import MAINTENANCE
 from tests.retention.support import (
     blob_ids,
     put,
@@ -86,7 +86,7 @@ async def test_worker_and_schedule_need_no_arguments(run, database_url, connect,
     )
     try:
         assert "Created schedule" in (await run("schedule")).out
-        await (await connect()).get_schedule_handle(NAME).trigger()
+        await (await connect()).get_schedule_handle(MAINTENANCE).trigger()
         swept = "SELECT 1 FROM stepstore.retention_log WHERE action = 'gc' AND outcome = 'done'"
         await eventually(lambda: sql(swept))
     finally:

@@ -2,8 +2,8 @@ import pytest
 from temporalio.client import WorkflowFailureError
 
 from stepstore.errors import ConfigurationError
+from stepstore.settings import MAINTENANCE
 from stepstore.workers.maintenance import (
-    NAME,
     Chores,
     Maintenance,
     maintenance_worker,
@@ -15,7 +15,7 @@ from tests.support.servers import eventually
 
 
 def start(client, chores, workflow_id="maintenance"):
-    return client.start_workflow(Maintenance.run, chores, id=workflow_id, task_queue=NAME)
+    return client.start_workflow(Maintenance.run, chores, id=workflow_id, task_queue=MAINTENANCE)
 
 
 async def test_it_reconciles_and_prunes_only_when_asked(client, connect, store, sql):
@@ -83,7 +83,7 @@ async def test_a_refusal_fails_the_run_with_its_reason(client, store, sql):
 
 async def test_setting_the_schedule_again_replaces_it_and_keeps_a_pause(client):
     assert await set_schedule(client)
-    handle = client.get_schedule_handle(NAME)
+    handle = client.get_schedule_handle(MAINTENANCE)
     await handle.pause()
     assert not await set_schedule(client, every="2h")
 

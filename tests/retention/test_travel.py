@@ -188,6 +188,21 @@ async def test_heartbeat_details(client, carrier, survives):
     await survives(described)
 
 
+async def test_a_standalone_activitys_input(client, survives):
+    await client.start_activity(
+        "unserved", TEXT, id="alone", task_queue=QUEUE, start_to_close_timeout=timedelta(minutes=1)
+    )
+
+    async def visible():
+        return [entry async for entry in client.list_activities("")]
+
+    await eventually(visible)
+    request = api.DescribeActivityExecutionRequest(
+        namespace=client.namespace, activity_id="alone", include_input=True
+    )
+    await survives(await client.workflow_service.describe_activity_execution(request))
+
+
 async def idle_schedule(client, *arguments):
     action = ScheduleActionStartWorkflow(Carrier.run, args=arguments, id="fired", task_queue=QUEUE)
     schedule = await client.create_schedule("idle", Schedule(action, ScheduleSpec()))

@@ -1,4 +1,7 @@
-from tests.retention.support import put, reference, save, start_holding
+from subprocess import check_output
+
+from stepstore.local import programs
+from tests.retention.support import get, put, reference, save, saved, start_holding, sweep
 from tests.support.agents import prose
 from tests.support.servers import delete_run
 
@@ -19,6 +22,21 @@ async def test_names_the_runs_that_an_older_backup_lacks(client, store, sql):
 
     await delete_run(client, "after", run)
     assert (await store.verify()).ok
+
+
+async def test_a_backup_restores_with_its_claims(client, store, sql, new_database, open_store):
+    claim = await put(store, TEXT, "flow")
+    await start_holding(client, "flow", reference(claim))
+    await save(store, "thread", TEXT)
+    tools, url = programs.install(programs.POSTGRES), await new_database("template0")
+    dump = check_output([tools / "pg_dump", "--format=custom", "--schema=stepstore", sql.url])
+    check_output([tools / "pg_restore", f"--dbname={url}"], input=dump)
+
+    restored = await open_store(url)
+    await sweep(restored, adopt=True)
+    assert (await restored.verify(deep=True)).ok
+    assert await get(restored, claim) == TEXT
+    assert await saved(restored, "thread") == [TEXT]
 
 
 async def test_only_deep_finds_a_damaged_body_and_it_names_what_leans_on_it(client, store, sql):

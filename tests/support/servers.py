@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 import subprocess
 import time
 from uuid import uuid4
@@ -12,6 +13,15 @@ from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
 from stepstore.local import programs
+
+
+def isolate_environment():
+    """Drop the settings that name anyone's own servers. boto can then reach only a closed port."""
+    foreign = ("AWS_", "STEPSTORE_", "STEPLEDGER_", "TEMPORAL_", "LANGSMITH_", "LANGCHAIN_")
+    for name in list(os.environ):
+        if name.startswith(foreign):
+            del os.environ[name]
+    os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
 
 
 def with_database(url, name):
