@@ -21,4 +21,12 @@ async def payload(lab: Lab) -> None:
         rows.append(figure(f"{name}: time", middle(found, "seconds"), "s"))
         rows.append(at_most(f"{name}: memory over size", middle(found, "growth") / size, 5))
         rows.append(at_most(f"{name}: longest stall", middle(found, "stall") * 1000, 100, "ms"))
+    results = await lab.compare(
+        {
+            f"A node's result, {kind}": {"contender": "stepstore", "messages": count, **work}
+            for kind, count in (("1,000 messages", 1000), ("one string", 1))
+        }
+    )
+    for name, found in results.items():
+        rows.append(at_most(f"{name}: longest stall", middle(found, "stall") * 1000, 100, "ms"))
     targets(f"A {size // MB} MB payload", rows)

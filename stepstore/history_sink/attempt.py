@@ -79,6 +79,7 @@ class Attempt:
 
     async def returned(self, payload: Payload) -> None:
         """Store the result ahead of the driver, which can then still leave it inline."""
+        size = len(payload.data)
 
         async def store_alone() -> None:
             content = await to_content(payload)
@@ -86,9 +87,8 @@ class Attempt:
             self.handoff.committed = content, blob
 
         def fill(content: ActivityContent) -> Awaitable[None]:
-            return content.set_result(payload, self.node is not None, self.sink.threshold)
+            return content.set_result(payload, size, self.node is not None, self.sink.threshold)
 
-        size = len(payload.data)
         if self.is_step:
             stored = await self._write("completed", fill, size)
         else:

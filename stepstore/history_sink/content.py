@@ -108,8 +108,9 @@ class ActivityContent:
     async def set_input(self, given: Payload | UUID) -> None:
         self._row.input = given if isinstance(given, UUID) else (await self._add(given))[0]
 
-    async def set_result(self, payload: Payload, is_node: bool, threshold: int) -> None:
-        row, size = self._row, len(payload.data)
+    async def set_result(self, payload: Payload, size: int, is_node: bool, threshold: int) -> None:
+        """The caller gives the `size` of the payload's data, since each look at that copies it."""
+        row = self._row
         value = await delta.compute(size, payload_value, payload, self._converter.payload_converter)
         row.status, update, is_all = outcome_of(value) if is_node else ("completed", value, True)
         exact = await self._policy.copy_update(row, self._session, update, size)

@@ -76,7 +76,8 @@ class Rebuilder:
         await content.set_input(given)
         if activity.status == "completed":
             for result in await _decode(converter, activity.ended.result.payloads[:1]):
-                await content.set_result(result, node is not None, self._sink.threshold)
+                size = len(result.data)
+                await content.set_result(result, size, node is not None, self._sink.threshold)
         elif failure := getattr(activity.ended, "failure", None):
             await content.set_error(*await _describe(converter, failure))
         await content.batch.commit()

@@ -8,6 +8,7 @@ from temporalio.api.common.v1 import Payload, Payloads
 from temporalio.converter import PayloadConverter
 
 from stepstore.errors import ConfigurationError
+from stepstore.storage_driver.delta import LARGE
 from stepstore.storage_driver.sealing import CODEC_SETTING
 from stepstore.text import first_line
 
@@ -35,13 +36,18 @@ def payload_value(payload: Payload, converter: PayloadConverter) -> Any:
         return [payload_value(p, converter) for p in Payloads.FromString(payload.data).payloads]
     try:
         if encoding in (b"json/plain", b"json/protobuf"):
-            return json.loads(payload.data)
+            return _parse_json(payload.data)
         return converter.from_payloads([payload])[0]
     except Exception as error:
         raise ConfigurationError(
             f"Cannot read a payload encoded as {encoding.decode(errors='replace')!r} "
             f"({first_line(error)}). Set {CODEC_SETTING} to the converter that wrote it."
         ) from error
+
+
+def _parse_json(data: bytes) -> Any:
+    # The parser holds the GIL, also in a thread. Each call of a hook lets the event loop have it.
+    return json.loads(data, object_hook=(lambda fields: fields) if len(data) > LARGE else None)
 
 
 def typed_value(typed: Typed) -> Any:
