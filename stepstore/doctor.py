@@ -50,9 +50,10 @@ class Doctor:
         ]
 
     async def _postgres(self) -> str:
-        version, read_only = await self._job.database.one(
+        version, read_only, durable = await self._job.database.one(
             "SELECT CAST(current_setting('server_version_num') AS int) / 10000, "
-            "current_setting('transaction_read_only') = 'on'"
+            "current_setting('transaction_read_only') = 'on', "
+            "current_setting('synchronous_commit') <> 'off'"
         )
         label = self._job.database.label
         if version < _OLDEST_POSTGRES:
@@ -61,6 +62,11 @@ class Doctor:
             )
         if read_only:
             raise ConfigurationError(f"{label} is read-only. Point the URL at the primary.")
+        if not durable:
+            raise ConfigurationError(
+                f"{label} has synchronous_commit off, so a crash can lose payloads that Temporal "
+                "holds claims on. Turn it on, at least for this role."
+            )
         return f"Postgres {version} at {label}"
 
     async def _schema(self) -> str:

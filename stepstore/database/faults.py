@@ -43,7 +43,9 @@ def translate(error: BaseException, label: str) -> StepstoreError:
         return ConfigurationError(
             f"Cannot connect to Postgres at {label}: {cause}. Check the options in the URL."
         )
-    if not state or state.startswith(_TRANSIENT):
+    # After a migration, asyncpg prepares a statement again by itself, except in a transaction.
+    outdated = isinstance(error, asyncpg.InvalidCachedStatementError)
+    if not state or outdated or state.startswith(_TRANSIENT):
         return UnavailableError(
             f"Cannot use Postgres at {label}: {cause}. "
             "Check that it is running, and that the database URL is right."

@@ -59,6 +59,12 @@ async def require_current(database: Database) -> None:
 
 
 async def _revision(connection: Connection, database: Database) -> str | None:
+    ((encoding,),) = await connection.fetch("SELECT current_setting('server_encoding')")
+    if encoding != "UTF8":  # jsonb would refuse a step, and text an id, with other characters.
+        raise ConfigurationError(
+            f"{database.label} has the encoding {encoding}, which cannot hold all text. "
+            "Create a database with ENCODING 'UTF8' TEMPLATE template0."
+        )
     if not await connection.fetch(
         "SELECT FROM pg_tables WHERE schemaname = :schema AND tablename = :table",
         {"schema": database.schema, "table": VERSION_TABLE},

@@ -35,6 +35,11 @@ async def test_each_fault_is_found_and_has_a_remedy(store, connect, database_url
     assert all(remedy in found[name] for name, remedy in remedies.items())
 
 
+async def test_commits_that_a_crash_could_lose_are_a_fault(database_url, namespace, sql):
+    await sql(f"ALTER DATABASE {database_url.rpartition('/')[2]} SET synchronous_commit = off")
+    assert "synchronous_commit off" in (await faults(database_url))["postgres"]
+
+
 async def test_migrate_is_the_remedy_for_a_missing_schema(new_database, namespace):
     url = await new_database("template0")
     assert "stepstore migrate" in (await faults(url))["schema"]

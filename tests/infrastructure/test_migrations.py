@@ -9,6 +9,7 @@ import pytest
 from alembic.script import ScriptDirectory
 
 from stepstore import Stepstore, migrations
+from stepstore.database import Database
 from stepstore.errors import ConfigurationError
 from tests.infrastructure.usage import assert_round_trip, refusal
 from tests.support.commands import stepstore_command
@@ -33,6 +34,23 @@ async def role(stack, database_url, sql):
 def dump(url):
     """Without the store's random id, and pg_dump's random key."""
     return re.sub(r"(?m)^([0-9a-f]{8}|\\(un)?restrict .*)$", "", Sql(url).dump().decode())
+
+
+@pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1"])
+async def test_a_database_that_cannot_hold_all_text_is_refused(new_database, encoding):
+    url = await new_database(f"template0 ENCODING '{encoding}'")
+    with pytest.raises(ConfigurationError, match=f"{encoding}.*ENCODING 'UTF8'"):
+        await Stepstore(url).migrate()
+
+
+async def test_a_prepared_statement_outlasts_a_migration_that_adds_a_column(database_url, sql):
+    await Stepstore(database_url).migrate()
+    database = Database(database_url, "stepstore", pool_size=1)
+    for columns in (["id"], ["id", "added"]):
+        (row,) = await database.transact(lambda link: link.fetch("SELECT * FROM stepstore._store"))
+        assert list(row.keys()) == columns
+        await sql("ALTER TABLE stepstore._store ADD IF NOT EXISTS added text")
+    await database.close()
 
 
 def test_revisions_are_alembics_own():
