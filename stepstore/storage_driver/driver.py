@@ -31,6 +31,8 @@ T = TypeVar("T")
 _REPLAY_NAMESPACE = "ReplayNamespace"
 # Temporal's default limit on a payload is 2 MiB, counted with its envelope.
 _FITS_INLINE = 2_000_000
+# A shorter copy takes a few milliseconds, and a thread's fresh memory would double that.
+_LONG_COPY = 16 * 1024 * 1024
 _DATA_TAG = b"\x12"
 
 
@@ -38,15 +40,19 @@ async def to_content(payload: Payload) -> bytes:
     """A payload as the bytes of a blob."""
     data = payload.data
     if len(data) <= delta.LARGE or payload.external_payloads or len(UnknownFieldSet(payload)):
-        return await delta.compute(len(data), payload.SerializeToString, deterministic=True)
+        return payload.SerializeToString(deterministic=True)
     # The same bytes. Protobuf would copy them twice while holding the GIL, which `join` releases.
     head = Payload(metadata=payload.metadata).SerializeToString(deterministic=True)
     length = UInt64Value(value=len(data)).SerializeToString()[1:]
-    return await asyncio.to_thread(b"".join, [head, _DATA_TAG, length, data])
+    return await _copy(len(data), b"".join, [head, _DATA_TAG, length, data])
 
 
 async def from_content(content: bytes) -> Payload:
-    return await delta.compute(len(content), Payload.FromString, content)
+    return await _copy(len(content), Payload.FromString, content)
+
+
+async def _copy(size: int, work: Callable[[A], T], given: A) -> T:
+    return await asyncio.to_thread(work, given) if size > _LONG_COPY else work(given)
 
 
 class Driver(StorageDriver):

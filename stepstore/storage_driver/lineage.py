@@ -73,6 +73,7 @@ def find_overlap(
 
     parts: list[Shape] = []
     misses = 0
+    old_end = covered
     mostly_known = covered > size * 3 // 4
     for blob in recent:
         # What came before a close previous version is already in it, if it is wanted at all.
@@ -81,7 +82,9 @@ def find_overlap(
         room = max(size - covered, size // 4) * 5 // 4 + 1024
         if blob is previous or not SMALLEST_PART <= blob.shape.size <= room:
             continue
-        if any(_holds(content, blob.content, blob.shape.size * at // 4) for at in (2, 1, 3)):
+        # New content mostly follows the old.
+        probes = (_probe(blob.content, blob.shape.size * at // 4) for at in (2, 1, 3))
+        if any(_holds(content, probe, near=old_end) for probe in probes):
             parts.append(blob.shape)
             covered += blob.shape.size
             misses = 0
@@ -98,7 +101,7 @@ def _most_similar(content: bytes, recent: Sequence[Blob]) -> tuple[Blob | None, 
     for blob in islice(candidates, _MOST_VERSIONS_TRIED):
         hits = misses = 0
         for position in positions:
-            if _holds(blob.content, content, position):
+            if _holds(blob.content, _probe(content, position), near=position):
                 hits += 1
             elif (misses := misses + 1) >= _PROBES - best_hits:
                 break
@@ -109,10 +112,13 @@ def _most_similar(content: bytes, recent: Sequence[Blob]) -> tuple[Blob | None, 
     return (best, min(best.shape.size, size * best_hits // _PROBES)) if best else (None, 0)
 
 
-def _holds(haystack: bytes, source: bytes, position: int) -> bool:
-    """Whether a few bytes of `source` occur in `haystack`, looking near the same place first."""
-    needle = source[position : position + _PROBE_SIZE]
-    start = max(0, position - 4096)
+def _probe(content: bytes, position: int) -> bytes:
+    return content[position : position + _PROBE_SIZE]
+
+
+def _holds(haystack: bytes, needle: bytes, near: int) -> bool:
+    """Looks from about `near` on first, which mostly spares a scan of the whole."""
+    start = max(0, near - 4096)
     return haystack.find(needle, start) >= 0 or haystack.find(needle, 0, start + _PROBE_SIZE) >= 0
 
 
