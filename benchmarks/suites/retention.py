@@ -2,7 +2,7 @@
 
 from benchmarks import fill
 from benchmarks.lab import Arena, Lab
-from benchmarks.report import MB, at_most, figure, number, table, targets
+from benchmarks.report import MB, at_most, figure, middle, number, table, targets
 from tests.support.servers import create_namespace
 
 _BLOBS_FOR_EACH_HISTORY = 1000
@@ -16,8 +16,10 @@ async def gc(lab: Lab) -> None:
         namespace = await create_namespace(lab.servers.stack.temporal_address)
         async with lab.arena("stepstore") as filled:
             await _fill(filled, namespace, blobs)
-            async with lab.arena("stepstore", copy_of=filled) as arena:
-                sweeps[blobs] = [await arena.run("sweep", namespace=namespace) for _ in range(2)]
+            rounds = [await _two_sweeps(filled, namespace) for _ in range(lab.rounds)]
+            sweeps[blobs] = [
+                {key: middle(same, key) for key in same[0]} for same in zip(*rounds, strict=True)
+            ]
             if blobs == many:
                 agent = await _beside_an_agent(filled, namespace)
     table(
@@ -43,6 +45,11 @@ async def gc(lab: Lab) -> None:
         figure("Steps that the agent ran meanwhile", agent["nodes_run"]),
     ]
     targets("gc: targets", rows)
+
+
+async def _two_sweeps(filled: Arena, namespace: str) -> list[dict]:
+    async with filled.lab.arena("stepstore", copy_of=filled) as arena:
+        return [await arena.run("sweep", namespace=namespace) for _ in range(2)]
 
 
 async def _fill(arena: Arena, namespace: str, blobs: int) -> None:

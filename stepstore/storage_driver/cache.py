@@ -45,13 +45,16 @@ class BlobCache:
         self._blobs[blob.shape.id.int] = blob
         self._used += blob.shape.size + _ENTRY_OVERHEAD
         while self._used > self._capacity:
-            self._used -= self._blobs.popitem(last=False)[1].shape.size + _ENTRY_OVERHEAD
+            self._drop_oldest()
 
     def retire(self, shapes: Iterable[Shape]) -> None:
-        """Let these go first: no later version will lean on them."""
+        """No later version will lean on these. A slow branch or a retry may still read one, so
+        they stay while the cache is under half full."""
         for shape in shapes:
             if shape.id.int in self._blobs:
                 self._blobs.move_to_end(shape.id.int, last=False)
+                if self._used > self._capacity // 2:
+                    self._drop_oldest()
 
     def note(self, scope: int, blob: Blob) -> None:
         """Make this the newest blob seen in a scope."""
@@ -74,3 +77,6 @@ class BlobCache:
         self._blobs.clear()
         self._recent.clear()
         self._used = 0
+
+    def _drop_oldest(self) -> None:
+        self._used -= self._blobs.popitem(last=False)[1].shape.size + _ENTRY_OVERHEAD
