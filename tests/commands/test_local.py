@@ -80,6 +80,21 @@ async def test_local_serves_on_loopback_until_it_is_stopped(home):
     assert servers_of(home) == []
 
 
+def test_a_scripts_background_command_stops_on_sigterm(database_url, namespace):
+    with subprocess.Popen(
+        ["sh", "-c", 'trap "" INT; exec "$0" -m stepstore worker', sys.executable],
+        env=os.environ | {"STEPSTORE_DATABASE_URL": database_url},
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as worker:
+        try:
+            assert any(line.startswith("Serving") for line in worker.stderr)
+            worker.terminate()
+            assert worker.wait(30) == 0
+        finally:
+            worker.kill()
+
+
 async def test_the_demo_says_why_it_cannot_use_a_folder(database_url, namespace, tmp_path):
     (tmp_path / "picture.png").write_bytes(b"\x89PNG\0")
     for folder, cause in [(tmp_path / "none", "is not a folder"), (tmp_path, "no UTF-8 text file")]:
