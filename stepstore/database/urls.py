@@ -64,7 +64,7 @@ def parse_url(text: str) -> Address:
     if query.get("gssencmode") == "require":
         raise ConfigurationError("asyncpg has no GSSAPI encryption. Use `sslmode=require` instead.")
     if query.get("channel_binding") == "require":  # libpq would then connect only over TLS.
-        query.setdefault("sslmode", "require")
+        query.setdefault("sslmode", os.environ.get("PGSSLMODE") or "require")
     query.setdefault("application_name", "stepstore")
     # asyncpg would send these options of other clients to Postgres as unknown settings.
     for foreign in ("channel_binding", "gssencmode", "pgbouncer", "prepared_statement_cache_size"):

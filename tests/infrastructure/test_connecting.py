@@ -88,6 +88,13 @@ async def test_a_certificate_from_another_authority_is_refused(tls_postgres, tmp
     assert "certificate verify failed" in await refusal(ConfigurationError, url, secret="hunter2")
 
 
+async def test_channel_binding_keeps_a_stricter_sslmode(tls_postgres, monkeypatch):
+    monkeypatch.setenv("PGSSLMODE", "verify-full")
+    monkeypatch.setenv("PGSSLROOTCERT", str(tls_postgres.certificate))
+    url = f"{tls_postgres.url}?channel_binding=require"
+    assert "mismatch" in await refusal(ConfigurationError, url, secret="hunter2")
+
+
 async def test_channel_binding_never_falls_back_to_plain_text(database_url):
     with pytest.raises(StepstoreError, match="rejected SSL"):
         await Stepstore(f"{database_url}?channel_binding=require").open()
