@@ -34,15 +34,14 @@ def _plain(value: Any) -> Any:
     return value.total_seconds() if isinstance(value, timedelta) else as_text(value)
 
 
-def _with_text_keys(value: Any) -> Any:
+def _key(key: Any) -> Any:
     """A checkpoint can hold keys such as tuples and bytes."""
+    return key if isinstance(key, str | int | float | None) else as_text(key)
+
+
+def _with_text_keys(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         value = public_fields(value)
     if isinstance(value, dict):
-        return {
-            key if isinstance(key, str | int | float | None) else as_text(key): _with_text_keys(
-                item
-            )
-            for key, item in value.items()
-        }
+        return {_key(key): _with_text_keys(item) for key, item in value.items()}
     return [_with_text_keys(item) for item in value] if isinstance(value, list | tuple) else value

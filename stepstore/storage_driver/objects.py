@@ -19,7 +19,7 @@ _CONCURRENCY = 32
 _MOST_DELETES = 1000
 _MISSING = {"NoSuchKey", "404", "NotFound"}
 _DENIED = {"AccessDenied", "403"}
-# These come with a 4xx status, and yet another try can succeed.
+# Another try can succeed after these, even where their status is 4xx.
 _PASSING = {
     "BadDigest",
     "ExpiredToken",
@@ -191,7 +191,7 @@ class Objects:
                     # Many compatible stores reject the newer checksums, and we check our own.
                     request_checksum_calculation="when_required",
                     response_checksum_validation="when_required",
-                    # That would hash a body on the event loop. The signature covers its MD5.
+                    # Signing a body hashes it on the event loop. Its MD5 is signed instead.
                     s3={"payload_signing_enabled": False},
                     retries={"mode": "standard", "total_max_attempts": 2},
                     connect_timeout=5,

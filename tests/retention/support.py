@@ -9,9 +9,7 @@ from langgraph.checkpoint.base import empty_checkpoint
 from temporalio.api.common.v1 import Payload, Payloads, WorkflowType
 from temporalio.api.sdk.v1 import ExternalStorageReference
 from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.converter import (
-    StorageDriverClaim,
-)
+from temporalio.converter import StorageDriverClaim
 
 from tests.support import payloads
 from tests.support.agents import chat, chat_graph
