@@ -18,7 +18,6 @@ from stepstore import upstream
 from stepstore.errors import ConfigurationError, StepstoreError
 from stepstore.history_sink.background import Background
 from stepstore.history_sink.interceptor import HistoryInterceptor
-from stepstore.history_sink.reconciler import Reconciler
 from stepstore.history_sink.sink import Sink
 from stepstore.storage_driver import identity
 from stepstore.storage_driver.claims import DRIVER_NAME
@@ -48,7 +47,7 @@ class StepstorePlugin(client.Plugin, worker.Plugin):
         self,
         sink: Sink,
         open_store: Callable[[], Awaitable[None]],
-        on_client: Callable[[Namespace, Background], None],
+        on_client: Callable[[Namespace], Background],
         default_converter: DataConverter | None,
     ) -> None:
         self._sink = sink
@@ -75,11 +74,10 @@ class StepstorePlugin(client.Plugin, worker.Plugin):
         self._blobs.converters.adopt(namespace.name, converter)
         runtime = config["service_client"].config.runtime or Runtime.default()
         self._blobs.metrics.send_to(runtime.metric_meter)
-        background = Background(Reconciler(self._sink, namespace, converter))
+        background = self._on_client(namespace)
         others = [other for other in config["interceptors"] if not isinstance(other, _First)]
         config["interceptors"] = [_First(self._sink, background), *others]
         config["data_converter"] = converter
-        self._on_client(namespace, background)
         return config
 
     def configure_worker(self, config: worker.WorkerConfig) -> worker.WorkerConfig:

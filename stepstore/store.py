@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
 from sqlalchemy.ext.asyncio import AsyncEngine
+from temporalio import activity
 from temporalio.client import Client
 from temporalio.converter import DataConverter, StorageDriver
 from temporalio.envconfig import ClientConfig
@@ -78,6 +79,7 @@ class Stepstore:
         self._data_converter = data_converter
         self._database = Database(database_url, schema, pool_size)
         self.schema = schema
+        self._restricts_copy = redact is not None or plain_delta is False
         self._blobs = Blobs(
             self._database,
             Objects(s3_url),
@@ -85,7 +87,7 @@ class Stepstore:
             s3_threshold=s3_threshold,
             max_payload_size=max_payload_size,
             cache_size=cache_size,
-            restricts_copy=redact is not None or plain_delta is False,
+            restricts_copy=self._restricts_copy,
         )
         self._sink = Sink(
             self._blobs,
@@ -97,8 +99,8 @@ class Stepstore:
         self.history = History(self._blobs, lambda: self.namespace)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._clients: dict[str, ServiceClient] = {}
-        self._backgrounds: list[Background] = []
-        self._introductions: list[asyncio.Task[None]] = []
+        self._backgrounds: dict[str, Background] = {}
+        self._introductions: set[asyncio.Task[None]] = set()
         self._configured_namespace: str | None = None
 
     @classmethod
@@ -135,7 +137,7 @@ class Stepstore:
     async def close(self) -> None:
         try:
             await self._introduced()
-            for background in self._backgrounds:
+            for background in self._backgrounds.values():
                 await background.drain(stop=True)
         finally:
             self._loop = None
@@ -154,7 +156,9 @@ class Stepstore:
 
     @property
     def namespace(self) -> str:
-        """That of the plugin's first client, or else the one that TEMPORAL_NAMESPACE names."""
+        """In an activity, its own. Elsewhere the plugin's first client's, or TEMPORAL_NAMESPACE."""
+        if activity.in_activity():
+            return activity.info().namespace
         if not (self._clients or self._configured_namespace):
             config = ClientConfig.load_client_connect_config()
             self._configured_namespace = config.get("namespace") or "default"
@@ -169,6 +173,15 @@ class Stepstore:
     def has_codec(self) -> bool:
         """Whether it has a payload codec, in any namespace."""
         return self._blobs.converters.any_codec()
+
+    @property
+    def hides_content(self) -> bool:
+        """Whether a codec, `redact` or `plain_delta=False` keeps exact values from SQL's readers."""
+        return self.has_codec or self._restricts_copy
+
+    async def namespace_hides_content(self, namespace: str | None = None) -> bool:
+        """The same for any process that has written to a namespace, whatever this one's settings."""
+        return await self._blobs.scopes.hides_content(namespace or self.namespace)
 
     def plugin(self) -> StepstorePlugin:
         """Offload and step history. Give it to the Client; its workers inherit it."""
@@ -234,7 +247,7 @@ class Stepstore:
         if client:
             self._blobs.converters.adopt(name, client.data_converter)
         namespace = await self._job(client, progress).temporal(name)
-        reconciler = Reconciler(self._sink, namespace, self._converter_of(name))
+        reconciler = Reconciler(self._sink, namespace, lambda: self._converter_of(name))
         return await reconciler.reconcile_all(everything=everything, progress=progress)
 
     async def gc(
@@ -254,16 +267,21 @@ class Stepstore:
         *,
         older_than: str | timedelta,
         namespace: str | None = None,
+        all_namespaces: bool = False,
         graph: str | None = None,
         keep_checkpoints: int | None = None,
         content_only: bool = False,
+        include_waiting: bool = False,
         apply: bool = False,
         progress: Progress = silent,
     ) -> PrunePlan:
-        """Expire idle sessions, in every namespace unless one is named."""
-        policy = Policy(
-            parse_duration(older_than), namespace, graph, keep_checkpoints, content_only
-        )
+        """Expire the idle sessions of one namespace, by default the store's own."""
+        if all_namespaces and namespace is not None:
+            raise ConfigurationError("Name one namespace or ask for all of them, not both.")
+        if namespace is None and not all_namespaces:
+            namespace = self.namespace
+        age = parse_duration(older_than)
+        policy = Policy(age, namespace, graph, keep_checkpoints, content_only, include_waiting)
         return await prune(self._job(None, progress), policy, apply)
 
     async def erase(
@@ -327,12 +345,19 @@ class Stepstore:
 
         return Job(self._blobs, namespace, progress)
 
-    def _adopt_client(self, namespace: temporal.Namespace, background: Background) -> None:
-        self._clients.setdefault(namespace.name, namespace.client)
-        self._backgrounds.append(background)
+    def _adopt_client(self, namespace: temporal.Namespace) -> Background:
+        """Returns the namespace's one reconciler, which all its clients and workers share."""
+        name = namespace.name
+        self._clients.setdefault(name, namespace.client)
+        if name not in self._backgrounds:
+            reconciler = Reconciler(self._sink, namespace, lambda: self._converter_of(name))
+            self._backgrounds[name] = Background(reconciler)
         with suppress(RuntimeError):  # A client can be built outside any event loop.
             loop = asyncio.get_running_loop()
-            self._introductions.append(loop.create_task(introduce(self._sink, namespace)))
+            task = loop.create_task(introduce(self._sink, namespace))
+            self._introductions.add(task)
+            task.add_done_callback(self._introductions.discard)
+        return self._backgrounds[name]
 
     async def _introduced(self) -> None:
         if pending := [task for task in self._introductions if not task.done()]:

@@ -122,6 +122,7 @@ class Mirror:
     def __init__(self, sink: Sink) -> None:
         upstream.prepare_workflows(_random_id, _checkpoint_id, _note_cache_hit)
         self._blobs = sink.blobs
+        self._places = sink.places
         self._reader = ThreadReader(sink.blobs)
         self._writer = ThreadWriter(sink)
 
@@ -165,7 +166,10 @@ class Mirror:
         await self._writer.rewind(fence)
         if query.thread:
             self._blobs.hint(namespace, fence.run.workflow_id, query.thread)
-        return pack_saved(await self._reader.page(namespace, query))
+        found = await self._reader.page(namespace, query)
+        if found and query.thread is not None:
+            await self._places.note_load(namespace, query.thread, fence.run)
+        return pack_saved(found)
 
 
 def _stable_ids() -> StableIds | None:

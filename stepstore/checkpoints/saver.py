@@ -62,6 +62,7 @@ class Checkpointer(RecordSaver):
         upstream.prepare_savers()
         super().__init__(allowed_types)
         self._blobs = sink.blobs
+        self._places = sink.places
         self._reader = ThreadReader(sink.blobs)
         self._writer = ThreadWriter(sink)
         self._namespace = namespace
@@ -170,15 +171,24 @@ class Checkpointer(RecordSaver):
 
     async def _page(self, query: Query) -> "builtins.list[Saved]":
         refuse_in_workflow()
-        read = partial(self._reader.page, self._namespace(), query)
+        namespace = self._namespace()
+
+        async def read() -> list[Saved]:
+            found = await self._reader.page(namespace, query)
+            if found and query.thread is not None:
+                await self._places.note_load(namespace, query.thread, self._calling_run())
+            return found
+
         return await self._blobs.persist(read, seconds_left())
 
-    async def _write(self, change: Put | Writes) -> None:
-        run = None
+    def _calling_run(self) -> RunRef | None:
         info = activity.info() if activity.in_activity() else None
         if info and info.workflow_id and info.namespace == self._namespace():
-            run = RunRef(info.workflow_id, str(info.workflow_run_id), info.workflow_type)
-        key = change.address.thread, run
+            return RunRef(info.workflow_id, str(info.workflow_run_id), info.workflow_type)
+        return None
+
+    async def _write(self, change: Put | Writes) -> None:
+        key = change.address.thread, self._calling_run()
         group = previous = self._groups.get(key)
         if group is None or not group.open or len(group.changes) == _MOST_IN_A_COMMIT:
             group = self._groups[key] = _Group()

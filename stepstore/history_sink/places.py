@@ -102,5 +102,13 @@ class Places:
         self._known[key] = place
         return place
 
+    async def note_load(self, namespace: str, session: str, run: RunRef | None) -> None:
+        """A checkpointer has loaded a thread, which counts as using it."""
+        await self._blobs.database.fetch(
+            "UPDATE stepstore._scope SET active_at = now() "
+            "WHERE digest = :digest AND active_at < now() - interval '1 minute'",
+            {"digest": name_digest(namespace, session)},
+        )
+
     def forget(self) -> None:
         self._known.clear()

@@ -1,7 +1,7 @@
 """Builds a step's rows from Temporal's history, where the worker's own are missing or wrong."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
 from uuid import UUID
 
@@ -25,7 +25,7 @@ from stepstore.text import first_line
 
 
 class Rebuilder:
-    def __init__(self, sink: Sink, namespace: str, converter: DataConverter) -> None:
+    def __init__(self, sink: Sink, namespace: str, converter: Callable[[], DataConverter]) -> None:
         self._sink = sink
         self._namespace = namespace
         self._converter = converter
@@ -40,7 +40,7 @@ class Rebuilder:
         may_be_node = "." in name and name not in self._ordinary_types
         if not (may_be_node or all_activities) or name.startswith(MAINTENANCE):
             return None
-        converter = self._converter.with_context(self._context(run, activity))
+        converter = self._converter().with_context(self._context(run, activity))
         arguments = await _decode(converter, activity.scheduled.input.payloads)
         node = None
         if may_be_node and len(arguments) == 1:
@@ -71,7 +71,7 @@ class Rebuilder:
             inherited_from=UUID(activity.inherited_from) if activity.inherited_from else None,
         ).of(node or Node(run.workflow_type, activity.scheduled.activity_type.name))
         context = self._context(run, activity)
-        converter = self._converter.with_context(context)
+        converter = self._converter().with_context(context)
         content = self._sink.content(row, place, context)
         await content.set_input(given)
         if activity.status == "completed":
@@ -105,7 +105,7 @@ class Rebuilder:
             )
             if attempt == accepted.attempt - 1 and activity.started:
                 failure = activity.started.last_failure
-                converter = self._converter.with_context(self._context(run, activity))
+                converter = self._converter().with_context(self._context(run, activity))
                 row.status = status_of(failure)
                 kind, message = await _describe(converter, failure)
                 await self._sink.policy.copy_error(row, self._namespace, kind, message)

@@ -1,7 +1,7 @@
 """Makes a run's rows agree with Temporal's history, from where the last pass stopped."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -98,7 +98,9 @@ class _Verdicts:
 
 
 class Reconciler:
-    def __init__(self, sink: Sink, temporal: Namespace, converter: DataConverter) -> None:
+    def __init__(
+        self, sink: Sink, temporal: Namespace, converter: Callable[[], DataConverter]
+    ) -> None:
         self.sink = sink
         self.temporal = temporal
         self._database = sink.blobs.database

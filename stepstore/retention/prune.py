@@ -48,6 +48,7 @@ class Policy:
     graph: str | None
     keep_checkpoints: int | None
     content_only: bool
+    include_waiting: bool = False
 
     def __post_init__(self) -> None:
         if self.keep_checkpoints is not None and not 1 <= self.keep_checkpoints < 2**31:

@@ -84,6 +84,14 @@ class Scopes:
         )
         return row["has_codec"] if row else None
 
+    async def hides_content(self, namespace: str) -> bool:
+        return bool(
+            await self._database.fetch(
+                "SELECT FROM stepstore._namespace WHERE name = :name AND (has_codec OR restricts_copy)",
+                {"name": namespace},
+            )
+        )
+
     async def open(self, namespace: str, name: str, *, in_temporal: bool = True) -> Scope:
         """The scope to write to, which is created if need be."""
         sealed = (await self.admit(namespace, in_temporal=in_temporal))["has_codec"]
