@@ -26,6 +26,9 @@ P = ParamSpec("P")
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Apply = Annotated[bool, typer.Option("--apply", help="Do it. Without this, only print the plan.")]
+Local = Annotated[
+    bool, typer.Option("--local", help="Use the local stack, in place of STEPSTORE_DATABASE_URL.")
+]
 Namespace = Annotated[
     str | None, typer.Option("--namespace", "-n", help="Default: TEMPORAL_NAMESPACE, or default.")
 ]
@@ -93,17 +96,33 @@ def local_stack(*, temporal: bool, s3: bool = False) -> Iterator["LocalStack"]:
 
 @contextmanager
 def configured_store(
-    *, temporal: bool = False, namespace: str | None = None, **overrides: Any
+    *,
+    temporal: bool = False,
+    namespace: str | None = None,
+    local: bool | None = None,
+    **overrides: Any,
 ) -> Iterator[Opened]:
-    """The configured store, or else the local stack's. It is not open yet."""
+    """The configured store, or else the local stack's. It is not open yet.
+
+    A command that scripts rely on passes its `--local` option, and so never falls back by itself.
+    """
     from stepstore.store import Stepstore
 
+    is_configured = variable("STEPSTORE_DATABASE_URL") is not None
+    if local is False and not is_configured:
+        raise ConfigurationError(
+            "STEPSTORE_DATABASE_URL is not set. Set it, or add --local to use the local stack."
+        )
+    if local and is_configured:
+        raise ConfigurationError(
+            "STEPSTORE_DATABASE_URL is set, and --local asks for the local stack. Drop one of them."
+        )
     if namespace:
         os.environ["TEMPORAL_NAMESPACE"] = namespace
     sys.path.append(os.getcwd())  # For STEPSTORE_DATA_CONVERTER and STEPSTORE_REDACT.
     with ExitStack() as running:
         stack = None
-        if not variable("STEPSTORE_DATABASE_URL"):
+        if not is_configured:
             stack = running.enter_context(local_stack(temporal=temporal))
             note(f"STEPSTORE_DATABASE_URL is not set, so this uses the local stack in {stack.home}")
             overrides["database_url"] = stack.database_url
@@ -112,9 +131,15 @@ def configured_store(
 
 @asynccontextmanager
 async def open_store(
-    *, temporal: bool = False, namespace: str | None = None, **overrides: Any
+    *,
+    temporal: bool = False,
+    namespace: str | None = None,
+    local: bool | None = None,
+    **overrides: Any,
 ) -> AsyncIterator[Opened]:
-    with configured_store(temporal=temporal, namespace=namespace, **overrides) as opened:
+    with configured_store(
+        temporal=temporal, namespace=namespace, local=local, **overrides
+    ) as opened:
         if opened.stack:
             await opened.store.migrate()
         async with opened.store:

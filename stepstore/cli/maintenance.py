@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stepstore.cli.context import Json, Namespace, asynchronous, open_store
+from stepstore.cli.context import Json, Local, Namespace, asynchronous, open_store
 from stepstore.cli.output import note, print_json, say
 from stepstore.settings import MAINTENANCE, from_environment
 
@@ -39,11 +39,13 @@ async def _connect() -> "Client":
 
 
 @asynchronous
-async def worker(task_queue: TaskQueue = MAINTENANCE, namespace: Namespace = None) -> None:
+async def worker(
+    task_queue: TaskQueue = MAINTENANCE, namespace: Namespace = None, local: Local = False
+) -> None:
     """Run the worker for scheduled reconcile, prune and gc."""
     from stepstore.workers.maintenance import maintenance_worker
 
-    async with open_store(temporal=True, namespace=namespace) as opened:
+    async with open_store(temporal=True, namespace=namespace, local=local) as opened:
         client = await _connect()
         async with maintenance_worker(opened.store, client, task_queue=task_queue):
             note(f"Serving {task_queue} in namespace {client.namespace}. Ctrl-C stops it.")
@@ -67,6 +69,7 @@ async def schedule(
     delete: Annotated[bool, typer.Option("--delete", help="Delete the schedule.")] = False,
     task_queue: TaskQueue = MAINTENANCE,
     namespace: Namespace = None,
+    local: Local = False,
     as_json: Json = False,
 ) -> None:
     """Create or replace the Temporal Schedule that `stepstore worker` serves."""
@@ -74,7 +77,7 @@ async def schedule(
 
     chores = Chores(grace, prune_older_than, graph, keep_checkpoints, content_only)
     chores.check()
-    async with open_store(temporal=True, namespace=namespace):
+    async with open_store(temporal=True, namespace=namespace, local=local):
         client = await _connect()
         if delete:
             await delete_schedule(client, task_queue=task_queue)

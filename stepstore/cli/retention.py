@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from stepstore.cli import maintenance, plans
-from stepstore.cli.context import Apply, Json, Namespace, asynchronous, open_store
+from stepstore.cli.context import Apply, Json, Local, Namespace, asynchronous, open_store
 from stepstore.cli.maintenance import ContentOnly, Grace, Graph, KeepCheckpoints
 from stepstore.cli.output import print_json, print_table, progress, say
 from stepstore.errors import ConfigurationError
@@ -41,11 +41,12 @@ async def gc(
     adopt: Annotated[
         bool, typer.Option("--adopt", help="Accept this Temporal cluster as the store's only one.")
     ] = False,
+    local: Local = False,
     as_json: Json = False,
 ) -> None:
     """Delete the blobs that nothing needs."""
     period = parse_duration(grace)
-    async with open_store(temporal=True) as opened:
+    async with open_store(temporal=True, local=local) as opened:
         with progress() as told:
             plan = await opened.store.gc(grace=period, apply=apply, adopt=adopt, progress=told)
     _finish(plan, as_json, lambda plan: plans.show_gc(plan, period), plan.failures)
@@ -62,11 +63,12 @@ async def prune(
     keep_checkpoints: KeepCheckpoints = None,
     content_only: ContentOnly = False,
     apply: Apply = False,
+    local: Local = False,
     as_json: Json = False,
 ) -> None:
     """Expire the history and checkpoints of idle sessions."""
     age = parse_duration(older_than)
-    async with open_store() as opened:
+    async with open_store(local=local) as opened:
         with progress() as told:
             plan = await opened.store.prune(
                 older_than=age,
@@ -90,10 +92,11 @@ async def erase(
     ] = False,
     namespace: Namespace = None,
     apply: Apply = False,
+    local: Local = False,
     as_json: Json = False,
 ) -> None:
     """Remove sessions entirely, from Postgres and S3."""
-    async with open_store(temporal=True, namespace=namespace) as opened:
+    async with open_store(temporal=True, namespace=namespace, local=local) as opened:
         first, *others = [await opened.store.history.resolve(typed) for typed in sessions]
         with progress() as told:
             plan = await opened.store.erase(
@@ -110,6 +113,7 @@ async def hold(
     listing: Annotated[bool, typer.Option("--list", help="List every hold.")] = False,
     reason: Annotated[str | None, typer.Option(help="A note that --list shows.")] = None,
     namespace: Namespace = None,
+    local: Local = False,
     as_json: Json = False,
 ) -> None:
     """Protect a session from prune and erase."""
@@ -118,7 +122,7 @@ async def hold(
             "Write one of `hold SESSION [--reason TEXT]`, `hold SESSION --release` "
             "and `hold --list`."
         )
-    async with open_store(namespace=namespace) as opened:
+    async with open_store(namespace=namespace, local=local) as opened:
         store = opened.store
         if session is None:
             holds = [each for each in await store.holds() if namespace in (None, each.namespace)]
@@ -147,10 +151,11 @@ async def verify(
     deep: Annotated[
         bool, typer.Option("--deep", help="Read every body and check its digest.")
     ] = False,
+    local: Local = False,
     as_json: Json = False,
 ) -> None:
     """Check that every claim, step and checkpoint resolves."""
-    async with open_store(temporal=True) as opened:
+    async with open_store(temporal=True, local=local) as opened:
         with progress() as told:
             report = await opened.store.verify(deep=deep, progress=told)
     _finish(report, as_json, lambda report: plans.show_verify(report, deep), not report.ok)
@@ -158,9 +163,9 @@ async def verify(
 
 @app.command()
 @asynchronous
-async def rekey(as_json: Json = False) -> None:
+async def rekey(local: Local = False, as_json: Json = False) -> None:
     """Encode keys and bodies again with the codec's current key."""
-    async with open_store() as opened:
+    async with open_store(local=local) as opened:
         with progress() as told:
             report = await opened.store.rekey(progress=told)
     _finish(report, as_json, plans.show_rekey, report.failures)

@@ -8,6 +8,7 @@ import typer
 
 from stepstore.cli.context import (
     Json,
+    Local,
     Namespace,
     asynchronous,
     configured_store,
@@ -56,6 +57,7 @@ async def migrate(
     after: Annotated[
         str | None, typer.Option(help="With --sql: the revision that the schema is at.")
     ] = None,
+    local: Local = False,
 ) -> None:
     """Create or upgrade the schema."""
     from stepstore.migrations import REVISIONS, migration_sql
@@ -67,7 +69,7 @@ async def migrate(
         raise ConfigurationError(
             "--after goes with --sql. Otherwise the database says where it is."
         )
-    with configured_store() as opened:
+    with configured_store(local=local) as opened:
         state = "was already" if await opened.store.migrate() == REVISIONS[-1] else "is now"
         say(f"The schema {opened.store.schema} {state} at revision {REVISIONS[-1]}.")
 
@@ -76,10 +78,11 @@ async def migrate(
 @asynchronous
 async def doctor(
     max_lag: Annotated[str, typer.Option(help="The most reconcile lag that passes.")] = "10min",
+    local: Local = False,
     as_json: Json = False,
 ) -> None:
     """Check Postgres, the schema, S3, Temporal, the codec, versions and lag. Exits 1 on a fault."""
-    with configured_store(temporal=True) as opened:
+    with configured_store(temporal=True, local=local) as opened:
         if opened.stack:
             await opened.store.migrate()
         try:
@@ -100,10 +103,11 @@ async def reconcile(
         bool, typer.Option("--all", help="Look again at runs that had no steps last time.")
     ] = False,
     namespace: Namespace = None,
+    local: Local = False,
     as_json: Json = False,
 ) -> None:
     """Bring every run up to date with Temporal's history, also runs from before the plugin."""
-    async with open_store(temporal=True, namespace=namespace) as opened:
+    async with open_store(temporal=True, namespace=namespace, local=local) as opened:
         with progress() as show:
             report = await opened.store.reconcile(everything=everything, progress=show)
     if as_json:
@@ -124,10 +128,11 @@ async def import_checkpoints(
     ],
     source_schema: Annotated[str, typer.Option(help="The schema of its tables.")] = "public",
     namespace: Namespace = None,
+    local: Local = False,
     as_json: Json = False,
 ) -> None:
     """Copy the threads of an AsyncPostgresSaver, which is only read. Run it again to resume."""
-    async with open_store(namespace=namespace) as opened:
+    async with open_store(namespace=namespace, local=local) as opened:
         with progress() as show:
             report = await opened.store.import_checkpoints(
                 source_url, source_schema=source_schema, progress=show

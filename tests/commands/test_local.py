@@ -12,7 +12,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+from typer.testing import CliRunner
 
+from stepstore.cli import app, context
+from stepstore.errors import ConfigurationError
 from stepstore.local import LocalStack
 from tests.support.commands import ROOT, stepstore_command
 from tests.support.servers import Sql
@@ -66,7 +69,7 @@ async def test_local_serves_on_loopback_until_it_is_stopped(home):
             assert (
                 await Sql(exports["STEPSTORE_DATABASE_URL"])("SELECT * FROM stepstore.steps") == []
             )
-            doctor = await stepstore_command(None, "doctor")
+            doctor = await stepstore_command(None, "doctor", "--local")
             assert (doctor.code, "can write, read and delete" in doctor.out) == (0, True), (
                 doctor.out
             )
@@ -78,6 +81,23 @@ async def test_local_serves_on_loopback_until_it_is_stopped(home):
         finally:
             local.send_signal(signal.SIGTERM)
     assert servers_of(home) == []
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *("gc", "prune --older-than 1d", "erase one", "verify", "doctor", "hold one", "rekey"),
+        *("import-checkpoints postgresql:///source", "reconcile", "schedule", "worker", "migrate"),
+    ],
+)
+def test_a_command_for_scripts_never_guesses_which_store_is_meant(command, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(context, "local_stack", lambda **_: pytest.fail("It used the local stack."))
+    with pytest.raises(ConfigurationError, match=r"is not set.*--local"):
+        CliRunner().invoke(app, command, catch_exceptions=False)
+    monkeypatch.setenv("STEPSTORE_DATABASE_URL", "not a URL")
+    with pytest.raises(ConfigurationError, match="Drop one of them"):
+        CliRunner().invoke(app, f"{command} --local", catch_exceptions=False)
 
 
 def test_a_scripts_background_command_stops_on_sigterm(database_url, namespace):
