@@ -15,6 +15,10 @@ class UnavailableError(StepstoreError):
     """Postgres, S3 or Temporal did not answer. Trying again may help."""
 
 
+class OverloadedError(UnavailableError):
+    """Postgres gave up on a statement, by a timeout of its own or for lack of a resource."""
+
+
 class VanishedError(UnavailableError):
     """Retention removed a row that this process had cached. A fresh attempt does without it."""
 

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from contextlib import AsyncExitStack
 from pathlib import Path
+from urllib.parse import urlsplit
 from uuid import uuid4
 
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import settings
 
 from stepstore import Stepstore
 from stepstore.local import LocalStack
+from tests.support.proxy import TcpProxy
 from tests.support.servers import Sql, create_namespace, isolate_environment, with_database
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -50,6 +52,15 @@ async def new_database(stack):
 @pytest.fixture
 async def database_url(new_database):
     return await new_database()
+
+
+@pytest.fixture
+async def proxy(database_url):
+    """A TcpProxy whose `url` leads to the test's database."""
+    port = urlsplit(database_url).port
+    async with TcpProxy(port) as running:
+        running.url = database_url.replace(f":{port}/", f":{running.port}/")
+        yield running
 
 
 @pytest.fixture

@@ -69,7 +69,7 @@ async def record(store: Any, size: int, messages: int) -> dict:
     )
     attempt = Attempt(store._sink, info, Node("agent", "node"))
     async with watched() as figures:
-        await attempt.returned(payload)
+        await attempt.completed(payload, len(payload.data))
     if not attempt.handoff.committed:
         raise SystemExit("The result was not recorded.")
     return figures

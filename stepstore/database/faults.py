@@ -5,7 +5,13 @@ import ssl
 import asyncpg
 from sqlalchemy import exc
 
-from stepstore.errors import ConfigurationError, StepstoreError, UnavailableError, VanishedError
+from stepstore.errors import (
+    ConfigurationError,
+    OverloadedError,
+    StepstoreError,
+    UnavailableError,
+    VanishedError,
+)
 from stepstore.text import first_line
 
 DRIVER_ERRORS = (
@@ -16,9 +22,17 @@ DRIVER_ERRORS = (
     exc.SQLAlchemyError,
 )
 
-# SQLSTATE prefixes: connection, read-only after a failover, idle-transaction timeout, deadlock,
-# resources, lock timeout, shutdown, I/O, and a prepared statement lost behind a pooler.
-_TRANSIENT = ("08", "25006", "25P03", "40", "53", "55P03", "57", "58", "26000")
+# SQLSTATE prefixes that another connection may not meet: connection, read-only after a failover,
+# idle-transaction timeout, deadlock, shutdown, and a prepared statement lost behind a pooler.
+_TRANSIENT = ("08", "25006", "25P03", "40", "57", "26000")
+# The server is up and has given up on the statement, so sending it again at once only adds load.
+_OVERLOADS = {
+    "57014": "Raise `statement_timeout` for this role, or find out who cancelled the statement.",
+    "55P03": "Raise `lock_timeout` for this role, or end the transaction that holds the lock.",
+    "25P04": "Raise `transaction_timeout` for this role.",
+    "53": "Give the server more of what it lacks, or lower `pool_size`.",
+    "58": "See the server's log.",
+}
 _REMEDIES = {
     "28P01": "Check the user and password in the database URL.",
     "28": "Check the user and `sslmode` in the database URL, and the server's access rules.",
@@ -43,6 +57,8 @@ def translate(error: BaseException, label: str) -> StepstoreError:
         return ConfigurationError(
             f"Cannot connect to Postgres at {label}: {cause}. Check the options in the URL."
         )
+    if remedy := _remedy(_OVERLOADS, state):
+        return OverloadedError(f"Postgres at {label} gave up: {cause}. {remedy}")
     # After a migration, asyncpg prepares a statement again by itself, except in a transaction.
     outdated = isinstance(error, asyncpg.InvalidCachedStatementError)
     if not state or outdated or state.startswith(_TRANSIENT):
@@ -50,7 +66,10 @@ def translate(error: BaseException, label: str) -> StepstoreError:
             f"Cannot use Postgres at {label}: {cause}. "
             "Check that it is running, and that the database URL is right."
         )
-    remedy = next((text for prefix, text in _REMEDIES.items() if state.startswith(prefix)), None)
-    if remedy:
+    if remedy := _remedy(_REMEDIES, state):
         return ConfigurationError(f"Postgres at {label} refused: {cause}. {remedy}")
     return StepstoreError(f"Postgres at {label} refused a statement: {cause}.")
+
+
+def _remedy(remedies: dict[str, str], state: str) -> str | None:
+    return next((text for prefix, text in remedies.items() if state.startswith(prefix)), None)

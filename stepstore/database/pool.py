@@ -19,7 +19,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_en
 
 from stepstore.database.faults import DRIVER_ERRORS, translate
 from stepstore.database.urls import label_of, parse_url
-from stepstore.errors import ConfigurationError, UnavailableError, VanishedError
+from stepstore.errors import ConfigurationError, UnavailableError
 
 T = TypeVar("T")
 Row: TypeAlias = Any
@@ -132,8 +132,7 @@ class Database:
             except DRIVER_ERRORS as error:
                 fault = translate(error, self.label)
                 stale = connected and not isinstance(error, TimeoutError)
-                passing = isinstance(fault, UnavailableError) and type(fault) is not VanishedError
-                if not (stale and passing and stale_allowed):
+                if not (stale and type(fault) is UnavailableError and stale_allowed):
                     raise fault from error
                 stale_allowed -= 1
 

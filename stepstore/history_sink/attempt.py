@@ -18,8 +18,7 @@ from stepstore.history_sink.content import ActivityContent, describe_error
 from stepstore.history_sink.nodes import Node
 from stepstore.history_sink.places import Place, RunRef
 from stepstore.history_sink.sink import Sink
-from stepstore.storage_driver.driver import to_content
-from stepstore.storage_driver.handoff import Handoff
+from stepstore.storage_driver.handoff import Handoff, retrieved_here
 from stepstore.text import first_line
 
 logger = logging.getLogger("stepstore")
@@ -59,7 +58,7 @@ class Attempt:
         self.key = rows.activity_key(info.activity_id, info.scheduled_time)
         self.loop = asyncio.get_running_loop()
         self.input: Payload | UUID | None = None
-        self._begun = time.monotonic()
+        self._begun = retrieved_here().since  # Reading the input counts against the timeout.
         self.handoff = Handoff(info.workflow_id, self._begun + seconds_allowed(info))
 
     async def place(self, session: str | None = None) -> Place:
@@ -77,23 +76,13 @@ class Attempt:
     async def failed(self, error: BaseException, status: str) -> None:
         await self._write(status, lambda content: content.set_error(*describe_error(error)))
 
-    async def returned(self, payload: Payload) -> None:
-        """Store the result ahead of the driver, which can then still leave it inline."""
-        size = len(payload.data)
-
-        async def store_alone() -> None:
-            content = await to_content(payload)
-            blob = await self.sink.blobs.put(self.info.namespace, self.run.workflow_id, content)
-            self.handoff.committed = content, blob
+    async def completed(self, payload: Payload, size: int) -> bool:
+        """Write the row, with the result's blob if it needs one. False if that failed."""
 
         def fill(content: ActivityContent) -> Awaitable[None]:
             return content.set_result(payload, size, self.node is not None, self.sink.threshold)
 
-        if self.is_step:
-            stored = await self._write("completed", fill, size)
-        else:
-            stored = size < self.sink.threshold // 2 or await self._try(store_alone, size)
-        self.handoff.keep_inline = not stored
+        return await self._write("completed", fill, size)
 
     async def _write(
         self,
@@ -129,12 +118,10 @@ class Attempt:
             return await self._try(write, size)
 
     async def _try(self, write: Callable[[], Awaitable[None]], size: int) -> bool:
-        # Whatever is not written in time is left to the reconciler. The node has stopped
-        # heartbeating by now, and the SDK may have held its last heartbeat back.
+        # Whatever is not written in time is left to the reconciler.
         seconds = min(
             _WRITE_SECONDS + size / _BYTES_PER_SECOND,
             (self.handoff.deadline - time.monotonic()) / 2,
-            (self.info.heartbeat_timeout or timedelta.max).total_seconds() / 10,
         )
         if self.handoff.deadline < time.monotonic():
             seconds = _WRITE_SECONDS  # Temporal has given up on it; only the log can still gain.

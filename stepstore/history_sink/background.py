@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
 from cachetools import LRUCache
@@ -34,18 +35,28 @@ WITH due AS (
 UPDATE stepstore._run r SET leased_until = now() + interval '30 seconds' FROM due WHERE r.id = due.id
 RETURNING r.id, r.workflow_type, due.name, due.exact_name, now() - due.due_at AS lag
 """
+# One worker at a time looks for runs that a restore or a failover has opened again.
+_TAKE_COMPARISON = """
+UPDATE stepstore._namespace SET compared_at = now()
+WHERE name = :namespace AND (compared_at IS NULL OR compared_at <= now() - CAST(:pause AS interval))
+RETURNING name
+"""
+_COMPARE_EVERY = timedelta(minutes=10)
 
 
 class Background:
     def __init__(self, reconciler: Reconciler) -> None:
         self._reconciler = reconciler
+        self.temporal = reconciler.temporal
+        self._reopened_before: int | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._workers = 0
         self._task: asyncio.Task[None] | None = None
         self._wake = asyncio.Event()
         self._watched: LRUCache[str, RunRef] = LRUCache(10_000)
         self._unconfirmed: set[str] = set()
-        """Watched runs that Postgres may not know of, because every write for them failed."""
+        """Runs at work that Postgres may not have as open: every write for them may have failed,
+        or their history may have gone back to before their end."""
         self._prompted: dict[str, int] = {}
         reconciler.sink.places.watchers[reconciler.temporal.name].append(self.watch)
 
@@ -55,7 +66,7 @@ class Background:
                 self._loop.call_soon_threadsafe(callback, *args)
 
     def watch(self, run: RunRef) -> None:
-        if self._workers and self._watched.get(run.run_id) is None:
+        if self._workers:
             self._watched[run.run_id] = run
             self._unconfirmed.add(run.run_id)
 
@@ -116,7 +127,7 @@ class Background:
         self._unconfirmed.intersection_update(self._watched)
         if self._unconfirmed:
             known = await blobs.database.fetch(
-                "SELECT id FROM stepstore._run WHERE id = ANY (:ids)",
+                "SELECT id FROM stepstore._run WHERE id = ANY (:ids) AND due_at IS NOT NULL",
                 {"ids": list(self._unconfirmed)},
             )
             self._unconfirmed.difference_update(str(row["id"]) for row in known)
@@ -128,7 +139,20 @@ class Background:
             max((row["lag"].total_seconds() for row in due), default=0.0)
         )
         await self._reconcile([run_ref(row) for row in due])
+        await self._compare()
         return len(due) == _BATCH
+
+    async def _compare(self) -> None:
+        """Find runs that went back in time and lie idle, so that no worker would meet them."""
+        # A worker that has just started, or has just met such a run, has a reason to look soon.
+        reopened = self._reconciler.reopened
+        pause = _COMPARE_EVERY if reopened == self._reopened_before else timedelta(seconds=30)
+        database = self._reconciler.sink.blobs.database
+        if await database.fetch(
+            _TAKE_COMPARISON, {"namespace": self.temporal.name, "pause": pause}
+        ):
+            self._reopened_before = reopened
+            await self._reconcile(await self._reconciler.runs_open_again())
 
     async def _reconcile(self, runs: list[RunRef]) -> None:
         report = ReconcileReport()

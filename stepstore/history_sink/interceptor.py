@@ -7,10 +7,10 @@ from uuid import UUID
 
 from temporalio import activity, workflow
 from temporalio.api.common.v1 import Payload
-from temporalio.common import RawValue
 from temporalio.exceptions import CancelledError
 from temporalio.worker import (
     ActivityInboundInterceptor,
+    ActivityOutboundInterceptor,
     ExecuteActivityInput,
     ExecuteWorkflowInput,
     Interceptor,
@@ -20,8 +20,10 @@ from temporalio.worker import (
     WorkflowOutboundInterceptor,
 )
 
+from stepstore.history_sink import oversize
 from stepstore.history_sink.attempt import Attempt, current_attempt
 from stepstore.history_sink.background import Background
+from stepstore.history_sink.delivery import Heartbeats, deliver
 from stepstore.history_sink.nodes import node_of
 from stepstore.history_sink.places import RunRef
 from stepstore.history_sink.sink import Sink
@@ -81,6 +83,8 @@ class _RunWatcher(WorkflowOutboundInterceptor):
             if session != self._session:
                 self._session = session
                 self._background.from_thread(self._announce, session)
+        if node:
+            input = oversize.guard_input(input, self._sink.blobs.max_payload_size)
         return super().start_activity(input)
 
     def _announce(self, session: str) -> None:
@@ -95,10 +99,14 @@ class _ActivityRecorder(ActivityInboundInterceptor):
         self._sink = sink
         self._background = background
 
+    def init(self, outbound: ActivityOutboundInterceptor) -> None:
+        self._heartbeats = Heartbeats(outbound)
+        super().init(self._heartbeats)
+
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
         info = activity.info()
         if info.is_local or not info.workflow_id:
-            return await super().execute_activity(input)
+            return (await self._execute(input, None))[0]
         node = node_of(info.activity_type, input.args[0]) if len(input.args) == 1 else None
         attempt = Attempt(self._sink, info, node)
         attempt.is_step = attempt.is_step and not info.activity_type.startswith(MAINTENANCE)
@@ -110,26 +118,43 @@ class _ActivityRecorder(ActivityInboundInterceptor):
             self._background.watch(attempt.run)
             attempt.input = _input_of(input, info)
             announcer = _Announcer(attempt)
-        converter = activity.payload_converter()
         try:
-            result = await super().execute_activity(input)
-            (payload,) = converter.to_payloads([result])
+            result, payload, size = await self._execute(input, attempt)
         except (Exception, asyncio.CancelledError) as error:
             if attempt.is_step:
-                await attempt.failed(error, _status_of(error, attempt))
+                with self._heartbeats.continued():
+                    await attempt.failed(error, _status_of(error, attempt))
             raise
         finally:
             if announcer:
                 announcer.stop()
+        attempt.handoff.node_ended = True
+        with self._heartbeats.continued():
+            await deliver(attempt, payload, size, self._background.temporal)
+        return result
+
+    async def _execute(
+        self, input: ExecuteActivityInput, attempt: Attempt | None
+    ) -> tuple[Any, Payload, int]:
+        """Run the activity. Returns what to hand the SDK, and the result's payload and size."""
+        blobs, converter = self._sink.blobs, activity.payload_converter()
+        if attempt and attempt.node:
+            oversize.check_input(input.args[0])
         try:
-            await attempt.returned(payload)
+            result = await super().execute_activity(input)
         except asyncio.CancelledError:
-            # The node is done. Losing its result to a shutdown would only run it again.
-            attempt.handoff.keep_inline = True
-        # Handing on the payload spares a second conversion, which would find iterators used up.
-        marker = Payload(data=b"raw")
-        passes_raw = converter.to_payloads([RawValue(marker)]) == [marker]
-        return RawValue(payload) if passes_raw else result
+            # The SDK cancels an activity whose heartbeat it cannot store.
+            if attempt and (refusal := attempt.handoff.refusal):
+                raise oversize.final_failure(f"A heartbeat is too large. {refusal}") from None
+            raise
+        except Exception as error:
+            of_namespace = blobs.converters.of(activity.info().namespace)
+            if failure := oversize.oversized_error(error, of_namespace, blobs.max_payload_size):
+                raise failure from None
+            raise
+        (payload,) = converter.to_payloads([result])
+        size = oversize.check_result(payload, blobs.max_payload_size)
+        return oversize.converted(converter, payload, result), payload, size
 
 
 class _Announcer:
@@ -153,7 +178,7 @@ _announcements: set[asyncio.Task[None]] = set()
 
 def _input_of(input: ExecuteActivityInput, info: activity.Info) -> Payload | UUID | None:
     """The blob that the input came from, or else the input as it is before the node changes it."""
-    retrieved = retrieved_here()
+    retrieved = retrieved_here().blobs
     if len(input.args) == 1 and len(retrieved) == 1 and not info.heartbeat_details:
         blob, size = retrieved[0]
         if not any(header.ByteSize() == size for header in input.headers.values()):

@@ -21,7 +21,7 @@ from stepstore.history_sink.sink import Sink
 from stepstore.history_sink.values import join_arguments, payload_value
 from stepstore.settings import MAINTENANCE
 from stepstore.storage_driver.sealing import CODEC_SETTING
-from stepstore.text import first_line
+from stepstore.text import first_line, name_digest
 
 
 class Rebuilder:
@@ -52,6 +52,21 @@ class Rebuilder:
     async def enter(self, run: RunRef, node: Node | None, begun: datetime) -> Place:
         session = node.session(run.workflow_id) if node else None
         return await self._sink.places.enter(self._namespace, session, run, begun=begun, at=begun)
+
+    async def was_removed(self, run: RunRef, activity: Activity, node: Node | None) -> bool:
+        """Whether the activity's session was pruned or erased after it had been scheduled."""
+        return bool(
+            await self._sink.blobs.database.fetch(
+                "SELECT FROM stepstore._tombstone WHERE removed_at > :begun AND digest = coalesce("
+                ":digest, (SELECT s.digest FROM stepstore._run r "
+                "JOIN stepstore._scope s ON s.id = r.session WHERE r.id = :run))",
+                {
+                    "begun": activity.scheduled_at,
+                    "digest": node and name_digest(self._namespace, node.session(run.workflow_id)),
+                    "run": run.run_id,
+                },
+            )
+        )
 
     async def accepted(
         self, run: RunRef, activity: Activity, attempt: int, node: Node | None, given: Payload

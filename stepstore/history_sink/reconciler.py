@@ -2,17 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from functools import partial
-from uuid import UUID
 
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.converter import DataConverter
 
 from stepstore.database import Connection, Row
 from stepstore.errors import ConfigurationError, ErasedError, StepstoreError
 from stepstore.history_sink import rows
-from stepstore.history_sink.events import Activity, Stretch, read_stretch
+from stepstore.history_sink.events import Activity, Stretch, read_stretch, time_of
 from stepstore.history_sink.places import RunRef
 from stepstore.history_sink.rebuild import Rebuilder, status_of
 from stepstore.history_sink.sink import Sink
@@ -66,12 +68,30 @@ WHERE run = :run AND pass = :pass AND key <> ALL (:keys)
 _ADVANCE = """
 UPDATE stepstore._run SET passes = passes + 1, reconciled_at = now(), leased_until = NULL,
     status = :status,
-    reconciled_event = :last_event, resume_event = :resume_event, closed_at = :closed_at,
+    reconciled_event = :last_event, reconciled_event_at = :last_event_at,
+    resume_event = :resume_event, closed_at = :closed_at,
     started_at = coalesce(:started_at, started_at),
     due_at = CASE WHEN :status = 'running' THEN now()
         + least(interval '1 minute', greatest(interval '5 seconds', now() - started_at)) END
 WHERE id = :run
 """
+# After a restore or a failover, no verdict on the run stands, and its history is read afresh.
+_REOPEN = """
+WITH reopened AS (
+    UPDATE stepstore._run SET passes = passes + 1, status = 'running', closed_at = NULL,
+        due_at = now(), reconciled_event = 0, reconciled_event_at = NULL, resume_event = 1
+    WHERE id = :run AND passes = :pass RETURNING passes
+)
+UPDATE stepstore._attempt SET pass = reopened.passes, rejected = false FROM reopened
+WHERE run = :run AND kind = 'activity'
+"""
+_UNACCOUNTED = """
+FROM stepstore._attempt a WHERE run = :run AND kind = 'activity' AND pass = :pass
+    AND key <> ALL (:scheduled) AND NOT EXISTS (
+        SELECT FROM stepstore._attempt settled
+        WHERE (settled.run, settled.key) = (a.run, a.key) AND settled.pass < :pass)
+"""
+"""Unsettled rows of activities other than those `scheduled`."""
 # A run that is idle, perhaps waiting for a person, is looked at less and less often.
 _POSTPONE = """
 UPDATE stepstore._run SET reconciled_at = now(), leased_until = NULL, due_at = now()
@@ -104,6 +124,8 @@ class Reconciler:
         self.sink = sink
         self.temporal = temporal
         self._database = sink.blobs.database
+        self.reopened = 0
+        """How many runs it has found to have gone back in time."""
         self._rebuilder = Rebuilder(sink, temporal.name, converter)
 
     async def reconcile_all(
@@ -131,17 +153,8 @@ class Reconciler:
             since = (started["backfilled_at"] - _VISIBILITY_LAG).isoformat()
             query = f"ExecutionStatus = 'Running' OR CloseTime > '{since}'"
         async for page in self.temporal.runs(query):
-            listed = {
-                UUID(info.execution.run_id): RunRef(
-                    info.execution.workflow_id, info.execution.run_id, info.type.name
-                )
-                for info in page
-            }
-            for known in await self._database.fetch(
-                "SELECT id FROM stepstore._run WHERE id = ANY (:ids)", {"ids": list(listed)}
-            ):
-                del listed[known["id"]]
-            await self.reconcile_each(list(listed.values()), report, progress)
+            missing, changed = await self._compare(page)
+            await self.reconcile_each(missing + changed, report, progress)
         done: set[str] = set()
         # A second round takes the runs that those of the first continued as.
         for _ in range(2):
@@ -154,6 +167,29 @@ class Reconciler:
                 {**name, "now": started["now"]},
             )
         return report
+
+    async def runs_open_again(self) -> list[RunRef]:
+        """The runs that are closed here, but that Temporal lists as open."""
+        pages = self.temporal.runs("ExecutionStatus = 'Running'")
+        return [run async for page in pages for run in (await self._compare(page))[1]]
+
+    async def _compare(
+        self, listed: Sequence[WorkflowExecutionInfo]
+    ) -> tuple[list[RunRef], list[RunRef]]:
+        """The runs that have no row, and those whose row has an end that Temporal does not list."""
+        found = await self._database.fetch(
+            "SELECT id, closed_at FROM stepstore._run WHERE id = ANY (:ids)",
+            {"ids": [info.execution.run_id for info in listed]},
+        )
+        ends = {str(row["id"]): row["closed_at"] for row in found}
+        missing, changed = [], []
+        for info in listed:
+            run = RunRef(info.execution.workflow_id, info.execution.run_id, info.type.name)
+            if run.run_id not in ends:
+                missing.append(run)
+            elif ends[run.run_id] and not _ended_at(info, ends[run.run_id]):
+                changed.append(run)
+        return missing, changed
 
     async def reconcile_each(
         self, runs: Sequence[RunRef], report: ReconcileReport, progress: Progress = silent
@@ -180,9 +216,19 @@ class Reconciler:
         while True:
             known = await self._database.one(_RUN, {"run": run.run_id})
             if known and known["due_at"] is None:
-                return True
-            first = known["resume_event"] if known else 1
+                described = await self.temporal.describe_run(run.workflow_id, run.run_id)
+                if not described or _ended_at(
+                    described.workflow_execution_info, known["closed_at"]
+                ):
+                    return True
+                await self._reopen(known)
+                continue
+            # The last event that was read is read again, to see that it is still the same.
+            first = max(1, min(known["resume_event"], known["reconciled_event"])) if known else 1
             events = await self.temporal.events(run.workflow_id, run.run_id, first)
+            if known and events is not None and _went_back(known, events):
+                await self._reopen(known)
+                continue
             if events is None:
                 if not known:
                     return True
@@ -201,28 +247,47 @@ class Reconciler:
                 if not known or known["passes"]:
                     continue
 
+            if (
+                events
+                and stretch.closed_at
+                and first > 1
+                and await self._has_strays(known, stretch)
+            ):
+                await self._reopen(known)
+                continue
             verdicts = await self._judge(run, known, stretch.activities)
             if stretch.next_run_id and stretch.closed_at:
                 # So that the session has an open run even before the next one's first step.
-                await self.sink.places.enter(
-                    self.temporal.name,
-                    exact_name(known),
-                    RunRef(run.workflow_id, stretch.next_run_id, run.workflow_type),
-                    begun=stretch.closed_at,
-                    at=stretch.closed_at,
-                )
-            last_event = events[-1].event_id if events else known["reconciled_event"]
-            if await self._settle(known, stretch, verdicts, last_event):
+                with suppress(ErasedError):
+                    await self.sink.places.enter(
+                        self.temporal.name,
+                        exact_name(known),
+                        RunRef(run.workflow_id, stretch.next_run_id, run.workflow_type),
+                        begun=stretch.closed_at,
+                        at=stretch.closed_at,
+                    )
+            if await self._settle(known, stretch, verdicts, events or []):
                 report.corrected += len(verdicts.corrected)
                 return stretch.closed_at is not None
+
+    async def _reopen(self, known: Row) -> None:
+        await self._database.fetch(_REOPEN, {"run": known["id"], "pass": known["passes"]}, 60)
+        self.reopened += 1
+
+    async def _has_strays(self, known: Row, stretch: Stretch) -> bool:
+        """Such rows can be from a lost timeline, which only the whole history shows."""
+        scheduled = [activity.key for activity in stretch.activities]
+        params = {"run": known["id"], "pass": known["passes"], "scheduled": scheduled}
+        return bool(await self._database.fetch(f"SELECT {_UNACCOUNTED} LIMIT 1", params))
 
     async def _register(self, run: RunRef, stretch: Stretch) -> bool:
         """Register a run that no worker has, if it has any step."""
         for activity in stretch.activities:
             if step := await self._rebuilder.identify(run, activity, self.sink.record_activities):
                 self.sink.places.forget()
-                await self._rebuilder.enter(run, step[0], activity.scheduled_at)
-                return True
+                with suppress(ErasedError):  # A reset run can go on after its session was pruned.
+                    await self._rebuilder.enter(run, step[0], activity.scheduled_at)
+                    return True
         return False
 
     async def _judge(self, run: RunRef, known: Row, activities: Sequence[Activity]) -> _Verdicts:
@@ -243,7 +308,7 @@ class Reconciler:
                 step = await self._rebuilder.identify(
                     run, activity, all_activities or bool(attempts)
                 )
-                if step is None:
+                if step is None or await self._rebuilder.was_removed(run, activity, step[0]):
                     continue
                 row = await self._rebuilder.accepted(run, activity, number, *step)
                 if own and not activity.started:
@@ -257,11 +322,14 @@ class Reconciler:
         return verdicts
 
     async def _settle(
-        self, known: Row, stretch: Stretch, verdicts: _Verdicts, last_event: int
+        self, known: Row, stretch: Stretch, verdicts: _Verdicts, events: Sequence[HistoryEvent]
     ) -> bool:
         """False if another reconciler's pass came between, and this one must start again."""
         pending = [activity.event_id for activity in stretch.activities if not activity.status]
+        last_event = events[-1].event_id if events else known["reconciled_event"]
         params = {
+            "scheduled": [activity.key for activity in stretch.activities],
+            "last_event_at": time_of(events[-1]) if events else known["reconciled_event_at"],
             "run": known["id"],
             "pass": known["passes"],
             "keys": list(verdicts.accepted),
@@ -284,6 +352,10 @@ class Reconciler:
             for statement, made in ((_CORRECT, verdicts.corrected), (_FILL, verdicts.unrecorded)):
                 for batch in chunks(made, 200):
                     await connection.fetch(statement, {**params, "attempts": rows.as_json(batch)})
+            # The whole history shows which rows are from a timeline that a restore has undone.
+            # In an open run, such a row may instead be newer than the events that were read.
+            if events and events[0].event_id == 1 and stretch.closed_at:
+                await connection.fetch(f"DELETE {_UNACCOUNTED}", params)
             for statement in (_REJECT, _DEFER, _ADVANCE):
                 await connection.fetch(statement, params)
             return True
@@ -293,6 +365,21 @@ class Reconciler:
 
 def run_ref(row: Row) -> RunRef:
     return RunRef(exact_name(row), str(row["id"]), row["workflow_type"])
+
+
+def _ended_at(info: WorkflowExecutionInfo, moment: datetime) -> bool:
+    # Visibility stores round the time.
+    difference = info.close_time.ToDatetime(UTC) - moment
+    return info.HasField("close_time") and abs(difference) < timedelta(milliseconds=2)
+
+
+def _went_back(known: Row, events: Sequence[HistoryEvent]) -> bool:
+    """Whether the last event that was read is gone, or another one now has its id."""
+    times = [time_of(event) for event in events if event.event_id == known["reconciled_event"]]
+    if not times:
+        return bool(known["reconciled_event"])
+    # Revision 0001 did not keep the event's time, so such a run is read afresh, once.
+    return bool(known["reconciled_event_at"] != times[0])
 
 
 def _agrees(row: Row | None, activity: Activity) -> bool:

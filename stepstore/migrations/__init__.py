@@ -42,20 +42,26 @@ async def migrate(database: Database) -> str | None:
             {"schema": database.schema},
         )
         revision = await _revision(connection, database)
-        if revision != REVISIONS[-1]:
+        if _is_behind(revision):
             await connection.script(migration_sql(database.schema, revision))
         return revision
 
     return await database.transact(upgrade, LONG)
 
 
-async def require_current(database: Database) -> None:
+async def require_current(database: Database) -> str:
+    """The schema's revision, which may be a later one that still admits this code."""
     revision = await database.transact(lambda connection: _revision(connection, database))
-    if revision != REVISIONS[-1]:
+    if revision is None or _is_behind(revision):
         state = f"is at the old revision {revision}" if revision else "has not been set up"
         raise ConfigurationError(
             f"The schema {database.schema!r} in {database.label} {state}. Run `stepstore migrate`."
         )
+    return revision
+
+
+def _is_behind(revision: str | None) -> bool:
+    return revision is None or revision in REVISIONS[:-1]
 
 
 async def _revision(connection: Connection, database: Database) -> str | None:
@@ -73,8 +79,13 @@ async def _revision(connection: Connection, database: Database) -> str | None:
     rows = await connection.fetch(f"SELECT version_num FROM stepstore.{VERSION_TABLE}")
     revision: str | None = rows[0][0] if rows else None
     if revision and revision not in REVISIONS:
-        raise ConfigurationError(
-            f"The schema {database.schema!r} in {database.label} is at revision {revision}, "
-            "which is newer than this code. Upgrade the stepstore package."
+        ((oldest,),) = await connection.fetch(
+            "SELECT oldest_revision FROM stepstore._compatibility"
         )
+        if oldest not in REVISIONS:
+            raise ConfigurationError(
+                f"The schema {database.schema!r} in {database.label} is at revision {revision}, "
+                f"which is newer than this code and needs code that knows revision {oldest}. "
+                "Upgrade the stepstore package."
+            )
     return revision

@@ -1,6 +1,7 @@
 """The StorageDriver that Temporal's SDK calls."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
@@ -17,7 +18,7 @@ from temporalio.converter import (
     WithSerializationContext,
 )
 
-from stepstore.errors import ClaimError
+from stepstore.errors import ClaimError, TooLargeError
 from stepstore.storage_driver import delta
 from stepstore.storage_driver.batch import check_size
 from stepstore.storage_driver.blobs import Blobs
@@ -30,7 +31,7 @@ T = TypeVar("T")
 
 _REPLAY_NAMESPACE = "ReplayNamespace"
 # Temporal's default limit on a payload is 2 MiB, counted with its envelope.
-_FITS_INLINE = 2_000_000
+FITS_INLINE = 2_000_000
 # A shorter copy takes a few milliseconds, and a thread's fresh memory would double that.
 _LONG_COPY = 16 * 1024 * 1024
 _DATA_TAG = b"\x12"
@@ -76,9 +77,11 @@ class Driver(StorageDriver):
     def select(self, context: StorageDriverSelectContext, payload: Payload) -> StorageDriver | None:
         """A driver selector. A failed store would run a node again, so it avoids a likely one."""
         attempt = handoff.get()
-        if attempt and attempt.keep_inline and payload.ByteSize() < _FITS_INLINE:
-            return None
-        return self
+        if not attempt:
+            return self
+        # Heartbeats must get through while a result waits for the store. No history keeps them.
+        inline = attempt.node_ended if _is_heartbeat(context.target) else attempt.keep_inline
+        return None if inline and payload.ByteSize() < FITS_INLINE else self
 
     async def store(
         self, context: StorageDriverStoreContext, payloads: Sequence[Payload]
@@ -90,7 +93,7 @@ class Driver(StorageDriver):
             return [StorageDriverClaim({"replay": "1"}) for _ in payloads]
         attempt = handoff.get()
         scope_name = (target and target.id) or ""
-        if attempt and isinstance(target, StorageDriverActivityInfo) and not target.run_id:
+        if attempt and _is_heartbeat(target):
             scope_name = attempt.workflow_id  # Heartbeat details name only an activity id.
 
         async def store_one(item: tuple[bytes, bool]) -> StorageDriverClaim:
@@ -107,15 +110,21 @@ class Driver(StorageDriver):
             return StorageDriverClaim((await self._blobs.persist(write, seconds_left())).to_data())
 
         with self._blobs.metrics.timing("store"):
-            plain = [await self._plain(namespace, payload) for payload in payloads]
+            try:
+                plain = [await self._plain(namespace, payload) for payload in payloads]
+            except TooLargeError as error:
+                if attempt and _is_heartbeat(target):
+                    attempt.refusal = error
+                raise
             return await _each(store_one, plain)
 
     async def retrieve(
         self, context: StorageDriverRetrieveContext, claims: Sequence[StorageDriverClaim]
     ) -> list[Payload]:
         async def retrieve_one(claim: Claim) -> Payload:
+            since = time.monotonic()
             content = await self._blobs.persist(lambda: self._read(claim), seconds_left())
-            note_retrieved(claim.blob, len(content))
+            note_retrieved(claim.blob, len(content), since)
             payload = await from_content(content)
             if not claim.encoded:
                 return payload
@@ -141,8 +150,10 @@ class Driver(StorageDriver):
     async def _plain(self, namespace: str, payload: Payload) -> tuple[bytes, bool]:
         """The content to store, and whether the codec was taken off it. Ciphertext has no deltas."""
         codec = self._blobs.converters.codec(namespace)
-        if codec:  # Spares it an oversized payload. Reading `data` copies it, so only then.
-            check_size(len(payload.data), self._blobs.max_payload_size)
+        # Check the size before the codec decodes it, with room for what the codec has added.
+        # Without a codec, skip this: reading `data` copies it.
+        if codec and (size := len(payload.data)) > 2 * self._blobs.max_payload_size + 1024:
+            check_size(size, self._blobs.max_payload_size)
         decoded = [payload]
         # Without its context, such a codec would encode again under the wrong key.
         if codec and not isinstance(codec, WithSerializationContext):
@@ -154,6 +165,10 @@ class Driver(StorageDriver):
         content = await to_content(decoded[0] if encoded else payload)
         check_size(len(content), self._blobs.max_payload_size)
         return content, encoded
+
+
+def _is_heartbeat(target: object) -> bool:
+    return isinstance(target, StorageDriverActivityInfo) and not target.run_id
 
 
 async def _each(work: Callable[[A], Awaitable[T]], items: Sequence[A]) -> list[T]:

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from uuid import UUID
 
+from stepstore.errors import TooLargeError
 from stepstore.storage_driver.blobs import PATIENCE
 
 
@@ -21,12 +22,17 @@ class Handoff:
     committed: tuple[bytes, UUID] | None = None
     """The result, if the interceptor has stored it."""
     keep_inline: bool = False
-    """Storing the result failed, so it should go to Temporal if it fits."""
+    """The result is not stored, and Temporal's history has room for it."""
+    node_ended: bool = False
+    refusal: TooLargeError | None = None
+    """Why the driver refused the attempt's heartbeat details."""
 
 
 @dataclass(frozen=True, slots=True)
 class Retrieved:
     task: int
+    since: float
+    """When the task's first retrieval began, on the monotonic clock."""
     blobs: tuple[tuple[UUID, int], ...]
 
 
@@ -39,11 +45,15 @@ def seconds_left() -> float:
     return current.deadline - time.monotonic() if current else PATIENCE
 
 
-def note_retrieved(blob: UUID, size: int) -> None:
-    _retrieved.set(Retrieved(id(asyncio.current_task()), (*retrieved_here()[:1], (blob, size))))
+def note_retrieved(blob: UUID, size: int, since: float) -> None:
+    earlier = retrieved_here()
+    blobs = (*earlier.blobs[:1], (blob, size))
+    _retrieved.set(Retrieved(earlier.task, min(since, earlier.since), blobs))
 
 
-def retrieved_here() -> tuple[tuple[UUID, int], ...]:
+def retrieved_here() -> Retrieved:
     """The first and last blob that this very task retrieved, each with its payload's size."""
-    retrieved = _retrieved.get()
-    return retrieved.blobs if retrieved and retrieved.task == id(asyncio.current_task()) else ()
+    retrieved, task = _retrieved.get(), id(asyncio.current_task())
+    if retrieved and retrieved.task == task:
+        return retrieved
+    return Retrieved(task, time.monotonic(), ())

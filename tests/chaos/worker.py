@@ -99,13 +99,13 @@ def _set_traps(journal, trap):
             os.kill(os.getpid(), signal_number)
             note(journal, "end", activity.info().workflow_run_id)
 
-    @_wrap(Attempt, "returned")
-    async def returned(original, self, *args):
+    @_wrap(Attempt, "completed")
+    async def completed(original, self, *args):
         spring(Trap.DIE_IN_NODE, signal.SIGKILL)
         spring(Trap.FREEZE_BEFORE_STEP, signal.SIGSTOP)
-        await original(self, *args)
-        if not self.handoff.keep_inline:
+        if written := await original(self, *args):
             spring(Trap.DIE_AFTER_STEP, signal.SIGKILL)
+        return written
 
     @_wrap(ThreadWriter, "write")
     async def write(original, self, namespace, changes, *args):

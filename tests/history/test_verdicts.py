@@ -159,7 +159,8 @@ async def test_a_failed_step_write_neither_fails_the_node_nor_runs_it_twice(
         return await commit(*args)
 
     monkeypatch.setattr(BlobBatch, "commit", down_for_activities)
-    agent = chain(counted, flaky, retry_policy=retries(3))
+    timeout = timedelta(seconds=4)
+    agent = chain(counted, flaky, retry_policy=retries(3), start_to_close_timeout=timeout)
     result = await run_agent(client, agent, Job({"messages": [], "size": 100_000}))
 
     first, second = await store.history.steps("run")

@@ -119,6 +119,20 @@ async def test_a_missing_or_newer_schema_says_what_to_do(database_url, sql):
     )
     await Stepstore(database_url).migrate()
     await sql(f"UPDATE stepstore.{migrations.VERSION_TABLE} SET version_num = '9999'")
+    await sql("UPDATE stepstore._compatibility SET oldest_revision = '9998'")
     assert "Upgrade the stepstore" in await refusal(ConfigurationError, database_url, secret=secret)
     with pytest.raises(ConfigurationError, match="newer than this code"):
         await Stepstore(database_url).migrate()
+
+
+async def test_a_newer_schema_that_admits_this_code_is_used_and_left_alone(database_url, sql):
+    await Stepstore(database_url).migrate()
+    await sql(f"UPDATE stepstore.{migrations.VERSION_TABLE} SET version_num = '9999'")
+    for table in await sql.column("SELECT tablename FROM pg_tables WHERE schemaname = 'stepstore'"):
+        await sql(f"ALTER TABLE stepstore.{table} ADD added_later integer NOT NULL DEFAULT 7")
+    before = dump(database_url)
+
+    assert await Stepstore(database_url).migrate() == "9999"
+
+    assert dump(database_url) == before
+    await assert_round_trip(database_url)

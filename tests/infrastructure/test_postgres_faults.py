@@ -3,24 +3,16 @@
 import asyncio
 from urllib.parse import urlsplit
 
+import asyncpg
 import pytest
 
 from stepstore import Stepstore
 from stepstore.database import Database
 from stepstore.errors import UnavailableError
 from tests.infrastructure.usage import load, save
-from tests.support.proxy import TcpProxy
 from tests.support.servers import Sql, eventually
 
 OURS = "FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'stepstore'"
-
-
-@pytest.fixture
-async def proxy(database_url):
-    port = urlsplit(database_url).port
-    async with TcpProxy(port) as running:
-        running.url = database_url.replace(f":{port}/", f":{running.port}/")
-        yield running
 
 
 @pytest.fixture
@@ -121,3 +113,18 @@ async def test_more_ids_than_a_statement_has_parameters(store, client, open_stor
     await store.gc(client, grace="0s", apply=True)
     assert (await store.gc(client, grace="0s", apply=True)).deleted.count == len(contents)
     assert await sql.value("SELECT count(*) FROM stepstore._blob") == 0
+
+
+@pytest.mark.parametrize("setting", ["statement_timeout", "lock_timeout"])
+async def test_a_statement_that_postgres_gives_up_on_is_sent_once(database_url, sql, setting):
+    await sql("CREATE SEQUENCE stepstore.sent")
+    await sql(f"ALTER DATABASE {urlsplit(database_url).path[1:]} SET {setting} = '300ms'")
+    database, holder = Database(database_url, "stepstore", 10), await asyncpg.connect(database_url)
+    await holder.execute("SELECT pg_advisory_lock(1)")
+
+    with pytest.raises(UnavailableError, match=f"Raise `{setting}`") as caught:
+        await database.fetch("SELECT pg_advisory_lock(1 + 0 * nextval('stepstore.sent'))")
+
+    assert "Check that it is running" not in str(caught.value)
+    assert await holder.fetchval("SELECT last_value FROM stepstore.sent") == 1
+    await asyncio.gather(database.close(), holder.close())

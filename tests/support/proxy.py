@@ -1,7 +1,7 @@
 """Loopback proxies that stand in front of a real server and inject faults."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import aiohttp
 from aiohttp import web
@@ -19,6 +19,7 @@ class TcpProxy:
         self.target = target
         self._writers = set()
         self._silenced = set()
+        self._refusing = False
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._serve, HOST, 0)
@@ -34,7 +35,21 @@ class TcpProxy:
         """The connections open now pass nothing more, not even their end."""
         self._silenced |= self._writers
 
+    @contextmanager
+    def cut(self):
+        """Drop the open connections, and every new one."""
+        self._refusing = True
+        for writer in self._writers:
+            writer.transport.abort()
+        try:
+            yield
+        finally:
+            self._refusing = False
+
     async def _serve(self, reader, writer):
+        if self._refusing:
+            writer.transport.abort()
+            return
         far_reader, far_writer = await asyncio.open_connection(HOST, self.target)
         self._writers |= {writer, far_writer}
         await asyncio.gather(self._pump(reader, far_writer), self._pump(far_reader, writer))

@@ -1,0 +1,118 @@
+"""Gets a finished activity's result to Temporal, also while the store is down.
+
+The SDK runs an activity again if the driver fails to store its result, and stops heartbeats before
+it calls the driver. So the result is stored here first, where it can wait and still go inline.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from temporalio import activity
+from temporalio.api.common.v1 import Payload
+from temporalio.worker import ActivityOutboundInterceptor
+
+from stepstore.errors import StepstoreError
+from stepstore.history_sink.attempt import Attempt, seconds_allowed
+from stepstore.storage_driver.driver import FITS_INLINE, to_content
+from stepstore.temporal import Namespace
+from stepstore.text import first_line
+
+logger = logging.getLogger("stepstore")
+
+HISTORY_BUDGET = 10 * 1024 * 1024
+"""Results go inline only while a history stays below this. Temporal ends a run at 50 MiB."""
+_LAST_SECONDS = 5.0
+
+
+class Heartbeats(ActivityOutboundInterceptor):
+    """Goes on with an activity's heartbeats after its own code has ended."""
+
+    def __init__(self, next: ActivityOutboundInterceptor) -> None:
+        super().__init__(next)
+        self._timer: asyncio.TimerHandle
+        # A heartbeat replaces the details, from which a retry may resume.
+        self._details = next.info().heartbeat_details
+
+    def heartbeat(self, *details: Any) -> None:
+        self._details = details
+        super().heartbeat(*details)
+
+    @contextmanager
+    def continued(self) -> Iterator[None]:
+        timeout = self.info().heartbeat_timeout
+        if not timeout:
+            yield
+            return
+        loop, pause = asyncio.get_running_loop(), timeout.total_seconds() / 10
+
+        def beat() -> None:
+            self.heartbeat(*self._details)
+            self._timer = loop.call_later(pause, beat)
+
+        self._timer = loop.call_later(min(pause, 0.05), beat)
+        try:
+            yield
+        finally:
+            self._timer.cancel()
+
+
+async def deliver(attempt: Attempt, payload: Payload, size: int, temporal: Namespace) -> None:
+    """Record the step and store its result, or else decide whether the result may go inline."""
+    handoff = attempt.handoff
+    stays_inline = size < attempt.sink.threshold
+    try:
+        if attempt.is_step and await attempt.completed(payload, size):
+            return
+        # Temporal refuses a late result, so storing it would only leave garbage.
+        if stays_inline or time.monotonic() > handoff.deadline:
+            handoff.keep_inline = True
+            return
+        if await _wait_for_store(attempt, payload):
+            return
+    except asyncio.CancelledError:
+        # The node is done, and losing its result to a shutdown would only run it again. The
+        # driver gets a short try, which must not hold the shutdown up.
+        handoff.deadline = min(handoff.deadline, time.monotonic() + _LAST_SECONDS)
+    handoff.keep_inline = stays_inline or await _history_has_room(temporal, attempt.info, size)
+
+
+async def _wait_for_store(attempt: Attempt, payload: Payload) -> bool:
+    blobs, info = attempt.sink.blobs, attempt.info
+    # Some time is kept back, in which the result can still reach Temporal inline.
+    reserve = min(_LAST_SECONDS, seconds_allowed(info) / 4)
+    seconds = attempt.handoff.deadline - reserve - time.monotonic()
+    content = await to_content(payload)
+    try:
+        async with asyncio.timeout(seconds):
+            blob = await blobs.persist(
+                lambda: blobs.put(info.namespace, attempt.run.workflow_id, content), seconds
+            )
+    except Exception as error:
+        logger.warning(
+            "The result of activity %s of run %s is not stored: %s.",
+            info.activity_id,
+            attempt.run.run_id,
+            "no answer in time" if isinstance(error, TimeoutError) else first_line(error),
+        )
+        return False
+    attempt.handoff.committed = content, blob
+    return True
+
+
+async def _history_has_room(temporal: Namespace, info: activity.Info, size: int) -> bool:
+    """Workers cannot agree without the store, so each open activity takes only an equal share."""
+    if size >= FITS_INLINE:
+        return False
+    try:
+        async with asyncio.timeout(_LAST_SECONDS):
+            run = await temporal.describe_run(info.workflow_id or "", info.workflow_run_id or "")
+    except (StepstoreError, TimeoutError):
+        return False
+    if run is None:
+        return True  # The run is gone, and nothing should be stored for it.
+    room = HISTORY_BUDGET - run.workflow_execution_info.history_size_bytes
+    return size * max(1, len(run.pending_activities)) <= room
