@@ -157,6 +157,11 @@ class Objects:
                     f"{what} is missing, or this role may not read it: without s3:ListBucket, "
                     "S3 answers 403 to both"
                 ) from error
+            if code == "InvalidObjectState":
+                raise ConfigurationError(
+                    f"{what} is in an archive storage class, such as Glacier. Restore it, and "
+                    "remove the bucket's rule that moved it there."
+                ) from error
             if code == "NoSuchBucket":
                 raise ConfigurationError(
                     f"The S3 bucket {_split(what)['Bucket']!r} does not exist. "

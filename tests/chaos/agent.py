@@ -19,6 +19,7 @@ with workflow.unsafe.imports_passed_through():
     from temporalio.langgraph import LangGraphPlugin, graph
 
     import stepstore
+    from tests.chaos import fan_out
 
 KEPT, PRUNED = "kept", "pruned"
 """Two names for one graph. Prune expires the sessions of the second."""
@@ -77,7 +78,7 @@ def _graph():
 def langgraph_plugin():
     retries = RetryPolicy(maximum_interval=timedelta(seconds=2))
     return LangGraphPlugin(
-        graphs={KEPT: _graph(), PRUNED: _graph()},
+        graphs={KEPT: _graph(), PRUNED: _graph(), fan_out.GRAPH: fan_out.fan_out_graph()},
         default_activity_options={"start_to_close_timeout": TIMEOUT, "retry_policy": retries},
     )
 

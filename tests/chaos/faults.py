@@ -4,15 +4,21 @@ import asyncio
 import os
 import signal
 import time
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from random import Random
 
+from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
+
 from stepstore.local import LocalStack
-from tests.chaos.agent import TIMEOUT
+from tests.chaos.agent import QUEUE, TIMEOUT
+from tests.chaos.fan_out import BRANCHES, PATIENCE, FanOut
 from tests.chaos.fleet import WorkerProcess
 from tests.chaos.journal import Journal
 from tests.chaos.worker import S3_DELAY, Trap
+from tests.support.commands import stepstore_command
 from tests.support.proxy import S3Proxy, s3_error
+from tests.support.restoring import back_up_temporal, restore_temporal
 from tests.support.servers import Sql
 
 
@@ -30,6 +36,10 @@ class Faults:
     journal: Journal
     rng: Random
     outage: float
+    client: Client
+    retention: asyncio.Lock
+    """Held while gc and prune must not run."""
+    fan_outs: list[WorkflowHandle] = field(default_factory=list)
 
     async def kill(self):
         return await self._kill(Trap.DIE_IN_NODE)
@@ -52,6 +62,19 @@ class Faults:
 
     async def postgres_stop(self):
         return await self._without_postgres(self.outage)
+
+    async def postgres_stop_in_fan_out(self):
+        folder = self.stack.home / f"fan-out-{len(self.fan_outs)}"
+        folder.mkdir()
+        handle = await self.client.start_workflow(
+            FanOut.run, str(folder), id=folder.name, task_queue=QUEUE, task_timeout=PATIENCE / 6
+        )
+        self.fan_outs.append(handle)
+        await until(lambda: len(list(folder.iterdir())) == BRANCHES)
+        hit = await self._without_postgres(5, (folder / "go").touch)
+        with suppress(WorkflowFailureError):  # The oracle reports it.
+            await handle.result()
+        return hit
 
     async def postgres_drop(self):
         since = time.time()
@@ -83,13 +106,31 @@ class Faults:
         return hit
 
     async def temporal_restart(self):
-        hit = set().union(*(self.journal.busy(worker.process.pid) for worker in self.workers))
-        while not hit:
-            await asyncio.sleep(0.02)
-            hit = set().union(*(self.journal.busy(worker.process.pid) for worker in self.workers))
+        hit = await self._busy()
         self.stack.temporal.find().kill()
         await asyncio.to_thread(self.stack.temporal.stop)
         await asyncio.to_thread(self.stack.start_temporal)
+        return hit
+
+    async def temporal_restore(self):
+        """Take Temporal back to a backup that agents have run on from, as docs/backup.md says."""
+        async with self.retention:
+            hit = await self._busy()
+            await asyncio.to_thread(back_up_temporal, self.stack)
+            goal = self.journal.ended() + 15 * len(hit)
+            await until(lambda: self.journal.ended() >= goal)
+            for worker in self.workers:
+                worker.kill()
+            await restore_temporal(self.stack)
+            reconciled = await stepstore_command(None, "reconcile")
+            assert reconciled.code == 0, reconciled
+            for worker in self.workers:
+                worker.start()
+        return hit
+
+    async def _busy(self):
+        while not (hit := set().union(*(self.journal.busy(w.process.pid) for w in self.workers))):
+            await asyncio.sleep(0.02)
         return hit
 
     async def _trap(self, trap):
@@ -105,9 +146,10 @@ class Faults:
         worker.start()
         return hit
 
-    async def _without_postgres(self, seconds):
+    async def _without_postgres(self, seconds, meanwhile=lambda: None):
         since = time.time()
         await asyncio.to_thread(self.stack.postgres.stop)
+        meanwhile()
         await asyncio.sleep(seconds)
         await asyncio.to_thread(self.stack.start_postgres)
         await until(lambda: self.journal.troubled("postgres", since))

@@ -9,6 +9,7 @@ from itertools import pairwise
 from google.protobuf.message import Message
 from temporalio.api.common.v1 import Payload
 
+from tests.chaos import fan_out
 from tests.chaos.agent import NODES, PRUNED, digest
 
 
@@ -68,6 +69,20 @@ class Oracle:
         await self._check_rows(thread, accepted, rows, result)
         await self._check_runs(thread, histories)
         self._check_checkpoints(thread, checkpoints, states)
+
+    async def check_fan_out(self, history):
+        name, ends = history.workflow_id, events_of(history, "workflow_execution_completed")
+        if not (self.expect(ends, "unfinished run", name) and await self._claims_resolve(history)):
+            return
+        attempts = await self._value(next(iter(ends.values())).result)
+        self.expect(attempts == [1] * fan_out.BRANCHES, "node ran again", name)
+        steps = await self._store.history.steps(name)
+        self.expect(len(steps) == fan_out.BRANCHES, "lost row", name)
+        for number, step in enumerate(steps):
+            self.checked["rows"] += 1
+            expected = {"attempts": [1], "text": fan_out.result_of(number)}
+            found = step.status, await self._store.history.delta(step)
+            self.expect(found == ("completed", expected), "wrong row", f"{name} {number}")
 
     async def _value(self, payloads):
         (value,) = await self._converter.decode(payloads.payloads)

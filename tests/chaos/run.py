@@ -11,13 +11,14 @@ from random import Random
 from temporalio.client import Client, WorkflowFailureError
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
-from temporalio.service import RPCError
+from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Replayer
 
 from stepstore.errors import RefusedError, UnavailableError
 from stepstore.local import LocalStack
 from stepstore.local.stack import BUCKET
 from tests.chaos.agent import KEPT, PRUNED, QUEUE, TIMEOUT, ChaosAgent, Task, langgraph_plugin
+from tests.chaos.fan_out import FanOut
 from tests.chaos.faults import Faults, until
 from tests.chaos.fleet import WorkerProcess
 from tests.chaos.journal import Journal
@@ -46,6 +47,7 @@ class ChaosRun:
         self.injected = Counter()
         self.retention = Counter()
         self._enough = asyncio.Event()
+        self._retaining = asyncio.Lock()
 
     @property
     def runs_hit(self):
@@ -93,7 +95,16 @@ class ChaosRun:
             resources.callback(worker.kill)
             await asyncio.to_thread(worker.start)
         rng = Random(f"{options.seed}/victims")
-        self.faults = Faults(stack, proxy, self.workers, self.journal, rng, options.outage)
+        self.faults = Faults(
+            stack,
+            proxy,
+            self.workers,
+            self.journal,
+            rng,
+            options.outage,
+            self.client,
+            self._retaining,
+        )
 
     async def _agents(self):
         """Runs one agent after another."""
@@ -117,13 +128,30 @@ class ChaosRun:
                     id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 )
             )
-        with suppress(WorkflowFailureError):  # The oracle reports it.
-            await through_outages(self.client.get_workflow_handle(_workflow_id(task)).result)
+        await self._outcome(task)
+
+    async def _outcome(self, task):
+        """Wait for an agent's end. False if it began after a backup that Temporal went back to."""
+        handle = self.client.get_workflow_handle(_workflow_id(task))
+
+        async def wait():
+            try:
+                await handle.describe()
+            except RPCError as error:
+                if error.status == RPCStatusCode.NOT_FOUND:
+                    return False
+                raise
+            with suppress(WorkflowFailureError):  # The oracle reports it.
+                await handle.result()
+            return True
+
+        return await through_outages(wait)
 
     async def _retain(self):
         while not self._enough.is_set():
             try:
-                await self._sweep(_GRACE)
+                async with self._retaining:
+                    await self._sweep(_GRACE)
             except (UnavailableError, RefusedError):
                 self.retention["sweeps stopped by a fault"] += 1
             await asyncio.sleep(3)
@@ -143,7 +171,7 @@ class ChaosRun:
             for name in rng.sample(names, len(names)):
                 if lap and len(self.runs_hit) >= self.options.hits:
                     return
-                if lap and name == "postgres_stop" and len(names) > 1:
+                if lap and name.startswith("postgres_stop") and len(names) > 1:
                     continue
                 # Paced by progress and not by the clock, so that it fits any machine.
                 goal = self.journal.ended() + self.options.agents * self.options.pace
@@ -154,6 +182,8 @@ class ChaosRun:
                 self.say(f"{name} hit {len(hit)} runs; {len(self.runs_hit)} in all")
 
     async def _check(self):
+        # A restore may have opened runs again that had ended.
+        tasks = [task for task in self.tasks if await self._outcome(task)]
         survived = all(worker.process.is_alive() for worker in self.workers)
         for worker in self.workers:
             worker.kill()
@@ -169,7 +199,12 @@ class ChaosRun:
             oracle = Oracle(cold, client.data_converter, self.sql)
             oracle.expect(survived, "worker crashed", "see workers.log")
             oracle.expect(not failures, "reconcile failed", failures)
-            histories, queue = [], iter(self.tasks)
+            lost = len(self.tasks) - len(tasks)
+            oracle.expect(not lost or self.injected["temporal_restore"], "lost agent", lost)
+            histories, queue = [], iter(tasks)
+            for handle in self.faults.fan_outs:
+                histories.append(await client.get_workflow_handle(handle.id).fetch_history())
+                await oracle.check_fan_out(histories[-1])
 
             async def check_agents():
                 for task in queue:
@@ -188,6 +223,7 @@ class ChaosRun:
             "seed": self.options.seed,
             "runs": len(histories),
             "runs hit": len(self.runs_hit),
+            "agents lost with a restore": lost,
             "faults": {
                 name: {"times": times, "runs hit": len(self.hits[name])}
                 for name, times in sorted(self.injected.items())
@@ -219,7 +255,7 @@ async def _replay(store, histories, oracle):
             yield history
 
     replayer = Replayer(
-        workflows=[ChaosAgent],
+        workflows=[ChaosAgent, FanOut],
         plugins=[langgraph_plugin(), store.plugin()],
         debug_mode=True,  # Without the deadlock detector, which a busy machine sets off.
     )

@@ -22,6 +22,7 @@ from stepstore.history_sink.reconciler import Reconciler
 from stepstore.storage_driver.driver import Driver
 from stepstore.storage_driver.objects import Objects
 from tests.chaos.agent import QUEUE, ChaosAgent, langgraph_plugin
+from tests.chaos.fan_out import FanOut
 from tests.chaos.journal import note
 
 S3_DELAY = 2.5
@@ -56,7 +57,8 @@ async def _serve(probe):
         await Worker(
             client,
             task_queue=QUEUE,
-            workflows=[ChaosAgent],
+            workflows=[ChaosAgent, FanOut],
+            max_concurrent_activities=200,
             plugins=[langgraph_plugin()],
             interceptors=[probe],
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=3),

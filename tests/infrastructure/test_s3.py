@@ -143,6 +143,18 @@ async def test_without_the_right_to_list(s3, open_store):
         await load(await open_store(s3_url=s3.url), "lost")
 
 
+async def test_an_archived_object_names_its_storage_class(s3, store, open_store):
+    await save(store, "thread")
+    reader = await open_store(s3_url=s3.url)
+
+    async def archived(request):
+        return s3_error(403, "InvalidObjectState")
+
+    s3.proxy.fault = archived
+    with pytest.raises(BlobError, match=r"archive storage class.*Restore it"):
+        await load(reader, "thread")
+
+
 async def test_more_than_a_thousand_deletes_are_batched(s3):
     objects, deletes = Objects(s3.url), []
 
