@@ -38,7 +38,7 @@ class Agent:
         if task.thread:
             with workflow.unsafe.imports_passed_through():
                 from stepstore import WorkflowSaver
-            saver, config["configurable"] = WorkflowSaver(), {"thread_id": task.thread}
+            saver, config["configurable"] = WorkflowSaver(memory=True), {"thread_id": task.thread}
         until = min(task.steps, len(task.messages) + (task.steps_a_run or task.steps))
         given = {"messages": task.messages, "until": until, "offset": task.offset}
         state = await graph("agent").compile(checkpointer=saver).ainvoke(given, config)

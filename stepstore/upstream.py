@@ -13,7 +13,7 @@ from importlib import import_module, metadata, util
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from temporalio import activity
+from temporalio import activity, workflow
 
 from stepstore.errors import ConfigurationError
 
@@ -43,6 +43,8 @@ PRIVATE_NAMES = (
     "temporalio.langgraph._activity:cache_lookup",
     "temporalio.langgraph._interceptor:_workflow_graphs",
     "temporalio.activity:Info._workflow_task",
+    "temporalio.workflow:_Runtime.current",
+    "temporalio.worker._workflow_instance:_WorkflowInstanceImpl.workflow_is_failure_exception",
 )
 
 REFERENCE_MARKER = "__temporal_external_storage_reference"
@@ -85,6 +87,16 @@ def workflow_task_order(info: activity.Info) -> int:
     """A number that grows with each workflow task of a run, and with each attempt at one."""
     task = info._workflow_task
     return task.started_event_id << 32 | task.attempt if task else 0
+
+
+def fail_workflow_task(error: Exception) -> None:
+    """End the current workflow task with `error` as soon as the caller yields or raises.
+
+    Merely raised, it could be caught, or fail the workflow through `failure_exception_types`.
+    """
+    instance: Any = workflow._Runtime.current()
+    instance.workflow_is_failure_exception = lambda _: False  # A failed task evicts the instance.
+    instance._current_activation_error = error
 
 
 def registered_graphs(run_id: str) -> Mapping[str, Any]:

@@ -13,7 +13,7 @@ from uuid import UUID
 from langgraph.runtime import get_runtime
 from temporalio import activity, workflow
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.exceptions import ActivityError, ApplicationError, ApplicationErrorCategory
 from temporalio.worker import (
     Interceptor,
     StartActivityInput,
@@ -24,11 +24,12 @@ from temporalio.worker import (
 
 from stepstore import upstream
 from stepstore.checkpoints.memory import ThreadMemory
+from stepstore.checkpoints.own_runs import ThreadInUseError, require_own
 from stepstore.checkpoints.reader import Query, ThreadReader
 from stepstore.checkpoints.records import Put, Saved, Writes, pack_saved, unpack_saved
 from stepstore.checkpoints.stable_ids import StableIds
 from stepstore.checkpoints.writer import Fence, SupersededError, ThreadWriter
-from stepstore.errors import ErasedError, TooLargeError
+from stepstore.errors import ConfigurationError, ErasedError, TooLargeError
 from stepstore.history_sink.nodes import node_of
 from stepstore.history_sink.places import RunRef
 from stepstore.history_sink.sink import Sink
@@ -43,7 +44,9 @@ _RETRIES = RetryPolicy(
 
 @dataclass(eq=False)
 class _Operation:
+    run: workflow.Info
     work: Query | list[Put | Writes]
+    only_own: bool
 
 
 # A local activity runs in its workflow's process, and no history keeps its input. So it is given
@@ -70,6 +73,9 @@ class RunMirror(WorkflowOutboundInterceptor):
         self.kinds: dict[str, str | None] = {}
         """The kind of each unfinished task that is not workflow-side. None for an activity."""
         self.in_use = False
+        self.began_on_first_release = False
+        """Such a run continues any thread, and must replay the reads that it made."""
+        self._named_threads: set[str | None] = set()
         self._info = next.info()
         self._number = 0
         self._turn = asyncio.Lock()
@@ -90,11 +96,18 @@ class RunMirror(WorkflowOutboundInterceptor):
             self._flush = asyncio.create_task(self._write_queued())
         await asyncio.shield(self._flush)
 
-    async def read(self, query: Query) -> list[Saved]:
+    async def read(self, query: Query, *, memory: bool) -> list[Saved]:
+        """Other runs' checkpoints take `memory`, or one of them having been asked for by id."""
         if self._flush:
             await asyncio.shield(self._flush)
         async with self._turn:
-            return unpack_saved(await self._perform(query))
+            chosen = memory or query.id or query.thread in self._named_threads
+            only_own = not (chosen or self.began_on_first_release)
+            version, found = unpack_saved(await self._perform(query, only_own))
+        self.began_on_first_release |= version == 1
+        if query.id and any(saved.saved_by != self._info.run_id for saved in found):
+            self._named_threads.add(query.thread)
+        return found
 
     async def _write_queued(self) -> None:
         async with self._turn:
@@ -106,12 +119,20 @@ class RunMirror(WorkflowOutboundInterceptor):
             for _, changes in groupby(by_thread, key=lambda change: change.address.thread):
                 await self._perform(list(changes))
 
-    async def _perform(self, work: Query | list[Put | Writes]) -> bytes:
+    async def _perform(self, work: Query | list[Put | Writes], only_own: bool = False) -> bytes:
         self._number += 1
-        operation = _operations[self._info.run_id, self._number] = _Operation(work)
-        result: bytes | None = await workflow.execute_local_activity(
-            ACTIVITY, self._number, start_to_close_timeout=_ATTEMPT, retry_policy=_RETRIES
-        )
+        operation = _Operation(self._info, work, only_own)
+        _operations[self._info.run_id, self._number] = operation
+        try:
+            result: bytes | None = await workflow.execute_local_activity(
+                ACTIVITY, self._number, start_to_close_timeout=_ATTEMPT, retry_policy=_RETRIES
+            )
+        except (ActivityError, ApplicationError) as error:
+            cause = error.cause if isinstance(error, ActivityError) else error
+            if isinstance(cause, ApplicationError) and cause.type == ThreadInUseError.__name__:
+                # A failed task leaves no trace of this activity, so the next one asks again.
+                upstream.fail_workflow_task(ConfigurationError(cause.message))
+            raise
         del operation
         return result or b""
 
@@ -149,24 +170,27 @@ class Mirror:
         fence = Fence(run, number, upstream.workflow_task_order(info))
         work: Callable[[], Awaitable[bytes | None]]
         if isinstance(operation.work, Query):
-            work = partial(self._read, info.namespace, operation.work, fence)
+            work = partial(self._read, operation, operation.work, fence)
         else:
             work = partial(self._writer.write, info.namespace, operation.work, run, fence)
         try:
             return await self._blobs.persist(work, _ATTEMPT.total_seconds() / 2)
         except SupersededError as error:
             raise ApplicationError(str(error), category=ApplicationErrorCategory.BENIGN) from None
-        except (ErasedError, TooLargeError) as error:
+        except (ErasedError, ThreadInUseError, TooLargeError) as error:
             raise ApplicationError(
                 str(error), type=type(error).__name__, non_retryable=True
             ) from None
 
-    async def _read(self, namespace: str, query: Query, fence: Fence) -> bytes:
+    async def _read(self, operation: _Operation, query: Query, fence: Fence) -> bytes:
+        namespace = operation.run.namespace
         # A repeated workflow task must not read what its failed attempt went on to write.
         await self._writer.rewind(fence)
+        found = await self._reader.page(namespace, query)
+        if operation.only_own:
+            await require_own(found, operation.run)
         if query.thread:
             self._blobs.hint(namespace, fence.run.workflow_id, query.thread)
-        found = await self._reader.page(namespace, query)
         if found and query.thread is not None:
             await self._places.note_load(namespace, query.thread, fence.run)
         return pack_saved(found)

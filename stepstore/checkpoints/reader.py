@@ -17,7 +17,9 @@ _SELECT = """
 SELECT c.*, s.name, s.exact_name, ARRAY(
     SELECT blob FROM stepstore._checkpoint_write
     WHERE session = c.session AND checkpoint = c.ref ORDER BY position
-) AS writes
+) AS writes, (
+    SELECT max(id) FROM stepstore._checkpoint WHERE session = c.session AND ns = c.ns
+) AS newest_id
 FROM stepstore._checkpoint c JOIN stepstore._scope s ON s.id = c.session
 """
 _OF_THREAD = "c.session = (SELECT id FROM stepstore._scope WHERE digest = :thread)"
@@ -140,8 +142,16 @@ class ThreadReader:
                 if value
             }
             writes: list[TaskWrites] = [unpack_writes(read[blob].content) for blob in row["writes"]]
-            address = Address(exact_name(row), row["ns"], row["id"])
             saved.append(
-                Saved(address, row["parent_id"], document.head, document.metadata, values, writes)
+                Saved(
+                    Address(exact_name(row), row["ns"], row["id"]),
+                    row["parent_id"],
+                    document.head,
+                    document.metadata,
+                    values,
+                    writes,
+                    saved_by=row["mirror_number"] and str(row["run"]),
+                    newest_id=row["newest_id"],
+                )
             )
         return saved

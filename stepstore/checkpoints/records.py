@@ -17,7 +17,8 @@ Version = str | int | float
 TaskWrites = tuple[str, str, list[tuple[str, Typed]]]
 """One call of put_writes: the task id, the task path, and the value for each channel."""
 
-_FORMAT = 1
+_DOCUMENT_FORMAT = 1
+_LOAD_FORMAT = 2
 _GREGORIAN_EPOCH = datetime(1582, 10, 15, tzinfo=UTC)
 
 
@@ -74,6 +75,10 @@ class Saved:
     metadata: Typed
     values: dict[str, Typed]
     writes: list[TaskWrites]
+    saved_by: str | None = None
+    """The workflow run whose WorkflowSaver wrote it."""
+    newest_id: str | None = None
+    """The greatest id in its thread and namespace when it was read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,11 +94,11 @@ class Document:
             (name, version, value.bytes if isinstance(value, UUID) else value)
             for name, (version, value) in self.channels.items()
         ]
-        return ormsgpack.packb([_FORMAT, self.head, self.metadata, channels])
+        return ormsgpack.packb([_DOCUMENT_FORMAT, self.head, self.metadata, channels])
 
     @classmethod
     def unpack(cls, content: bytes) -> "Document":
-        head, metadata, channels = _fields(content)
+        _, head, metadata, channels = _versioned(content, _DOCUMENT_FORMAT)
         return cls(
             tuple(head),
             tuple(metadata),
@@ -132,14 +137,18 @@ def pack_saved(checkpoints: list[Saved]) -> bytes:
             s.metadata,
             s.values,
             s.writes,
+            s.saved_by,
+            s.newest_id,
         )
         for s in checkpoints
     ]
-    return ormsgpack.packb([_FORMAT, *rows])
+    return ormsgpack.packb([_LOAD_FORMAT, *rows])
 
 
-def unpack_saved(content: bytes) -> list[Saved]:
-    return [
+def unpack_saved(content: bytes) -> tuple[int, list[Saved]]:
+    """The format of a load, and its checkpoints. In format 1 they end with their writes."""
+    version, *rows = _versioned(content, _LOAD_FORMAT)
+    return version, [
         Saved(
             Address(from_bytes(thread), ns, checkpoint_id),
             parent_id,
@@ -147,16 +156,17 @@ def unpack_saved(content: bytes) -> list[Saved]:
             tuple(metadata),
             {name: tuple(value) for name, value in values.items()},
             [(task, path, [(c, tuple(v)) for c, v in pairs]) for task, path, pairs in writes],
+            *more,
         )
-        for thread, ns, checkpoint_id, parent_id, head, metadata, values, writes in _fields(content)
+        for thread, ns, checkpoint_id, parent_id, head, metadata, values, writes, *more in rows
     ]
 
 
-def _fields(content: bytes) -> list[Any]:
-    version, *fields = ormsgpack.unpackb(content)
-    if version != _FORMAT:
+def _versioned(content: bytes, latest: int) -> list[Any]:
+    fields: list[Any] = ormsgpack.unpackb(content)
+    if (version := fields[0]) not in range(1, latest + 1):
         raise StepstoreError(f"A checkpoint has the unknown format {version}. Upgrade stepstore.")
-    return list(fields)
+    return fields
 
 
 def ticks_of(checkpoint_id: str | None) -> int | None:

@@ -31,16 +31,20 @@ PATCH_ID = "stepstore-workflow-saver"
 class WorkflowSaver(RecordSaver):
     """Use it in place of `InMemorySaver()`. It shares threads with `store.checkpointer()`.
 
+    With `memory=True` a run continues a thread that others have written. Without it, a run that
+    finds their checkpoints fails its workflow task.
+
     `allowed_types` lists classes to revive besides LangGraph's own and those of the state schema.
     """
 
-    def __init__(self, *, allowed_types: AllowedTypes = ()) -> None:
+    def __init__(self, *, memory: bool = False, allowed_types: AllowedTypes = ()) -> None:
         if workflow.in_workflow():
             _run()
         else:
             upstream.prepare_savers()
         super().__init__(allowed_types)
         self._serves_graph = True
+        self._continues_threads = memory
         self._in_memory = InMemorySaver()
 
     def _saver(self) -> BaseCheckpointSaver[str]:
@@ -123,7 +127,7 @@ class WorkflowSaver(RecordSaver):
         return found
 
     async def _page(self, query: Query) -> builtins.list[Saved]:
-        return await _run().read(query)
+        return await _run().read(query, memory=self._continues_threads)
 
     async def _write(self, change: Put | Writes) -> None:
         run = _run()

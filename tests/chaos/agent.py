@@ -96,7 +96,7 @@ class Task:
 class ChaosAgent:
     @workflow.run
     async def run(self, task: Task) -> list:
-        app = graph(task.graph).compile(checkpointer=stepstore.WorkflowSaver())
+        app = graph(task.graph).compile(checkpointer=stepstore.WorkflowSaver(memory=True))
         state = await app.ainvoke(
             {"messages": [{"from": "user", "text": task.question}]},
             {"configurable": {"thread_id": task.thread}},

@@ -44,7 +44,7 @@ class Turns:
 
     @workflow.run
     async def run(self, turns: list[str]) -> Any:
-        app = graph("agent").compile(checkpointer=stepstore.WorkflowSaver())
+        app = graph("agent").compile(checkpointer=stepstore.WorkflowSaver(memory=True))
         state = await app.ainvoke({"log": turns[:1]}, thread("t"))
         if turns[1:]:
             workflow.continue_as_new(turns[1:])
@@ -95,14 +95,15 @@ class AskingInMemory(_Asking):
 class Asking(_Asking):
     @workflow.run
     async def run(self, input: Any) -> Any:
-        return await self.ask(stepstore.WorkflowSaver(), input)
+        return await self.ask(stepstore.WorkflowSaver(memory=True), input)
 
 
 @workflow.defn(name="Asking")
 class AskingOnTheWayOut(_Asking):
     @workflow.run
     async def run(self, input: Any) -> Any:
-        saver = InMemorySaver() if workflow.patched("no-saver") else stepstore.WorkflowSaver()
+        left = workflow.patched("no-saver")
+        saver = InMemorySaver() if left else stepstore.WorkflowSaver(memory=True)
         return await self.ask(saver, input)
 
 

@@ -71,15 +71,15 @@ class Job:
     input: Any
     thread: Any = None
     saver: str | None = None
-    """Either "memory" or "workflow"."""
+    """Either "memory" for InMemorySaver, or "workflow" for a WorkflowSaver with memory."""
     resumes: list = field(default_factory=list)
     checkpoint_id: str | None = None
 
 
 def saver_for(job):
-    return {"memory": InMemorySaver, "workflow": stepstore.WorkflowSaver, None: lambda: None}[
-        job.saver
-    ]()
+    if job.saver == "workflow":
+        return stepstore.WorkflowSaver(memory=True)
+    return {"memory": InMemorySaver, None: lambda: None}[job.saver]()
 
 
 def config_for(job):
