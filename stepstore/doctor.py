@@ -8,7 +8,12 @@ from packaging.specifiers import SpecifierSet
 
 from stepstore import migrations, upstream
 from stepstore.errors import ConfigurationError, StepstoreError
+from stepstore.history_sink.content import CopyPolicy
+from stepstore.retention import holders
 from stepstore.retention.job import Job
+from stepstore.retention.namespaces import export_in_the_way, known_of
+from stepstore.retention.rekey import count_plain, encoded_namespaces
+from stepstore.retention.survey import blind_spot
 from stepstore.storage_driver import identity
 from stepstore.storage_driver.scopes import SCOPE_COLUMNS
 from stepstore.storage_driver.sealing import missing_codec
@@ -16,19 +21,26 @@ from stepstore.text import first_line
 from stepstore.times import human_duration
 
 _OLDEST_POSTGRES = 14
+# The configured namespace is checked before its first use, unless it has only plain checkpoints.
+_IN_TEMPORAL = """
+SELECT name, in_temporal OR (name = :name AND (
+    visitors <> '{}' OR NOT EXISTS (SELECT FROM stepstore._scope WHERE namespace = :name))) AS used
+FROM stepstore._namespace
+"""
 
 
 @dataclass(frozen=True, slots=True)
 class Check:
     name: str
     status: str
-    """ok, failed, or skipped because Postgres or its schema failed."""
+    """ok, failed, or skipped because a check that it depends on failed."""
     detail: str
     """For a failure, the cause and the remedy."""
 
 
 class Doctor:
-    def __init__(self, job: Job, namespace: str, max_lag: timedelta) -> None:
+    def __init__(self, job: Job, namespace: str, max_lag: timedelta, policy: CopyPolicy) -> None:
+        self._policy = policy
         self._job = job
         self._blobs = job.blobs
         self._namespace = namespace
@@ -43,8 +55,15 @@ class Doctor:
             postgres,
             schema,
             await _run("s3", self._s3),
-            await _run("temporal", self._temporal),
+            temporal := await _run("temporal", self._temporal),
+            await _run(
+                "retention",
+                self._retention,
+                possible=self._has_schema and temporal.status == "ok",
+                needs="the database and Temporal",
+            ),
             await _run("codec", self._codec, possible=self._has_schema),
+            await _run("plain content", self._plain_content, possible=self._has_schema),
             await _run("versions", self._versions),
             await _run("reconcile lag", self._lag, possible=self._has_schema),
         ]
@@ -97,17 +116,50 @@ class Doctor:
             raise ConfigurationError(f"Cannot delete {url}: {failures[url]}.")
         return f"can write, read and delete under {objects.root}"
 
-    async def _temporal(self) -> str:
+    async def _in_temporal(self) -> list[str]:
         names = {self._namespace: True}
         if self._has_schema:
-            names |= {row[0]: row[1] for row in await self._namespaces()}
-        used = [name for name, in_temporal in names.items() if in_temporal]
+            for row in await self._job.fetch(_IN_TEMPORAL, name=self._namespace):
+                names[row["name"]] = row["used"]
+        return [name for name, used in names.items() if used]
+
+    async def _temporal(self) -> str:
+        used = await self._in_temporal()
         for name in used:
             namespace = await self._job.temporal(name)
             await namespace.describe()
             if self._has_schema:
                 await identity.confirm(self._job.database, namespace)
         return f"reached {', '.join(used)}" if used else "not used by this store"
+
+    async def _retention(self) -> str:
+        faults, notes = [], []
+        for name in await self._in_temporal():
+            temporal, known = await self._job.temporal(name), await known_of(self._job, name)
+            faults += await holders.denied_calls(temporal, known["unused"] if known else ())
+            if problem := await blind_spot(temporal, known):
+                notes.append(f"gc and erase refuse. {problem}")
+            if problem := export_in_the_way(temporal, known):
+                # Keeping the blobs for an export is a choice, and having made none is a fault.
+                (notes if known and known["has_export"] else faults).append(
+                    f"gc refuses. {problem}"
+                )
+        if faults:
+            raise ConfigurationError(" ".join(faults))
+        return " ".join(notes) or "may make every call that finds claims"
+
+    async def _plain_content(self) -> str:
+        namespaces = await encoded_namespaces(self._job, self._namespace)
+        if not namespaces:
+            return "no namespace has a codec"
+        copies, bodies, keys = await count_plain(self._job, namespaces)
+        if bodies or keys or (copies and not self._policy.keeps_copies):
+            raise ConfigurationError(
+                f"Not passed through the codec: {copies:,} copies of deltas and errors, "
+                f"{bodies:,} bodies and {keys:,} keys. Run `stepstore rekey`. If the copies are "
+                "meant to stay, set STEPSTORE_PLAIN_DELTA=true for both commands."
+            )
+        return f"{copies:,} copies, which `plain_delta` keeps" if copies else "none"
 
     async def _codec(self) -> str:
         converters = self._blobs.converters
@@ -157,9 +209,14 @@ class Doctor:
         )
 
 
-async def _run(name: str, check: Callable[[], Awaitable[str]], possible: bool = True) -> Check:
+async def _run(
+    name: str,
+    check: Callable[[], Awaitable[str]],
+    possible: bool = True,
+    needs: str = "the database",
+) -> Check:
     if not possible:
-        return Check(name, "skipped", "needs the database")
+        return Check(name, "skipped", f"needs {needs}")
     try:
         return Check(name, "ok", await check())
     except StepstoreError as error:

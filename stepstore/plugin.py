@@ -154,11 +154,11 @@ class StepstorePlugin(client.Plugin, worker.Plugin):
 
 
 async def introduce(sink: Sink, namespace: Namespace) -> None:
-    """Record which namespace a client's name stands for, and its codec, for gc and other writers."""
+    """Note which namespace a client's name stands for. It binds the store once the client writes."""
 
     async def record() -> None:
-        await identity.record(sink.blobs.database, namespace)
-        await sink.blobs.scopes.admit(namespace.name, in_temporal=True)
+        visited = await identity.note_visit(sink.blobs.database, namespace)
+        await sink.blobs.scopes.add_identity(namespace.name, visited)
 
     try:
         await sink.blobs.persist(record)

@@ -24,11 +24,12 @@ from stepstore.history_sink.reconciler import Reconciler, ReconcileReport
 from stepstore.history_sink.records import Step
 from stepstore.history_sink.sink import Sink
 from stepstore.plugin import StepstorePlugin, introduce, with_storage
-from stepstore.retention import holds
+from stepstore.retention import holds, namespaces
 from stepstore.retention.erase import ErasePlan, erase
 from stepstore.retention.gc import GcPlan, collect
 from stepstore.retention.holds import Hold
 from stepstore.retention.job import Job
+from stepstore.retention.namespaces import NamespaceInfo
 from stepstore.retention.prune import Policy, PrunePlan, prune
 from stepstore.retention.rekey import RekeyReport, rekey
 from stepstore.retention.verify import VerifyReport, verify
@@ -320,12 +321,34 @@ class Stepstore:
         return await verify(self._job(client, progress), deep)
 
     async def rekey(self, *, progress: Progress = silent) -> RekeyReport:
-        """Encode every key and body again with the codec's current key."""
-        return await rekey(self._job(None, progress))
+        """Encode every key and body with the codec's current key, and clear plain copies."""
+        return await rekey(self._job(None, progress), self.namespace, self._sink.policy)
+
+    async def namespaces(self) -> list[NamespaceInfo]:
+        """What the store knows of each namespace."""
+        return await namespaces.list_all(self._job())
+
+    async def update_namespace(
+        self,
+        namespace: str | None = None,
+        *,
+        codec: bool | None = None,
+        decode: bool = False,
+        redact: bool | None = None,
+        export: bool | None = None,
+        unused: Collection[str] = (),
+        used: Collection[str] = (),
+        progress: Progress = silent,
+    ) -> NamespaceInfo:
+        """Set or lift a namespace's rules. docs/namespaces.md explains each."""
+        change = namespaces.Change(codec, decode, redact, export, unused, used)
+        name = self.namespace if namespace is None else namespace
+        return await namespaces.update(self._job(None, progress), name, change)
 
     async def doctor(self, *, max_lag: str | timedelta = "10min") -> list[Check]:
         """Check Postgres, S3, Temporal, the codec and more. The store need not be open."""
-        return await Doctor(self._job(), self.namespace, parse_duration(max_lag)).examine()
+        lag = parse_duration(max_lag)
+        return await Doctor(self._job(), self.namespace, lag, self._sink.policy).examine()
 
     def _converter_of(self, namespace: str) -> DataConverter:
         driver = Driver(self._blobs, lambda: namespace)

@@ -1,5 +1,6 @@
 """Questions to a Temporal server, in raw form, so that no payload is fetched or decoded."""
 
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -11,12 +12,17 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.client import Client, Plugin
 from temporalio.envconfig import ClientConfig
-from temporalio.service import RPCError, RPCStatusCode, ServiceClient
+from temporalio.service import RPCError, RPCStatusCode, ServiceClient, TLSConfig
 
 from stepstore.errors import ConfigurationError, UnavailableError
 from stepstore.text import first_line
 
 T = TypeVar("T")
+
+
+class DeniedError(ConfigurationError):
+    """Temporal knows this login, and does not allow it the call."""
+
 
 _TIMEOUT = timedelta(seconds=20)
 # Shown before they are final while a workflow task is retried; their ids may go to other events.
@@ -24,7 +30,12 @@ _PROVISIONAL = (
     EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED,
     EventType.EVENT_TYPE_WORKFLOW_TASK_STARTED,
 )
-_DENIED = (RPCStatusCode.PERMISSION_DENIED, RPCStatusCode.UNAUTHENTICATED)
+_REFUSALS = {
+    RPCStatusCode.PERMISSION_DENIED: DeniedError,
+    RPCStatusCode.UNAUTHENTICATED: ConfigurationError,
+}
+# A namespace's own endpoint, or a region's.
+_CLOUD = re.compile(r"\.(tmprl\.cloud|api\.temporal\.io)\.?(:\d+)?/?$", re.IGNORECASE)
 
 
 async def connect(plugins: Sequence[Plugin] = (), **settings: Any) -> Client:
@@ -68,7 +79,7 @@ class Namespace:
                 optional and error.status == RPCStatusCode.UNIMPLEMENTED
             ):
                 return None
-            kind = ConfigurationError if error.status in _DENIED else UnavailableError
+            kind = _REFUSALS.get(error.status, UnavailableError)
             raise kind(
                 f"Temporal did not answer {type(request).__name__.removesuffix('Request')} in "
                 f"namespace {self.name!r}: {first_line(error)}. Check the TEMPORAL_* settings."
@@ -96,12 +107,38 @@ class Namespace:
 
     async def identity(self) -> str:
         """Tells this namespace from one of the same name elsewhere, or made again."""
-        uuid = (await self.describe()).namespace_info.id
+        described = await self.describe()
+        # A global namespace has the same UUID in each of its clusters.
+        cluster = None if described.is_global_namespace else await self._cluster()
+        return f"{cluster.cluster_id if cluster else ''}/{described.namespace_info.id}"
+
+    async def active_elsewhere(self) -> str | None:
+        """A global namespace's active cluster, unless that is known to be the one that answers."""
+        described = await self.describe()
+        if not described.is_global_namespace:
+            return None
+        replication = described.replication_config
+        if cluster := await self._cluster():
+            is_active = cluster.cluster_name == replication.active_cluster_name
+        else:
+            is_active = len(replication.clusters) < 2
+        return None if is_active else replication.active_cluster_name
+
+    async def hides_cluster(self) -> bool:
+        return await self._cluster() is None
+
+    @property
+    def on_cloud(self) -> bool:
+        """Over a private link, only the name in the certificate shows that it is Temporal Cloud."""
+        config = self.client.config
+        domain = config.tls.domain if isinstance(config.tls, TLSConfig) else None
+        return any(_CLOUD.search(host.strip()) for host in (config.target_host, domain or ""))
+
+    async def _cluster(self) -> api.GetClusterInfoResponse | None:
         try:
-            cluster = await self.call(self.service.get_cluster_info, api.GetClusterInfoRequest())
+            return await self.call(self.service.get_cluster_info, api.GetClusterInfoRequest())
         except ConfigurationError:  # Hosted services keep cluster calls to their operators.
-            cluster = None
-        return f"{cluster.cluster_id if cluster else ''}/{uuid}"
+            return None
 
     async def archives(self) -> bool:
         config = (await self.describe()).config

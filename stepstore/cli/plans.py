@@ -107,8 +107,11 @@ def show_verify(report: "VerifyReport", deep: bool) -> None:
 
 def show_rekey(report: "RekeyReport") -> None:
     say(f"Encoded {_count(report.keys, 'key')} and {_count(report.bodies, 'blob')} again.")
+    if report.copies:
+        say(f"Cleared or redacted the plain copy in {_count(report.copies, 'step')}.")
+    _section("Left without a codec, until `stepstore namespace --codec`", report.plain_namespaces)
     _section(
         "Still in S3 under the old key, until gc can delete them",
         (f"{url}: {why}" for url, why in report.failures.items()),
     )
-    say("Temporal's histories and your backups still need the old key until they expire.")
+    say("Temporal's histories and your backups stay as they were written, and need the old key.")

@@ -42,10 +42,12 @@ class CopyPolicy:
         self._blobs = blobs
         self._plain_delta = plain_delta
         self._redact = redact
+        self.keeps_copies = plain_delta is True
+        """The user wants copies even beside a codec."""
 
     async def copy_update(self, row: AttemptRow, session: Scope, update: Any, size: int) -> bool:
         """Set the row's delta and usage, and say whether the delta is the exact value."""
-        plain = await self._is_plain(session.namespace)
+        plain = await self.is_plain(session.namespace)
 
         def copy() -> bool:
             row.usage = find_usage(update, session.digest)
@@ -69,19 +71,21 @@ class CopyPolicy:
 
     async def copy_error(self, row: AttemptRow, namespace: str, kind: str, message: str) -> bool:
         """Set the row's error, and say whether that is the exact text."""
-        if self._redact or not await self._is_plain(namespace):
+        if self._redact or not await self.is_plain(namespace):
             row.error = sql_safe(kind[:200])
             return False
         made = copy_for_sql(f"{kind}: {message}")
         row.error = made.value
         return made.exact
 
-    async def _is_plain(self, namespace: str) -> bool:
+    async def is_plain(self, namespace: str) -> bool:
         if self._plain_delta is not None:
             return self._plain_delta
         known = await self._blobs.scopes.admit(namespace, in_temporal=False)
+        if self._blobs.converters.codec(namespace):
+            return False
         # A process without the workers' `redact`, such as a cron job, must not undo it.
-        return not known["has_codec"] and (self._redact is not None or not known["restricts_copy"])
+        return self._redact is not None or not known["restricts_copy"]
 
 
 class ActivityContent:

@@ -12,6 +12,7 @@ from stepstore.database import Connection, Row
 from stepstore.errors import BlobError, ConfigurationError, RefusedError, StepstoreError
 from stepstore.retention.job import NIL, Job
 from stepstore.retention.marks import Marker
+from stepstore.retention.namespaces import export_in_the_way, known_of
 from stepstore.retention.rewrite import TRASH_OBJECTS, Rewriter, empty_trash
 from stepstore.retention.survey import mark_all
 from stepstore.work import chunks, concurrently
@@ -123,6 +124,9 @@ async def _sweep(job: Job, plan: GcPlan, grace: timedelta, adopt: bool) -> None:
     started: datetime = (await job.fetch("SELECT clock_timestamp()"))[0][0]
     cutoff = started - grace
     markers = await mark_all(job, deleting=True, adopt=adopt)
+    for name, marker in markers.items():
+        if problem := export_in_the_way(marker.temporal, await known_of(job, name)):
+            raise RefusedError(f"Nothing was deleted. {problem}")
     busy = await _look_again(job, markers, cutoff)
     plan.histories_read = sum(marker.histories_read for marker in markers.values())
     if plan.applied:

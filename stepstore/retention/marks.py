@@ -1,23 +1,25 @@
 """Keeps the table of claims that Temporal holds up to date."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 from uuid import UUID
 
 import temporalio.api.workflowservice.v1 as api
 from google.protobuf.message import Message
 from temporalio.api.enums.v1 import EventType
-from temporalio.api.history.v1 import History
+from temporalio.api.history.v1 import History, HistoryEvent
+from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 
 from stepstore.database import Row
 from stepstore.errors import ClaimError
 from stepstore.history_sink.events import read_stretch
+from stepstore.retention import holders
 from stepstore.retention.job import NIL, Job
 from stepstore.retention.scan import claims_in
-from stepstore.temporal import Namespace, attributes
+from stepstore.temporal import DeniedError, Namespace, attributes
 from stepstore.text import escape_id, name_digest, sql_safe
 from stepstore.work import concurrently
 
@@ -27,13 +29,15 @@ _LONGEST_WORKFLOW_ID = 1000
 _SAVE = """
 WITH saved AS (
     INSERT INTO stepstore._holder AS old
-        (id, namespace, kind, name_digest, name, run_id, schedule, status, closed_at, read_event)
+        (id, namespace, kind, name_digest, name, run_id, schedule, status, closed_at, read_event,
+        read_event_stamp)
     VALUES (:id, :namespace, :kind, :name_digest,
         CASE WHEN cardinality(CAST(:blobs AS uuid[])) > 0 THEN CAST(:name AS bytea) END,
-        :run_id, :schedule, :status, :closed_at, :read_event)
+        :run_id, :schedule, :status, :closed_at, :read_event, :stamp)
     ON CONFLICT (id) DO UPDATE SET name = coalesce(old.name, excluded.name),
         schedule = coalesce(old.schedule, excluded.schedule), status = excluded.status,
-        closed_at = excluded.closed_at, read_event = excluded.read_event
+        closed_at = excluded.closed_at, read_event = excluded.read_event,
+        read_event_stamp = excluded.read_event_stamp
     RETURNING id, xmax = 0 AS is_new
 ), replaced AS (
     DELETE FROM stepstore._mark WHERE holder = :id AND :kind <> 'run' AND blob <> ALL (:blobs)
@@ -71,23 +75,44 @@ class Holder:
         return cls(row["kind"], row["name"].decode(), row["run_id"])
 
 
+def _stamp(event: HistoryEvent) -> str:
+    """After a restore or a failover, another event can have this one's id, but not its stamp."""
+    return f"{event.version}/{event.task_id}/{event.event_time.ToNanoseconds()}"
+
+
+def _ends_as_read(read: Row, info: WorkflowExecutionInfo | None) -> bool:
+    """Whether a run was read to its end, and Temporal still shows that very end."""
+    if not (read and read["closed_at"] and info and info.HasField("close_time")):
+        return False
+    # A visibility store may keep only milliseconds.
+    same_time = abs(info.close_time.ToDatetime(UTC) - read["closed_at"]) < timedelta(milliseconds=1)
+    return bool(same_time and info.history_length == read["read_event"])
+
+
 class Marker:
     """One look at one namespace."""
 
-    def __init__(self, job: Job, temporal: Namespace) -> None:
+    def __init__(
+        self, job: Job, temporal: Namespace, unused: Collection[str] = (), lags: bool = False
+    ) -> None:
+        """Temporal may deny the `unused` kinds of holder. If it `lags`, no mark is dropped."""
         self.temporal = temporal
         self.histories_read = 0
         self.unread_schedules: list[str] = []
         """Schedules whose last run Temporal dropped before its result was read."""
         self._job = job
+        self._unused = unused
+        self._lags = lags
+        self._unlisted: set[str] = set()
         self._seen: set[int] = set()
 
     async def mark_everything(self) -> None:
-        schedules = await self._mark_schedules()
-        await self._mark_standalone()
+        schedules = await self._mark_listed("schedule")
+        for kind in ("activity", "operation"):
+            await self._mark_listed(kind)
         async for page in self.temporal.runs():
-            await self.mark_runs(
-                Holder("run", info.execution.workflow_id, info.execution.run_id) for info in page
+            await self._mark_runs(
+                {Holder("run", i.execution.workflow_id, i.execution.run_id): i for i in page}
             )
             self._job.progress(f"Marking {self.temporal.name}: {len(self._seen):,} runs")
         for schedule in schedules:
@@ -105,24 +130,31 @@ class Marker:
 
     async def mark_runs(self, runs: Iterable[Holder]) -> None:
         """Read what is new in these runs, and in the runs that they lead to."""
-        pending = list(runs)
+        await self._mark_runs(dict.fromkeys(runs))
 
-        async def read(item: tuple[Holder, int]) -> None:
+    async def _mark_runs(self, shown: Mapping[Holder, WorkflowExecutionInfo | None]) -> None:
+        pending = list(shown)
+
+        async def read(item: tuple[Holder, Row]) -> None:
             pending.extend(await self._read_run(*item))
 
         while pending:
             fresh = {key: run for run in pending if (key := self._id(run)).int not in self._seen}
             pending.clear()
             self._seen.update(key.int for key in fresh)
-            read_to = dict.fromkeys(fresh, 0)
-            for row in await self._job.fetch(
-                "SELECT id, closed_at, read_event FROM stepstore._holder WHERE id = ANY (:ids)",
-                ids=list(fresh),
-            ):
-                read_to[row["id"]] = row["read_event"]
-                if row["closed_at"] and row["read_event"]:
-                    del fresh[row["id"]]
-            await concurrently(read, [(run, read_to[key]) for key, run in fresh.items()])
+            known = await self._read_so_far(list(fresh))
+            runs = [(run, known.get(key)) for key, run in fresh.items()]
+            await concurrently(
+                read, [(r, k) for r, k in runs if not _ends_as_read(k, shown.get(r))]
+            )
+
+    async def _read_so_far(self, ids: list[UUID]) -> dict[UUID, Row]:
+        rows = await self._job.fetch(
+            "SELECT id, closed_at, read_event, read_event_stamp FROM stepstore._holder "
+            "WHERE id = ANY (:ids)",
+            ids=ids,
+        )
+        return {row["id"]: row for row in rows}
 
     async def mark_latest(self, workflow_id: str) -> bool:
         """Read a workflow's latest run, which visibility may not list yet. True if it is open."""
@@ -132,50 +164,70 @@ class Marker:
         if not described:
             return False
         info = described.workflow_execution_info
-        await self.mark_runs([Holder("run", workflow_id, info.execution.run_id)])
+        run = Holder("run", workflow_id, info.execution.run_id)
+        # After a restore, visibility can go on showing an end that the run no longer has.
+        for key, read in (await self._read_so_far([self._id(run)])).items():
+            if read["closed_at"] and not _ends_as_read(read, info):
+                self._seen.discard(key.int)
+        await self._mark_runs({run: info})
         return not info.HasField("close_time")
 
     async def recheck(self, row: Row) -> None:
         """Drop a holder's marks if Temporal says that it is gone."""
-        if row["name"] is not None:
-            holder = Holder.from_row(row)
-            if holder.kind != "run":
+        if row["name"] is None:
+            if row["kind"] in self._unlisted:
+                return
+        elif (holder := Holder.from_row(row)).kind != "run":
+            try:
                 if await self._read_described(holder):
                     return
-            elif await self.temporal.describe_run(holder.name, holder.run_id):
-                await self.mark_runs([holder])
-                return
-        await self._job.fetch(_FORGET, id=row["id"])
+            except DeniedError:
+                if holder.kind in self._unused:
+                    return  # It may still exist, so its claims are kept.
+                raise
+        elif await self.temporal.describe_run(holder.name, holder.run_id):
+            await self.mark_runs([holder])
+            return
+        if not self._lags:
+            await self._job.fetch(_FORGET, id=row["id"])
 
     async def forget(self, holder: Holder) -> None:
         """For a holder that Temporal has just said is gone."""
         await self._job.fetch(_FORGET, id=self._id(holder))
 
-    async def _read_run(self, run: Holder, read_to: int) -> list[Holder]:
+    async def _read_run(self, run: Holder, read: Row) -> list[Holder]:
         # Described first: details that leave the description meanwhile turn up in the history.
         described = await self.temporal.describe_run(run.name, run.run_id)
-        events = described and await self.temporal.events(run.name, run.run_id, read_to + 1)
+        if described and _ends_as_read(read, described.workflow_execution_info):
+            return []
+        read_to = read["read_event"] if read else 0
+        events = described and await self.temporal.events(run.name, run.run_id, max(read_to, 1))
         if described is None or events is None:
             self._seen.discard(self._id(run).int)
             return []
-        self.histories_read += bool(events)
+        if read_to and not (events and _stamp(events[0]) == read["read_event_stamp"]):
+            # The history went back in time. Its earlier marks stay, since it may yet return.
+            return await self._read_run(run, None)
+        self.histories_read += events[-1].event_id > read_to
         stretch = read_stretch(events)
         fields = described.workflow_execution_info.search_attributes.indexed_fields
         schedule = None
         if "TemporalScheduledById" in fields:
-            name = json.loads(fields["TemporalScheduledById"].data)
-            schedule = self._id(Holder("schedule", name))
+            starter = Holder("schedule", json.loads(fields["TemporalScheduledById"].data))
+            schedule = self._id(starter)
+            if "schedule" in self._unlisted and schedule.int not in self._seen:
+                await self._read_visible(starter)
         is_new = await self._save(
             run,
             [described, History(events=events)],
             schedule=schedule,
             status=stretch.status,
             closed_at=stretch.closed_at,
-            read_event=events[-1].event_id if events else read_to,
+            last_event=events[-1],
         )
         if is_new and read_to:  # Another job forgot it meanwhile, and the earlier marks with it.
             await self._job.fetch("DELETE FROM stepstore._holder WHERE id = :id", id=self._id(run))
-            return await self._read_run(run, 0)
+            return await self._read_run(run, None)
         followers = [Holder("run", run.name, stretch.next_run_id)] if stretch.next_run_id else []
         for event in events:
             if event.event_type == EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED:
@@ -183,15 +235,33 @@ class Marker:
                 followers.append(Holder("run", child.workflow_id, child.run_id))
         return followers
 
-    async def _mark_schedules(self) -> list[tuple[Holder, api.DescribeScheduleResponse]]:
-        found = []
-        request = api.ListSchedulesRequest(namespace=self.temporal.name)
-        async for page in self.temporal.pages(self.temporal.service.list_schedules, request):
-            for entry in page.schedules:
-                holder = Holder("schedule", entry.schedule_id)
-                if described := await self._read_described(holder):
-                    found.append((holder, described))
-        return found
+    async def _mark_listed(self, kind: str) -> list[tuple[Holder, Any]]:
+        """Mark every holder of a kind that has no history. Returns the schedules' descriptions."""
+        listed: list[Holder] = []
+        try:
+            async for page in holders.listed(self.temporal, kind):
+                listed += [Holder(kind, *entry) for entry in page]
+        except DeniedError as error:
+            if kind not in self._unused:
+                raise holders.denial(self.temporal, kind, error) from error
+            self._unlisted.add(kind)
+        schedules = []
+
+        async def read(holder: Holder) -> None:
+            if (described := await self._read_visible(holder)) and kind == "schedule":
+                schedules.append((holder, described))
+
+        await concurrently(read, listed)
+        return schedules
+
+    async def _read_visible(self, holder: Holder) -> Any:
+        try:
+            return await self._read_described(holder)
+        except DeniedError as error:
+            raise DeniedError(
+                f"{error} Temporal shows {holder}, which may hold claims, so the login needs "
+                "that call whatever `stepstore namespace --unused` says."
+            ) from error
 
     async def _check_last_run(
         self, schedule: Holder, described: api.DescribeScheduleResponse
@@ -218,43 +288,9 @@ class Marker:
         ):
             self.unread_schedules.append(schedule.name)
 
-    async def _mark_standalone(self) -> None:
-        service, namespace = self.temporal.service, self.temporal.name
-        activities = api.ListActivityExecutionsRequest(namespace=namespace)
-        async for page in self.temporal.pages(service.list_activity_executions, activities):
-            found = [Holder("activity", each.activity_id, each.run_id) for each in page.executions]
-            await concurrently(self._read_described, found)
-        operations = api.ListNexusOperationExecutionsRequest(namespace=namespace)
-        async for page in self.temporal.pages(service.list_nexus_operation_executions, operations):
-            found = [
-                Holder("operation", each.operation_id, each.run_id) for each in page.operations
-            ]
-            await concurrently(self._read_described, found)
-
     async def _read_described(self, holder: Holder) -> Any:
         """Mark a holder that has no history, and return its description if it exists."""
-        service, namespace = self.temporal.service, self.temporal.name
-        whole: Any = {"run_id": holder.run_id, "include_input": True, "include_outcome": True}
-        method: Any
-        request: Message
-        if holder.kind == "schedule":
-            method = service.describe_schedule
-            request = api.DescribeScheduleRequest(namespace=namespace, schedule_id=holder.name)
-        elif holder.kind == "activity":
-            method = service.describe_activity_execution
-            request = api.DescribeActivityExecutionRequest(
-                namespace=namespace,
-                activity_id=holder.name,
-                include_heartbeat_details=True,
-                include_last_failure=True,
-                **whole,
-            )
-        else:
-            method = service.describe_nexus_operation_execution
-            request = api.DescribeNexusOperationExecutionRequest(
-                namespace=namespace, operation_id=holder.name, **whole
-            )
-        described = await self.temporal.call(method, request)
+        described = await holders.describe(self.temporal, holder.kind, holder.name, holder.run_id)
         if described:
             self._seen.add(self._id(holder).int)
             await self._save(holder, [described])
@@ -268,7 +304,7 @@ class Marker:
         schedule: UUID | None = None,
         status: str = "running",
         closed_at: datetime | None = None,
-        read_event: int = 0,
+        last_event: HistoryEvent | None = None,
     ) -> bool:
         blobs, namespace = self._job.blobs, self.temporal.name
         store_id, codec = await blobs.bodies.store_id(), blobs.converters.codec(namespace)
@@ -287,7 +323,8 @@ class Marker:
             schedule=schedule,
             status=status,
             closed_at=closed_at,
-            read_event=read_event,
+            read_event=last_event.event_id if last_event else 0,
+            stamp=last_event and _stamp(last_event),
             blobs=list(claimed),
         )
         return bool(saved["is_new"])

@@ -69,16 +69,17 @@ class Rewriter:
         return Rewrite(scope, new, data, len(data) - row["stored_size"])
 
     async def save(self, rewrite: Rewrite) -> None:
-        await replace_body(self._job, rewrite.scope, rewrite.shape.id, rewrite.data, rewrite.shape)
+        job, scope, shape = self._job, rewrite.scope, rewrite.shape
+        # The namespace decides: this job's codec may be meant for another, and its workers lack it.
+        sealed = bool(await job.blobs.scopes.has_codec(scope.namespace))
+        await replace_body(job, scope, shape.id, rewrite.data, sealed, shape)
 
 
 async def replace_body(
-    job: Job, scope: Scope, blob_id: UUID, data: bytes, shape: Shape | None = None
+    job: Job, scope: Scope, blob_id: UUID, data: bytes, sealed: bool, shape: Shape | None = None
 ) -> None:
     """Give a blob a new body and, with a `shape`, new bases."""
-    # The namespace decides: this job's codec may be meant for another, and its workers lack it.
-    sealed = await job.blobs.scopes.has_codec(scope.namespace)
-    body = await job.blobs.bodies.place(scope, data, bool(sealed))
+    body = await job.blobs.bodies.place(scope, data, sealed)
     params = {"id": blob_id, "body": body.inline, "url": body.url, "sealed": body.sealed}
 
     async def replace(connection: Connection) -> None:

@@ -1,7 +1,11 @@
 """Checks that everything which Temporal, a step or a checkpoint points at can be read."""
 
+import json
 from dataclasses import dataclass, field
+from typing import Any
 from uuid import UUID
+
+from temporalio.converter import ActivitySerializationContext
 
 from stepstore.database import Row
 from stepstore.errors import BlobError, NotFoundError
@@ -9,8 +13,9 @@ from stepstore.retention.job import Job
 from stepstore.retention.marks import Holder
 from stepstore.retention.rewrite import fresh_reader
 from stepstore.retention.survey import mark_all
+from stepstore.storage_driver.driver import from_content
 from stepstore.storage_driver.scopes import exact_name
-from stepstore.text import escape_id
+from stepstore.text import escape_id, first_line
 from stepstore.work import concurrently
 
 _MISSING = """
@@ -34,6 +39,13 @@ _RECORDED_RUNS = """
 SELECT DISTINCT r.id, w.name, w.exact_name FROM stepstore._attempt a
 JOIN stepstore._run r ON r.id = a.run JOIN stepstore._scope w ON w.id = r.workflow
 WHERE a.input = ANY (:ids) OR a.result = ANY (:ids)
+"""
+_OWNED = """
+SELECT id, object, (
+    SELECT CAST(codec_context AS text) FROM stepstore._attempt
+    WHERE :deep AND (input = b.id OR result = b.id) AND codec_context IS NOT NULL LIMIT 1
+) AS context
+FROM stepstore._blob b WHERE scope = :id ORDER BY stored_at
 """
 _SESSIONS = """
 SELECT name, exact_name FROM stepstore._scope
@@ -66,7 +78,9 @@ async def verify(job: Job, deep: bool) -> VerifyReport:
     async def check(row: Row) -> None:
         try:
             if deep:
-                await job.blobs.persist(lambda: reader.read(row["id"]), 10)
+                content = await job.blobs.persist(lambda: reader.read(row["id"]), 10)
+                if row["context"]:
+                    await _decode_in_context(job, row["id"], content, json.loads(row["context"]))
             elif row["object"]:
                 await job.blobs.persist(lambda: job.blobs.bodies.check_exists(row["object"]), 10)
         except (BlobError, NotFoundError) as error:
@@ -83,10 +97,7 @@ async def verify(job: Job, deep: bool) -> VerifyReport:
 
     # A scope's blobs in the order of their writing find their bases in the reader's cache.
     async def check_scope(scope: Row) -> None:
-        for row in await job.fetch(
-            "SELECT id, object FROM stepstore._blob WHERE scope = :id ORDER BY stored_at",
-            id=scope["id"],
-        ):
+        for row in await job.fetch(_OWNED, id=scope["id"], deep=deep):
             await check(row)
             report.blobs += 1
         job.progress(f"Checked {report.blobs:,} blobs")
@@ -104,3 +115,14 @@ async def verify(job: Job, deep: bool) -> VerifyReport:
     report.runs = sorted(map(str, holders))
     report.sessions = sorted(escape_id(exact_name(r)) for r in await job.fetch(_SESSIONS, ids=lost))
     return report
+
+
+async def _decode_in_context(job: Job, blob: UUID, content: bytes, given: dict[str, Any]) -> None:
+    """A codec with a serialization context leaves an inner layer, which `rekey` cannot renew."""
+    context = ActivitySerializationContext(**given)
+    codec = job.blobs.converters.of(context.namespace).with_context(context).payload_codec
+    try:
+        if codec:
+            await codec.decode([await from_content(content)])
+    except Exception as error:
+        raise BlobError(blob, f"needs a key that the codec lacks: {first_line(error)}") from error

@@ -28,13 +28,21 @@ _INSERT = """stored AS (
         CAST(:blob_formats AS int[]), CAST(:blob_sealed AS bool[]), CAST(:blob_bodies AS bytea[]),
         CAST(:blob_objects AS text[]))
     ON CONFLICT (id) DO UPDATE SET stored_at = clock_timestamp()
-    RETURNING id, xmax = 0 AS is_new
+    RETURNING id, sealed, xmax = 0 AS is_new
 )"""
 _LINK = """linked AS (
     INSERT INTO stepstore._blob_part (blob, part, position)
     SELECT link.* FROM unnest(CAST(:link_blobs AS uuid[]), CAST(:link_parts AS uuid[]))
         WITH ORDINALITY link (blob, part, position)
     JOIN stored ON stored.id = link.blob AND stored.is_new
+)"""
+# What a namespace asks of other writers is set by the very statement that stores such content.
+_SET_RULES = """rules AS (
+    UPDATE stepstore._namespace n SET has_codec = n.has_codec OR written.encoded,
+        restricts_copy = n.restricts_copy OR :rule_restricts_copy
+    FROM (SELECT EXISTS (SELECT FROM stored WHERE is_new AND sealed) AS encoded) written
+    WHERE n.name = ANY (:rule_namespaces)
+        AND (written.encoded > n.has_codec OR :rule_restricts_copy > n.restricts_copy)
 )"""
 _REFRESH = "UPDATE stepstore._blob SET stored_at = clock_timestamp() WHERE id = :id RETURNING id"
 # The scope's own blobs, and those of the workflows that served the session last.
@@ -49,10 +57,12 @@ ORDER BY stored_at DESC LIMIT 4
 
 
 @cache
-def _combined(statement: str, with_blobs: bool, with_links: bool) -> str:
+def _combined(statement: str, with_blobs: bool, with_links: bool, with_rules: bool) -> str:
     if not with_blobs:
         return statement
     head = f"WITH {_INSERT}, {_LINK}" if with_links else f"WITH {_INSERT}"
+    if with_rules:
+        head += f", {_SET_RULES}"
     rest = statement.lstrip()
     return f"{head}, {rest.removeprefix('WITH')}" if rest.startswith("WITH") else f"{head} {rest}"
 
@@ -126,7 +136,12 @@ class BlobBatch:
         shapes = [draft.blob.shape for draft in drafts]
         bodies = [draft.body for draft in drafts]
         links = [(shape.id, part.id) for shape in shapes for part in shape.parts]
+        scopes = self._blobs.scopes
+        encoded_in = {body.scope.namespace for body in bodies if body.sealed}
+        with_rules = bool(encoded_in) or scopes.restricts_copy
         blob_params = {
+            "rule_namespaces": list({body.scope.namespace for body in bodies}),
+            "rule_restricts_copy": scopes.restricts_copy,
             "blob_ids": [shape.id for shape in shapes],
             "blob_bases": [shape.base and shape.base.id for shape in shapes],
             "blob_scopes": [body.scope.id for body in bodies],
@@ -141,7 +156,7 @@ class BlobBatch:
         }
         try:
             rows = await self._blobs.database.fetch(
-                _combined(statement or "SELECT", bool(drafts), bool(links)),
+                _combined(statement or "SELECT", bool(drafts), bool(links), with_rules),
                 {**blob_params, **(params or {})},
                 seconds_for(sum(body.size for body in bodies if body.inline)),
             )
@@ -152,6 +167,8 @@ class BlobBatch:
                     await self._blobs.bodies.note(body)
             raise
         self._blobs.metrics.bytes_stored.add(sum(body.size for body in bodies))
+        for namespace in encoded_in:
+            scopes.note_encoded(namespace)
         for draft in drafts:
             self._remember(draft)
         self._drafts.clear()

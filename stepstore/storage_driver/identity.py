@@ -11,11 +11,20 @@ def _same(one: str, other: str) -> bool:
     return uuid == other_uuid and (cluster == other_cluster or not cluster or not other_cluster)
 
 
-async def recorded(database: Database, name: str) -> list[str]:
-    row = await database.one(
-        "SELECT identities FROM stepstore._namespace WHERE name = :name", {"name": name}
+async def note_visit(database: Database, namespace: Namespace) -> str:
+    """Note that a client has connected, which binds the store to nothing. Returns its identity."""
+    identity = await namespace.identity()
+    await database.fetch(
+        """
+        INSERT INTO stepstore._namespace AS n
+            (name, in_temporal, has_codec, restricts_copy, visitors, on_cloud)
+        VALUES (:name, false, false, false, ARRAY[:identity], :on_cloud)
+        ON CONFLICT (name) DO UPDATE SET on_cloud = n.on_cloud OR excluded.on_cloud,
+            visitors = ARRAY(SELECT DISTINCT unnest(n.visitors || excluded.visitors))
+        """,
+        {"name": namespace.name, "identity": identity, "on_cloud": namespace.on_cloud},
     )
-    return row["identities"] if row else []
+    return identity
 
 
 async def record(database: Database, namespace: Namespace, *, replace: bool = False) -> None:
@@ -32,13 +41,17 @@ async def record(database: Database, namespace: Namespace, *, replace: bool = Fa
 
 
 async def confirm(database: Database, namespace: Namespace) -> bool:
-    """Whether the identity has been recorded. Raises if any other has."""
+    """Whether the store's clients have used this identity. Raises if a writer used another."""
     identity = await namespace.identity()
-    known = await recorded(database, namespace.name)
+    row = await database.one(
+        "SELECT identities, visitors FROM stepstore._namespace WHERE name = :name",
+        {"name": namespace.name},
+    )
+    known, visitors = row or ([], [])
     if others := [other for other in known if not _same(other, identity)]:
         raise RefusedError(
             f"The namespace {namespace.name!r} here is cluster/UUID {identity}, but this store has "
             f"served {others[0]}. Check TEMPORAL_ADDRESS. If the other one is gone for good, "
             "run `stepstore gc --adopt --apply` once."
         )
-    return bool(known)
+    return bool(known or (visitors and all(_same(other, identity) for other in visitors)))

@@ -1,0 +1,100 @@
+"""The calls to Temporal that find and describe each kind of thing that can hold a claim."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from contextlib import suppress
+from functools import partial
+from shlex import quote
+from typing import Any
+from uuid import uuid4
+
+import temporalio.api.workflowservice.v1 as api
+
+from stepstore.errors import UnavailableError
+from stepstore.temporal import DeniedError, Namespace
+
+KINDS = {"schedules": "schedule", "activities": "activity", "nexus-operations": "operation"}
+"""The holders that have no history, by the word with which a user says that they are unused."""
+WORDS = {kind: word for word, kind in KINDS.items()}
+
+
+async def listed(temporal: Namespace, kind: str) -> AsyncIterator[list[tuple[str, str]]]:
+    """Pages of the id and run id of each holder of a kind."""
+    service, namespace = temporal.service, temporal.name
+    if kind == "schedule":
+        schedules = api.ListSchedulesRequest(namespace=namespace)
+        async for page in temporal.pages(service.list_schedules, schedules):
+            yield [(each.schedule_id, "") for each in page.schedules]
+    elif kind == "activity":
+        activities = api.ListActivityExecutionsRequest(namespace=namespace)
+        async for page in temporal.pages(service.list_activity_executions, activities):
+            yield [(each.activity_id, each.run_id) for each in page.executions]
+    else:
+        operations = api.ListNexusOperationExecutionsRequest(namespace=namespace)
+        async for page in temporal.pages(service.list_nexus_operation_executions, operations):
+            yield [(each.operation_id, each.run_id) for each in page.operations]
+
+
+async def describe(temporal: Namespace, kind: str, name: str, run_id: str) -> Any:
+    """A holder's description with all its payloads, or None if it does not exist."""
+    service, namespace = temporal.service, temporal.name
+    whole: Any = {"run_id": run_id, "include_input": True, "include_outcome": True}
+    if kind == "schedule":
+        schedule = api.DescribeScheduleRequest(namespace=namespace, schedule_id=name)
+        return await temporal.call(service.describe_schedule, schedule)
+    if kind == "activity":
+        activity = api.DescribeActivityExecutionRequest(
+            namespace=namespace,
+            activity_id=name,
+            include_heartbeat_details=True,
+            include_last_failure=True,
+            **whole,
+        )
+        return await temporal.call(service.describe_activity_execution, activity)
+    operation = api.DescribeNexusOperationExecutionRequest(
+        namespace=namespace, operation_id=name, **whole
+    )
+    return await temporal.call(service.describe_nexus_operation_execution, operation)
+
+
+def denial(temporal: Namespace, kind: str, error: DeniedError) -> DeniedError:
+    return DeniedError(
+        f"{error} Allow the call, or if you do not use these, run "
+        f"`stepstore namespace -n {quote(temporal.name)} --unused {WORDS[kind]}`."
+    )
+
+
+async def denied_calls(temporal: Namespace, unused: Collection[str]) -> list[str]:
+    """Try each call that finds claims, and say what is wrong with those that Temporal denies."""
+    # Temporal checks a login's rights before it looks for what the call names.
+    nothing = f"stepstore-doctor-{uuid4()}", str(uuid4())
+    faults = []
+    for call in (
+        lambda: anext(temporal.runs(), None),
+        lambda: temporal.describe_run(*nothing),
+        lambda: temporal.events(*nothing, 1),
+        lambda: temporal.events(*nothing, 2),
+    ):
+        if error := await _denied(call):
+            faults.append(str(error))
+    for kind in KINDS.values():
+        visible: list[tuple[str, str]] = []
+        try:
+            visible = await anext(listed(temporal, kind), [])
+        except DeniedError as error:
+            if kind not in unused:
+                faults.append(str(denial(temporal, kind, error)))
+            continue
+        # A server that lacks a kind lists none, and then is never asked to describe one.
+        with suppress(*[] if visible else [UnavailableError]):
+            refusal = await _denied(partial(describe, temporal, kind, *(visible or [nothing])[0]))
+            if refusal and (visible or kind not in unused):
+                faults.append(str(refusal if visible else denial(temporal, kind, refusal)))
+    return list(dict.fromkeys(faults))
+
+
+async def _denied(call: Callable[[], Awaitable[object]]) -> DeniedError | None:
+    try:
+        await call()
+    except DeniedError as error:
+        return error
+    return None

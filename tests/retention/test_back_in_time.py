@@ -1,0 +1,85 @@
+"""After Temporal is restored, a run that gc has read can have other events under the same ids."""
+
+import shutil
+
+import temporalio.api.workflowservice.v1 as api
+from temporalio.api.common.v1 import Payload, Payloads, WorkflowExecution
+from temporalio.client import Client
+
+from stepstore.local import LocalStack
+from stepstore.temporal import Namespace
+from tests.retention.support import blob_ids, put, reference, start_holding, sweep
+from tests.support.servers import eventually
+
+NOTHING = Payload(data=b"no claim")
+# How many signals each run gets and whether it then closes: before the restore, and after it.
+COURSES = {
+    "open, as long": ((2, False), (2, False)),
+    "open, shorter": ((3, False), (1, False)),
+    "open, longer": ((2, False), (4, False)),
+    "open, then closed": ((2, False), (1, True)),
+    "closed, as long": ((1, True), (1, True)),
+    "closed, then open": ((1, True), (2, False)),
+}
+
+
+async def take_course(client, workflow_id, first, signals, closes):
+    for payload in [first, *[NOTHING] * (signals - 1)]:
+        await client.workflow_service.signal_workflow_execution(
+            api.SignalWorkflowExecutionRequest(
+                namespace=client.namespace,
+                workflow_execution=WorkflowExecution(workflow_id=workflow_id),
+                signal_name="note",
+                input=Payloads(payloads=[payload]),
+            )
+        )
+    if closes:
+        await client.get_workflow_handle(workflow_id).terminate()
+
+
+async def listed_as_closed(client, count):
+    async def check():
+        return (await client.count_workflows("ExecutionStatus = 'Terminated'")).count == count
+
+    await eventually(check)
+
+
+async def test_no_claim_of_the_new_course_is_missed(store, sql, tmp_path, monkeypatch):
+    with LocalStack(tmp_path / "stack", usual_ports=False) as private:
+
+        async def restart(source, target):
+            private.temporal.stop()
+            shutil.rmtree(target, ignore_errors=True)
+            shutil.copytree(source, target)
+            private.start_temporal()
+            return await Client.connect(private.temporal_address)
+
+        private.start_temporal()
+        client = await Client.connect(private.temporal_address)
+        for name in COURSES:
+            await start_holding(client, name, reference(await put(store, name)), close=False)
+        client = await restart(private.home / "temporal", tmp_path / "backup")
+        for name, (before, _) in COURSES.items():
+            await take_course(client, name, NOTHING, *before)
+        await listed_as_closed(client, 2)
+        assert (await store.gc(client)).histories_read == len(COURSES)
+
+        client = await restart(tmp_path / "backup", private.home / "temporal")
+        claims = {name: await put(store, f"later {name}") for name in COURSES}
+        for name, (_, after) in COURSES.items():
+            await take_course(client, name, reference(claims[name]), *after)
+        await listed_as_closed(client, 2)
+        await put(store, "garbage")
+
+        assert await sweep(store, client=client) == 1
+        assert {claim["blob"] for claim in claims.values()} <= await blob_ids(sql)
+
+        asked, describe = [], Namespace.describe_run
+
+        async def noting(self, workflow_id, run_id=""):
+            asked.append(workflow_id)
+            return await describe(self, workflow_id, run_id)
+
+        monkeypatch.setattr(Namespace, "describe_run", noting)
+        assert (await store.gc(client)).histories_read == 0
+        assert set(asked) == {name for name, (_, after) in COURSES.items() if not after[1]}
