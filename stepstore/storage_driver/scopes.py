@@ -2,6 +2,7 @@
 
 import hmac
 import secrets
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
 from uuid import UUID
@@ -72,7 +73,7 @@ class Scopes:
         self._namespaces: TTLCache[tuple[str, bool], Row] = TTLCache(1000, ttl=30)
         self._by_name: LRUCache[tuple[str, str, bool, bool], Scope] = LRUCache(10_000)
         self._by_id: LRUCache[int, Scope] = LRUCache(10_000)
-        self._identities: dict[str, set[str]] = {}
+        self._unrecorded_identities: dict[str, set[str]] = defaultdict(set)
         self._written_in_temporal: set[str] = set()
 
     async def admit(self, namespace: str, *, in_temporal: bool) -> Row:
@@ -90,15 +91,18 @@ class Scopes:
 
     async def add_identity(self, namespace: str, identity: str) -> None:
         """Say which Temporal namespace this process's writes under that name belong to."""
-        self._identities.setdefault(namespace, set()).add(identity)
+        self._unrecorded_identities[namespace].add(identity)
         self.forget_rules(namespace)
         if namespace in self._written_in_temporal:
             await self._note_writer(namespace, True)
 
     async def _note_writer(self, namespace: str, in_temporal: bool) -> Row:
-        identities = list(self._identities.get(namespace, ())) if in_temporal else []
+        unrecorded = self._unrecorded_identities[namespace]
+        identities = list(unrecorded) if in_temporal else []
         params = {"name": namespace, "in_temporal": in_temporal, "identities": identities}
         row = self._namespaces[namespace, in_temporal] = await self._database.one(_ADMIT, params)
+        # Each is recorded once, so that a process which outlives its cluster cannot undo `--adopt`.
+        unrecorded.difference_update(identities)
         return row
 
     def note_encoded(self, namespace: str) -> None:

@@ -20,6 +20,7 @@ COURSES = {
     "open, then closed": ((2, False), (1, True)),
     "closed, as long": ((1, True), (1, True)),
     "closed, then open": ((1, True), (2, False)),
+    "listed as before": ((1, True), (2, False)),
 }
 
 
@@ -61,15 +62,25 @@ async def test_no_claim_of_the_new_course_is_missed(store, sql, tmp_path, monkey
         client = await restart(private.home / "temporal", tmp_path / "backup")
         for name, (before, _) in COURSES.items():
             await take_course(client, name, NOTHING, *before)
-        await listed_as_closed(client, 2)
+        await listed_as_closed(client, 3)
         assert (await store.gc(client)).histories_read == len(COURSES)
+        stale = await anext(client.list_workflows("WorkflowId = 'listed as before'"))
+        runs = Namespace.runs
+
+        async def partly_stale(self, query=""):
+            async for page in runs(self, query):
+                yield [stale.raw_info if i.execution.workflow_id == stale.id else i for i in page]
+
+        monkeypatch.setattr(Namespace, "runs", partly_stale)
 
         client = await restart(tmp_path / "backup", private.home / "temporal")
-        claims = {name: await put(store, f"later {name}") for name in COURSES}
+        claims = {name: await put(store, f"later {name}", name) for name in COURSES}
         for name, (_, after) in COURSES.items():
             await take_course(client, name, reference(claims[name]), *after)
         await listed_as_closed(client, 2)
         await put(store, "garbage")
+        # An open workflow's young blobs are spared anyway, which would hide a missing mark.
+        await sql("UPDATE stepstore._blob SET stored_at = stored_at - interval '1 day'")
 
         assert await sweep(store, client=client) == 1
         assert {claim["blob"] for claim in claims.values()} <= await blob_ids(sql)
