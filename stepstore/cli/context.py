@@ -108,6 +108,8 @@ def configured_store(
     """
     from stepstore.store import Stepstore
 
+    if namespace == "":  # An unset shell variable must not stand for the default namespace.
+        raise ConfigurationError("The namespace is empty. Name it or omit it.")
     is_configured = variable("STEPSTORE_DATABASE_URL") is not None
     if local is False and not is_configured:
         raise ConfigurationError(

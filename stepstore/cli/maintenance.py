@@ -23,6 +23,9 @@ KeepCheckpoints = Annotated[
 ContentOnly = Annotated[
     bool, typer.Option("--content-only", help="Drop content, and keep timings and counts.")
 ]
+IncludeWaiting = Annotated[
+    bool, typer.Option("--include-waiting", help="Also prune sessions that wait for approval.")
+]
 TaskQueue = Annotated[str, typer.Option(help="The task queue, and the schedule's id.")]
 
 
@@ -65,6 +68,7 @@ async def schedule(
     graph: Graph = None,
     keep_checkpoints: KeepCheckpoints = None,
     content_only: ContentOnly = False,
+    include_waiting: IncludeWaiting = False,
     now: Annotated[bool, typer.Option("--now", help="Also start a run at once.")] = False,
     delete: Annotated[bool, typer.Option("--delete", help="Delete the schedule.")] = False,
     task_queue: TaskQueue = MAINTENANCE,
@@ -75,7 +79,7 @@ async def schedule(
     """Create or replace the Temporal Schedule that `stepstore worker` serves."""
     from stepstore.workers.maintenance import Chores, delete_schedule, set_schedule
 
-    chores = Chores(grace, prune_older_than, graph, keep_checkpoints, content_only)
+    chores = Chores(grace, prune_older_than, graph, keep_checkpoints, content_only, include_waiting)
     chores.check()
     async with open_store(temporal=True, namespace=namespace, local=local):
         client = await _connect()

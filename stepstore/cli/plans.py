@@ -56,9 +56,17 @@ def show_gc(plan: "GcPlan", grace: timedelta) -> None:
         say(_DRY_RUN)
 
 
+def _namespaces(names: list[str]) -> str:
+    return f"namespace{'s' * (len(names) > 1)} {', '.join(map(escape_id, names))}"
+
+
 def show_prune(plan: "PrunePlan") -> None:
+    if not plan.namespaces:
+        say("There is nothing to prune: no namespace has used this store yet.")
+        return
     say(
-        f"{'Pruned' if plan.applied else 'Would prune'} {_count(plan.sessions, 'session')}: "
+        f"{'Pruned' if plan.applied else 'Would prune'} {_count(plan.sessions, 'session')} "
+        f"in {_namespaces(plan.namespaces)}: "
         f"{_count(plan.steps, 'step')}, {_count(plan.checkpoints, 'checkpoint')}, "
         f"{human_bytes(plan.bytes)}."
     )
@@ -69,6 +77,8 @@ def show_prune(plan: "PrunePlan") -> None:
     reasons = (
         (plan.kept_active, "used too recently"),
         (plan.kept_open, "with a run that is open, or that `stepstore reconcile` has yet to read"),
+        (plan.kept_waiting, "waiting for approval; --include-waiting prunes those too"),
+        (plan.kept_unreadable, "whose newest checkpoint is damaged; see `stepstore verify --deep`"),
         (plan.kept_held, "on hold"),
         (plan.kept_other_graph, "of another graph"),
     )
@@ -83,12 +93,13 @@ def show_erase(plan: "ErasePlan") -> None:
     say(
         f"{'Erased' if plan.applied else 'Would erase'} {_count(plan.steps, 'step')}, "
         f"{_count(plan.checkpoints, 'checkpoint')} and {_count(plan.blobs, 'blob')} "
-        f"({human_bytes(plan.bytes)})."
+        f"({human_bytes(plan.bytes)}) in {_namespaces([plan.namespace])}."
     )
     if plan.rewritten:
         verb = "Encoded" if plan.applied else "Would encode"
         say(f"{verb} again {_count(plan.rewritten, 'blob')} of others that leaned on them.")
     _section(f"{'Deleted' if plan.applied else 'Would delete'} from Temporal", plan.workflows)
+    _section("Still readable in Temporal without --delete-workflows", plan.kept_workflows)
     _section("In the way", plan.obstacles)
     if not (plan.applied or plan.obstacles):
         say(_DRY_RUN)

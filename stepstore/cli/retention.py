@@ -7,7 +7,7 @@ import typer
 
 from stepstore.cli import maintenance, plans
 from stepstore.cli.context import Apply, Json, Local, Namespace, asynchronous, open_store
-from stepstore.cli.maintenance import ContentOnly, Grace, Graph, KeepCheckpoints
+from stepstore.cli.maintenance import ContentOnly, Grace, Graph, IncludeWaiting, KeepCheckpoints
 from stepstore.cli.output import print_json, print_table, progress, say
 from stepstore.errors import ConfigurationError
 from stepstore.text import escape_id
@@ -56,12 +56,14 @@ async def gc(
 @asynchronous
 async def prune(
     older_than: Annotated[str, typer.Option(help="How long a session was idle, such as 90d.")],
-    namespace: Annotated[
-        str | None, typer.Option("--namespace", "-n", help="Default: every namespace.")
-    ] = None,
+    namespace: Namespace = None,
+    all_namespaces: Annotated[
+        bool, typer.Option("--all-namespaces", help="Prune every namespace of the store.")
+    ] = False,
     graph: Graph = None,
     keep_checkpoints: KeepCheckpoints = None,
     content_only: ContentOnly = False,
+    include_waiting: IncludeWaiting = False,
     apply: Apply = False,
     local: Local = False,
     as_json: Json = False,
@@ -73,13 +75,15 @@ async def prune(
             plan = await opened.store.prune(
                 older_than=age,
                 namespace=namespace,
+                all_namespaces=all_namespaces,
                 graph=graph,
                 keep_checkpoints=keep_checkpoints,
                 content_only=content_only,
+                include_waiting=include_waiting,
                 apply=apply,
                 progress=told,
             )
-    _finish(plan, as_json, plans.show_prune)
+    _finish(plan, as_json, plans.show_prune, plan.kept_unreadable)
 
 
 @app.command()

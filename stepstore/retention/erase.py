@@ -4,25 +4,35 @@ import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from stepstore.database import Connection, Row
-from stepstore.errors import NotFoundError, RefusedError, UnavailableError
+from stepstore.errors import (
+    ConfigurationError,
+    NotFoundError,
+    RefusedError,
+    StepstoreError,
+    UnavailableError,
+)
 from stepstore.retention import sessions
-from stepstore.retention.job import Job
+from stepstore.retention.job import Job, LogDetails
 from stepstore.retention.marks import Holder, Marker
+from stepstore.retention.relatives import Family
 from stepstore.retention.rewrite import TRASH_OBJECTS, Rewriter, empty_trash
 from stepstore.retention.survey import mark_all
 from stepstore.storage_driver.scopes import exact_name
-from stepstore.temporal import quoted
 from stepstore.text import escape_id, name_digest
 
 _DELETION_SECONDS = 300
+_MOST_NAMED = 20
+_FAILURES = (RefusedError, UnavailableError, ConfigurationError, StepstoreError)
 
 _SERVED = "ARRAY(SELECT run FROM stepstore._session_run WHERE session = ANY (:sessions))"
 _SCOPES = f"""
 SELECT * FROM stepstore._scope WHERE id = ANY (
     :sessions || ARRAY(SELECT workflow FROM stepstore._run WHERE id = ANY ({_SERVED}))
-    || ARRAY(SELECT workflow FROM stepstore._pruned_workflow WHERE session = ANY (:sessions)))
+    || ARRAY(SELECT workflow FROM stepstore._pruned_workflow WHERE session = ANY (:sessions))
+    || ARRAY(SELECT workflow FROM stepstore._reader WHERE session = ANY (:digests)))
 """
 _RUNS = """
 SELECT r.id, w.name, w.exact_name FROM stepstore._run r JOIN stepstore._scope w ON w.id = r.workflow
@@ -39,6 +49,25 @@ WHERE id = ANY (:scopes) AND id <> ALL (:sessions) AND active_at IS NOT NULL
 UNION SELECT s.name, s.exact_name, w.name, NULL FROM stepstore._pruned_workflow pruned
     JOIN stepstore._scope s ON s.id = pruned.session JOIN stepstore._scope w ON w.id = pruned.workflow
 WHERE w.id = ANY (:scopes) AND s.id <> ALL (:sessions)
+"""
+# A session's own workflow may load any thread. One that served no session belongs to all it loaded.
+_LOADED_OTHERS = f"""
+SELECT s.name, s.exact_name, w.name AS workflow FROM stepstore._reader reader
+JOIN stepstore._scope s ON s.digest = reader.session JOIN stepstore._scope w ON w.id = reader.workflow
+WHERE w.id = ANY (:scopes) AND s.id <> ALL (:sessions) AND s.active_at IS NOT NULL
+    AND w.id <> ALL (:sessions)
+    AND w.id NOT IN (SELECT workflow FROM stepstore._pruned_workflow WHERE session = ANY (:sessions))
+    AND NOT EXISTS (SELECT FROM stepstore._run WHERE workflow = w.id AND id = ANY ({_SERVED}))
+"""
+_REMEMBER = """
+INSERT INTO stepstore._reader
+SELECT digest, workflow FROM unnest(CAST(:digests AS uuid[])) digest,
+    unnest(CAST(:workflows AS bigint[])) workflow
+ON CONFLICT DO NOTHING
+"""
+_HELD = """
+SELECT name, exact_name FROM stepstore._hold h JOIN stepstore._scope s ON s.id = h.session
+WHERE s.id = ANY (:scopes)
 """
 _OWNED = "ARRAY(SELECT id FROM stepstore._blob WHERE scope = ANY (:scopes))"
 _HOLDERS = f"""
@@ -71,6 +100,7 @@ FROM stepstore._sized_blob WHERE scope = ANY (:scopes)
 @dataclass
 class ErasePlan:
     applied: bool
+    namespace: str
     steps: int = 0
     checkpoints: int = 0
     blobs: int = 0
@@ -79,6 +109,8 @@ class ErasePlan:
     """Blobs of others that leaned on these, and are encoded again."""
     workflows: list[str] = field(default_factory=list)
     """The runs that are deleted from Temporal."""
+    kept_workflows: list[str] = field(default_factory=list)
+    """The runs that stay in Temporal, with their inline payloads, without `delete_workflows`."""
     obstacles: list[str] = field(default_factory=list)
     """What stands in the way. With `apply`, any of these raises RefusedError."""
 
@@ -86,113 +118,173 @@ class ErasePlan:
 async def erase(
     job: Job, namespace: str, names: Sequence[str], delete_workflows: bool, apply: bool
 ) -> ErasePlan:
-    plan, names = ErasePlan(apply), list(dict.fromkeys(names))
-    async with job.logged("erase", apply) as details, job.lease():
-        digests = details["sessions"] = [name_digest(namespace, name) for name in names]
+    plan = ErasePlan(apply, namespace)
+    async with job.logged("erase", apply) as details:
+        erasure = _Erasure(job, plan, list(dict.fromkeys(names)), details)
         try:
-            found = [await sessions.find(job, namespace, name) for name in names]
-        except NotFoundError:
-            # An earlier erase may have ended before its objects were gone.
-            if not await job.fetch(_UNFINISHED, digests=digests):
+            async with job.lease():
+                await erasure.run(delete_workflows)
+        except StepstoreError as error:
+            if not details.get("partly_done"):
                 raise
-        else:
-            await _Erasure(job, plan, namespace, found).run(delete_workflows)
-        details |= {name: value for name, value in vars(plan).items() if type(value) is int}
-        details["workflows"] = len(plan.workflows)
-        if apply and (failures := (await empty_trash(job))[1]):
-            url, reason = next(iter(failures.items()))
-            raise UnavailableError(
-                f"The rows are gone, but {len(failures)} S3 objects remain, such as {url}: "
-                f"{reason}. Fix that and erase again."
-            )
+            kind = next(k for k in _FAILURES if isinstance(error, k))
+            raise kind(f"{error} {erasure.what_was_done()} To finish, erase again.") from error
+        details.pop("partly_done", None)
     return plan
 
 
 class _Erasure:
-    def __init__(self, job: Job, plan: ErasePlan, namespace: str, found: Sequence[Row]) -> None:
+    def __init__(self, job: Job, plan: ErasePlan, names: list[str], log: LogDetails) -> None:
         self._job = job
         self._plan = plan
-        self._namespace = namespace
-        self._sessions = found
-        self._ids = {"sessions": [session["id"] for session in found]}
+        self._namespace = plan.namespace
+        self._names = names
+        self._log = log
+        log["sessions"] = [name_digest(plan.namespace, name) for name in names]
+        self._ids: dict[str, Any] = {"digests": log["sessions"]}
         self._scopes: list[Row] = []
+        self._deleted: list[Holder] = []
 
     async def run(self, delete_workflows: bool) -> None:
+        try:
+            self._ids["sessions"] = await self._find_sessions()
+        except NotFoundError:
+            # An earlier erase may have ended before its objects were gone.
+            if not await self._job.fetch(_UNFINISHED, **self._ids):
+                raise
+        else:
+            await self._erase(delete_workflows)
+        if self._plan.applied and (failures := (await empty_trash(self._job))[1]):
+            self._log["partly_done"] = True
+            url, reason = next(iter(failures.items()))
+            raise UnavailableError(f"{len(failures)} S3 objects remain, such as {url}: {reason}.")
+
+    def what_was_done(self) -> str:
+        done = []
+        if self._deleted:
+            runs = ", ".join(map(str, self._deleted[:_MOST_NAMED]))
+            more = len(self._deleted) - _MOST_NAMED
+            done.append(f"Temporal was told to delete {runs}{f' and {more:,} more' * (more > 0)}.")
+        if rewritten := self._log.get("rewritten"):
+            done.append(f"Blobs of other sessions that were encoded again: {rewritten:,}.")
+        rows_are_gone = "blobs" in self._log or not self._scopes
+        done.append("The rows are gone." if rows_are_gone else "Its rows and blobs may all remain.")
+        return " ".join(done)
+
+    def _note_done(self, **counts: int) -> None:
+        self._log.update(counts, partly_done=True)
+
+    async def _find_sessions(self) -> list[int]:
+        found = []
+        for name, digest in zip(self._names, self._ids["digests"], strict=True):
+            try:
+                found.append((await sessions.find(self._job, self._namespace, name))["id"])
+            except NotFoundError:
+                # Nothing may be left of it but what the workflows that loaded it have.
+                if not await self._job.fetch(
+                    "SELECT FROM stepstore._reader WHERE session = :digest LIMIT 1", digest=digest
+                ):
+                    raise
+        return found
+
+    async def _erase(self, delete_workflows: bool) -> None:
         job, plan = self._job, self._plan
-        self._scopes = await job.fetch(_SCOPES, **self._ids)
-        self._ids["scopes"] = [scope["id"] for scope in self._scopes]
-        (size,) = await job.fetch(_MEASURE, **self._ids)
-        plan.blobs, plan.bytes, plan.steps, plan.checkpoints = size
-        plan.rewritten = len(await job.fetch(_SURVIVORS, **self._ids))
-        plan.obstacles += [
-            f"session {escape_id(exact_name(session))} is held; release it with "
-            "`stepstore hold --release`"
-            for session in self._sessions
-            if session["held"]
-        ]
+        await self._include(await job.fetch(_SCOPES, **self._ids))
         self._refuse_if_blocked()
         for row in await job.fetch(_SHARED, **self._ids):
             plan.obstacles.append(
                 f"{Holder('run', row['workflow'], str(row['run'] or 'any'))} also served session "
                 f"{escape_id(exact_name(row))}; erase both in one command"
             )
-        if not plan.obstacles:
-            plan.obstacles += [
-                f"session {escape_id(exact_name(row))} needs its blobs; erase both in one command"
-                for row in await job.fetch(_BORROWERS, **self._ids)
-            ]
-
         # Claims can travel anywhere, but only from a namespace that Temporal uses.
         if await job.fetch(
             "SELECT FROM stepstore._namespace WHERE name = :name AND in_temporal",
             name=self._namespace,
         ):
-            markers = await mark_all(job, deleting=True)
-            own = await self._own_runs(markers[self._namespace])
-            deletable = own if delete_workflows else []
-            plan.workflows = [str(run) for run in deletable]
-            await self._check_claims(markers, own, deletable)
-            self._refuse_if_blocked()
-            if plan.applied and deletable:
-                await self._delete_runs(markers[self._namespace], deletable)
-                await self._check_claims(markers, own, [])
+            await self._clear_temporal(delete_workflows)
+        else:
+            await self._check_borrowers()
         self._refuse_if_blocked()
         if plan.applied:
             await job.blobs.persist(self._remove, 10)
             job.blobs.forget()
+            self._note_done(**{name: n for name, n in vars(plan).items() if type(n) is int})
+            self._log["workflows"] = len(self._deleted)
+
+    async def _include(self, scopes: Sequence[Row]) -> None:
+        """Add scopes to those that go, and measure them all."""
+        job, plan = self._job, self._plan
+        self._scopes = list({scope["id"]: scope for scope in (*self._scopes, *scopes)}.values())
+        self._ids["scopes"] = [scope["id"] for scope in self._scopes]
+        (size,) = await job.fetch(_MEASURE, **self._ids)
+        plan.blobs, plan.bytes, plan.steps, plan.checkpoints = size
+        plan.rewritten = len(await job.fetch(_SURVIVORS, **self._ids))
+        plan.obstacles += [
+            f"session {escape_id(exact_name(row))} is held; release it with "
+            "`stepstore hold --release`"
+            for row in await job.fetch(_HELD, scopes=[scope["id"] for scope in scopes])
+        ]
 
     def _refuse_if_blocked(self) -> None:
         if self._plan.obstacles and self._plan.applied:
-            raise RefusedError(f"Nothing was erased: {'; '.join(self._plan.obstacles)}.")
+            raise self._refusal("; ".join(self._plan.obstacles))
 
-    async def _own_runs(self, marker: Marker) -> list[Holder]:
-        """The closed runs of these workflows that Temporal still has. Open ones are obstacles."""
+    def _refusal(self, reason: str) -> RefusedError:
+        outcome = "It stopped partway" if self._log.get("partly_done") else "Nothing was erased"
+        return RefusedError(f"{outcome}: {reason}.")
+
+    async def _check_borrowers(self) -> None:
+        if not self._plan.obstacles:
+            self._plan.obstacles += [
+                f"session {escape_id(exact_name(row))} needs its blobs; erase both in one command"
+                for row in await self._job.fetch(_BORROWERS, **self._ids)
+            ]
+
+    async def _clear_temporal(self, delete_workflows: bool) -> None:
+        """Find what Temporal has of the sessions, and if asked delete it."""
+        job, plan = self._job, self._plan
+        markers = await mark_all(job, deleting=True)
+        marker = markers[self._namespace]
+        family = Family(job, marker.temporal, self._ids["sessions"], not delete_workflows)
+        await family.gather(await self._known_runs())
+        await marker.mark_runs(family.is_closed)
+        if family.scopes:
+            await self._include(family.scopes)
+        plan.obstacles += family.obstacles
+        await self._check_borrowers()
+        plan.obstacles += [
+            f"{run} is open; let it end, or terminate it"
+            for run, closed in family.is_closed.items()
+            if not closed
+        ]
+        # The most distant go first, since the nearer ones lead a second attempt to them.
+        own = [run for run, closed in reversed(family.is_closed.items()) if closed]
+        deletable = own if delete_workflows else []
+        (plan.workflows if delete_workflows else plan.kept_workflows).extend(sorted(map(str, own)))
+        doomed = {run.name for run in deletable}
+        plan.obstacles += [
+            f"workflow {escape_id(row['workflow'])} also loaded session "
+            f"{escape_id(exact_name(row))}; erase both in one command, or delete it from Temporal"
+            for row in await job.fetch(_LOADED_OTHERS, **self._ids)
+            if row["workflow"] in doomed
+        ]
+        await self._check_claims(markers, own, deletable)
+        self._refuse_if_blocked()
+        if plan.applied and deletable:
+            # Once the runs are gone, only these rows can lead a second attempt to their blobs.
+            with_blobs = [scope["id"] for scope in family.scopes if scope["has_blobs"]]
+            await job.fetch(_REMEMBER, workflows=with_blobs, **self._ids)
+            await self._delete_runs(marker, deletable)
+            await self._check_claims(markers, own, [])
+
+    async def _known_runs(self) -> set[Holder]:
         rows = await self._job.fetch(_RUNS, **self._ids)
-        runs = {Holder("run", exact_name(row), str(row["id"])) for row in rows}
         # A scope that is no session was pruned, or never recorded: it may still be a workflow's.
-        workflow_ids = {run.name for run in runs} | {
-            scope["name"]
+        return {Holder("run", exact_name(row), str(row["id"])) for row in rows} | {
+            Holder("run", scope["name"])
             for scope in self._scopes
             if scope["active_at"] is None and not scope["exact_name"]
         }
-        for workflow_id in workflow_ids:
-            runs.add(Holder("run", workflow_id))
-            async for page in marker.temporal.runs(f"WorkflowId = {quoted(workflow_id)}"):
-                runs.update(Holder("run", workflow_id, info.execution.run_id) for info in page)
-        existing = {}
-        for run in runs:
-            if described := await marker.temporal.describe_run(run.name, run.run_id):
-                info = described.workflow_execution_info
-                existing[Holder("run", run.name, info.execution.run_id)] = info.HasField(
-                    "close_time"
-                )
-        await marker.mark_runs(existing)
-        self._plan.obstacles += [
-            f"{run} is open; let it end, or terminate it"
-            for run, closed in existing.items()
-            if not closed
-        ]
-        return sorted((run for run, closed in existing.items() if closed), key=str)
 
     async def _check_claims(
         self, markers: dict[str, Marker], own: Sequence[Holder], excused: Sequence[Holder]
@@ -213,12 +305,15 @@ class _Erasure:
     async def _delete_runs(self, marker: Marker, runs: Sequence[Holder]) -> None:
         for run in runs:
             await marker.temporal.delete_run(run.name, run.run_id)
+            self._deleted.append(run)
+            self._note_done(workflows=len(self._deleted))
+            await self._log.save()  # The process, or Postgres, may be gone by the end.
         deadline = time.monotonic() + _DELETION_SECONDS
         for done, run in enumerate(runs):
             self._job.progress(f"Waiting for Temporal to delete {len(runs) - done:,} runs")
             while await marker.temporal.describe_run(run.name, run.run_id):
                 if time.monotonic() > deadline:
-                    raise RefusedError(f"Temporal has not yet deleted {run}. Erase again later.")
+                    raise self._refusal(f"Temporal has not yet deleted {run}")
                 await asyncio.sleep(0.25)
             # A run that held only others' claims would leave its workflow id among the marks.
             await marker.forget(run)
@@ -230,6 +325,7 @@ class _Erasure:
         rewriter = Rewriter(job)
         for row in await job.fetch(_SURVIVORS, **self._ids):
             await rewriter.save(await rewriter.without(row["id"], owned))
+            self._note_done(rewritten=self._log.get("rewritten", 0) + 1)
         job.progress(f"Deleting {len(owned):,} blobs")
         await job.database.transact(self._delete, 600)
 
@@ -238,14 +334,16 @@ class _Erasure:
             await sessions.lock(connection, scope)
         scopes = {row["id"] for row in await connection.fetch(_SCOPES, self._ids)}
         (state,) = await connection.fetch(_MEASURE, self._ids)
-        held = "SELECT FROM stepstore._hold WHERE session = ANY (:scopes)"
         if (
             not scopes.issubset(self._ids["scopes"])
             or state["blobs"] > self._plan.blobs
             or await connection.fetch(_SHARED, self._ids)
-            or await connection.fetch(held, self._ids)
+            or await connection.fetch(_HELD, self._ids)
         ):
-            raise RefusedError("Nothing was erased: the session was used or held meanwhile.")
+            raise self._refusal("the session was used or held meanwhile")
+        await connection.fetch(
+            "DELETE FROM stepstore._run WHERE only_loaded AND workflow = ANY (:scopes)", self._ids
+        )
         # The workflows get tombstones too, since their ids stand in for sessions.
         for scope_row in self._scopes:
             await sessions.delete_history(connection, scope_row["id"], scope_row["digest"])

@@ -24,6 +24,10 @@ ON CONFLICT (name) DO UPDATE SET owner = :owner, expires_at = excluded.expires_a
 WHERE lease.owner = :owner OR lease.expires_at < now()
 RETURNING owner
 """
+_START_ENTRY = """
+WITH keyed AS (INSERT INTO stepstore._log_key DEFAULT VALUES ON CONFLICT DO NOTHING)
+INSERT INTO stepstore._log (id, action) VALUES (:id, :action) ON CONFLICT DO NOTHING
+"""
 
 
 class BusyError(RefusedError):
@@ -93,28 +97,35 @@ class Job:
                 )
 
     @asynccontextmanager
-    async def logged(self, action: str, enabled: bool = True) -> AsyncIterator[dict[str, Any]]:
+    async def logged(self, action: str, enabled: bool = True) -> AsyncIterator["LogDetails"]:
         """Logs the details that the job fills in. They must name no session and hold no content."""
-        details: dict[str, Any] = {}
+        details = LogDetails(self.database)
         if not enabled:
             yield details
             return
-        entry = {"id": uuid4(), "action": action}
-        await self.database.fetch(
-            "INSERT INTO stepstore._log (id, action) VALUES (:id, :action) ON CONFLICT DO NOTHING",
-            entry,
-        )
+        await self.database.fetch(_START_ENTRY, {"id": details.entry, "action": action})
         outcome = "failed"
         try:
             yield details
             outcome = "done"
         except RefusedError:
-            outcome = "refused"
+            outcome = "failed" if details.get("partly_done") else "refused"
             raise
         finally:
             with suppress(StepstoreError):
-                await self.database.fetch(
-                    "UPDATE stepstore._log SET ended_at = clock_timestamp(), outcome = :outcome, "
-                    "details = CAST(:details AS jsonb) WHERE id = :id",
-                    {**entry, "outcome": outcome, "details": json.dumps(details, default=str)},
-                )
+                await details.save(outcome)
+
+
+class LogDetails(dict[str, Any]):
+    """`retention_log` applies its key to the digests under "session" and "sessions"."""
+
+    def __init__(self, database: Database) -> None:
+        self.entry = uuid4()
+        self._database = database
+
+    async def save(self, outcome: str = "started") -> None:
+        await self._database.fetch(
+            "UPDATE stepstore._log SET outcome = :outcome, details = CAST(:details AS jsonb), "
+            "ended_at = CASE WHEN :outcome <> 'started' THEN clock_timestamp() END WHERE id = :id",
+            {"id": self.entry, "outcome": outcome, "details": json.dumps(self, default=str)},
+        )

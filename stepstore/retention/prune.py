@@ -6,16 +6,18 @@ from functools import partial
 
 from stepstore.checkpoints import trim
 from stepstore.database import Connection, Row
-from stepstore.errors import ConfigurationError
+from stepstore.errors import BlobError, ConfigurationError
 from stepstore.retention import sessions
 from stepstore.retention.job import Job
+from stepstore.retention.rewrite import fresh_reader
+from stepstore.retention.waiting import is_waiting
 from stepstore.storage_driver.scopes import exact_name
 from stepstore.text import sql_safe
 
 _EXAMPLES = 20
 
 _SESSIONS = """
-SELECT id, digest, active_at FROM stepstore._scope
+SELECT id, digest, greatest(active_at, loaded_at) AS used_at FROM stepstore._scope
 WHERE id > :after AND active_at IS NOT NULL
     AND (CAST(:namespace AS text) IS NULL OR namespace = :namespace)
 ORDER BY id LIMIT 1000
@@ -25,7 +27,12 @@ SELECT s.*,
     EXISTS (
         SELECT FROM stepstore._run WHERE due_at IS NOT NULL
             AND id = ANY (ARRAY(SELECT run FROM stepstore._session_run WHERE session = :session))
+    ) OR EXISTS (
+        SELECT FROM stepstore._reader reader JOIN stepstore._run r USING (workflow)
+        WHERE reader.session = s.digest AND r.due_at IS NOT NULL
     ) AS is_open,
+    greatest(s.last_active_at, (SELECT loaded_at FROM stepstore._scope WHERE id = :session))
+        AS used_at,
     (SELECT count(*) FROM stepstore._judged WHERE session = :session AND counts
         AND (delta IS NOT NULL OR input IS NOT NULL OR result IS NOT NULL OR error LIKE '%: %')
     ) AS steps_with_content,
@@ -39,12 +46,24 @@ UPDATE stepstore._attempt SET delta = NULL, delta_complete = false, input = NULL
     error = split_part(error, ': ', 1)
 WHERE session = :session
 """
+# No session owns these rows, so none takes them along.
+_DROP_LOADING_RUNS = """
+DELETE FROM stepstore._run r USING stepstore._scope w
+WHERE r.only_loaded AND r.due_at IS NULL AND r.closed_at <= :cutoff
+    AND w.id = r.workflow AND w.namespace = ANY (:namespaces)
+    AND NOT EXISTS (SELECT FROM stepstore._session_run WHERE run = r.id OFFSET 0)
+"""
+
+
+class UnknownNamespaceError(ConfigurationError):
+    """Nothing has been stored in the namespace to prune."""
 
 
 @dataclass(frozen=True, slots=True)
 class Policy:
     older_than: timedelta
     namespace: str | None
+    """None for every namespace."""
     graph: str | None
     keep_checkpoints: int | None
     content_only: bool
@@ -63,10 +82,16 @@ class Policy:
     def removes_session(self) -> bool:
         return self.keep_checkpoints is None and not self.content_only
 
+    @property
+    def spares_waiting(self) -> bool:
+        """Dropping only the older checkpoints leaves all that a resume needs."""
+        return not self.include_waiting and (self.removes_session or self.content_only)
+
 
 @dataclass
 class PrunePlan:
     applied: bool
+    namespaces: list[str] = field(default_factory=list)
     sessions: int = 0
     steps: int = 0
     checkpoints: int = 0
@@ -76,32 +101,60 @@ class PrunePlan:
     """The ids of the first few sessions."""
     kept_active: int = 0
     kept_open: int = 0
-    """Sessions with a run that is open, or not yet reconciled."""
+    """Sessions that a run which is open, or not yet reconciled, has served or loaded."""
+    kept_waiting: int = 0
+    """Sessions that are paused at an interrupt or a breakpoint."""
+    kept_unreadable: int = 0
+    """Sessions that may be waiting, since their newest checkpoint is damaged."""
     kept_held: int = 0
     kept_other_graph: int = 0
 
 
 async def prune(job: Job, policy: Policy, apply: bool) -> PrunePlan:
-    if policy.namespace and not await job.fetch(
-        "SELECT FROM stepstore._namespace WHERE name = :name", name=sql_safe(policy.namespace)
-    ):
-        raise ConfigurationError(f"This store has no namespace {policy.namespace!r}.")
-    plan = PrunePlan(apply)
+    plan = PrunePlan(apply, await _namespaces(job, policy.namespace))
     cutoff = (await job.fetch("SELECT clock_timestamp()"))[0][0] - policy.older_than
+    reader = fresh_reader(job)
+
+    async def judge(session: Row) -> PrunePlan:
+        if session["used_at"] > cutoff:
+            return PrunePlan(apply, kept_active=1)
+        # This is read before the lock is taken. A write in between makes the session active.
+        try:
+            waiting = policy.spares_waiting and await is_waiting(job, reader, session["id"])
+        except BlobError as error:
+            if not isinstance(error.__cause__, ConfigurationError):
+                return PrunePlan(apply, kept_unreadable=1)
+            raise ConfigurationError(
+                f"Stopped after {plan.sessions:,} sessions, since prune cannot read whether the "
+                f"next one waits for approval. {error.__cause__} Or add --include-waiting."
+            ) from error
+        expire = partial(_expire, policy, session, waiting, cutoff, apply)
+        return await job.database.transact(expire, 600)
+
     async with job.logged("prune", apply) as details:
         try:
             async for page in job.pages(_SESSIONS, -1, namespace=policy.namespace):
                 for session in page:
-                    if session["active_at"] > cutoff:
-                        plan.kept_active += 1
-                        continue
-                    expire = partial(_expire, policy, session, cutoff, apply)
-                    _count(plan, await job.database.transact(expire, 600))
+                    _count(plan, await judge(session))
                     job.progress(f"{plan.sessions:,} sessions")
+            if apply and policy.removes_session:
+                await job.fetch(_DROP_LOADING_RUNS, cutoff=cutoff, namespaces=plan.namespaces)
         finally:
             details |= asdict(policy) | asdict(plan)
             del details["examples"]
     return plan
+
+
+async def _namespaces(job: Job, wanted: str | None) -> list[str]:
+    known = [row[0] for row in await job.fetch("SELECT name FROM stepstore._namespace ORDER BY 1")]
+    if wanted is None or not known:
+        return known
+    if wanted not in known:
+        raise UnknownNamespaceError(
+            f"This store has no namespace {wanted!r}, only {', '.join(map(repr, known))}. "
+            "Set TEMPORAL_NAMESPACE, or add --namespace or --all-namespaces."
+        )
+    return [wanted]
 
 
 def _count(plan: PrunePlan, one: PrunePlan) -> None:
@@ -112,7 +165,12 @@ def _count(plan: PrunePlan, one: PrunePlan) -> None:
 
 
 async def _expire(
-    policy: Policy, session: Row, cutoff: datetime, apply: bool, connection: Connection
+    policy: Policy,
+    session: Row,
+    waiting: bool | None,
+    cutoff: datetime,
+    apply: bool,
+    connection: Connection,
 ) -> PrunePlan:
     """The plan for one session, which is judged and changed under one lock."""
     params = {"session": session["id"], "keep": policy.keep_checkpoints or 0}
@@ -129,8 +187,10 @@ async def _expire(
         return PrunePlan(apply, kept_held=1)
     if state["is_open"]:
         return PrunePlan(apply, kept_open=1)
-    if state["last_active_at"] > cutoff:
+    if state["used_at"] > cutoff:
         return PrunePlan(apply, kept_active=1)
+    if policy.spares_waiting and (state["status"] == "waiting" if waiting is None else waiting):
+        return PrunePlan(apply, kept_waiting=1)
 
     plan = PrunePlan(apply, sessions=1, examples=[exact_name(state, "session_id")])
     ((plan.checkpoints, plan.bytes),) = await connection.fetch(trim.MEASURE, params)
@@ -142,6 +202,7 @@ async def _expire(
     statements = [trim.KEEP_LAST] if policy.keep_checkpoints else list(sessions.DELETE_CHECKPOINTS)
     if policy.content_only and state["steps_with_content"]:
         plan.steps, plan.bytes = state["steps_with_content"], state["bytes"]
+    if policy.content_only:
         statements += [_DROP_CONTENT, sessions.DELETE_CALLS]
     if not (plan.steps or plan.checkpoints):
         return PrunePlan(apply)

@@ -28,16 +28,24 @@ _DELETE_HISTORY = (
     # A run that also served another session passes to that one.
     """
     UPDATE stepstore._run r SET session = other.session FROM stepstore._session_run other
-    WHERE r.session = :session AND other.run = r.id AND other.session <> :session
+    WHERE r.session = :session AND NOT r.only_loaded AND other.run = r.id AND other.session <> :session
         AND other.run = ANY (ARRAY(SELECT id FROM stepstore._run WHERE session = :session))
     """,
-    "DELETE FROM stepstore._run WHERE session = :session",
-    "UPDATE stepstore._scope SET active_at = NULL WHERE id = :session",
+    "DELETE FROM stepstore._run WHERE session = :session AND NOT only_loaded",
+    "UPDATE stepstore._scope SET active_at = NULL, loaded_at = NULL WHERE id = :session",
     """
     INSERT INTO stepstore._tombstone VALUES (:digest, clock_timestamp())
     ON CONFLICT (digest) DO UPDATE SET removed_at = excluded.removed_at
     """,
 )
+_SERVED_BY = """
+SELECT id, name, exact_name FROM stepstore._scope WHERE id = ANY (ARRAY(
+    SELECT session FROM stepstore._session_run
+    WHERE run = ANY (ARRAY(SELECT id FROM stepstore._run WHERE workflow = :workflow))
+    UNION SELECT session FROM stepstore._pruned_workflow WHERE workflow = :workflow
+    UNION SELECT id FROM stepstore._scope WHERE id = :workflow AND active_at IS NOT NULL
+)) ORDER BY name
+"""
 
 
 async def find(job: Job, namespace: str, name: str) -> Row:
@@ -48,6 +56,11 @@ async def find(job: Job, namespace: str, name: str) -> Row:
     ):
         return row
     raise unknown_session(name, namespace)
+
+
+async def served_by(job: Job, workflow: int) -> list[Row]:
+    """The sessions, pruned ones too, whose steps or checkpoints a workflow id has written."""
+    return await job.fetch(_SERVED_BY, workflow=workflow)
 
 
 async def lock(connection: Connection, session: int) -> None:

@@ -18,7 +18,7 @@ with workflow.unsafe.imports_passed_through():
 
     from stepstore.errors import ConfigurationError, NotFoundError, StepstoreError, UnavailableError
     from stepstore.retention.job import BusyError
-    from stepstore.retention.prune import Policy
+    from stepstore.retention.prune import Policy, PrunePlan, UnknownNamespaceError
     from stepstore.settings import MAINTENANCE
     from stepstore.temporal import Namespace
     from stepstore.text import first_line
@@ -43,13 +43,14 @@ class Chores:
     graph: str | None = None
     keep_checkpoints: int | None = None
     content_only: bool = False
+    include_waiting: bool = False
 
     def check(self) -> None:
         parse_duration(self.grace)
         if self.prune_older_than is not None:
             age = parse_duration(self.prune_older_than)
             Policy(age, None, self.graph, self.keep_checkpoints, self.content_only)
-        elif self.graph is not None or self.keep_checkpoints is not None or self.content_only:
+        elif self != Chores(self.grace):
             raise ConfigurationError("A prune policy needs an age. Add --prune-older-than.")
 
 
@@ -94,18 +95,27 @@ class _Activities:
 
     @activity.defn(name=f"{MAINTENANCE}-prune")
     async def prune(self, chores: Chores) -> dict[str, Any]:
-        plan = await _attempt(
-            lambda told: self._store.prune(
-                older_than=str(chores.prune_older_than),
-                namespace=self._client.namespace,
-                graph=chores.graph,
-                keep_checkpoints=chores.keep_checkpoints,
-                content_only=chores.content_only,
-                apply=True,
-                progress=told,
-            )
-        )
-        return {name: value for name, value in asdict(plan).items() if name != "examples"}
+        async def prune(told: Progress) -> PrunePlan:
+            try:
+                return await self._store.prune(
+                    older_than=str(chores.prune_older_than),
+                    namespace=self._client.namespace,
+                    graph=chores.graph,
+                    keep_checkpoints=chores.keep_checkpoints,
+                    content_only=chores.content_only,
+                    include_waiting=chores.include_waiting,
+                    apply=True,
+                    progress=told,
+                )
+            except UnknownNamespaceError:  # It is no typo, since this job runs in it.
+                return PrunePlan(applied=True)
+
+        plan = await _attempt(prune)
+        report = {name: value for name, value in asdict(plan).items() if name != "examples"}
+        if plan.kept_unreadable:
+            message = "Sessions with a damaged checkpoint were kept. Run `stepstore verify --deep`."
+            raise ApplicationError(message, report, non_retryable=True)
+        return report
 
     @activity.defn(name=f"{MAINTENANCE}-gc")
     async def gc(self, chores: Chores) -> dict[str, Any]:

@@ -1,9 +1,14 @@
 import asyncio
+from contextlib import nullcontext
 
 import pytest
+from temporalio.client import WorkflowFailureError
 
 from stepstore.database.pool import Connection
-from tests.support.servers import bucket_contents
+from tests.retention.support import listed
+from tests.retention.workflows import UNCACHED, Courier, Errand, is_waiting
+from tests.support.agents import chat_graph, serving
+from tests.support.servers import bucket_contents, eventually
 
 
 @pytest.fixture
@@ -52,3 +57,24 @@ def barrier_before(monkeypatch):
         return barrier
 
     return place
+
+
+@pytest.fixture
+def send_courier(client):
+    """Runs an errand until it ends or waits, on a worker that has shut down on return."""
+
+    async def send(workflow_id, **errand):
+        async with serving(client, chat_graph(), workflows=[Courier], **UNCACHED) as queue:
+            run = await client.start_workflow(
+                Courier.run, Errand(**errand), id=workflow_id, task_queue=queue
+            )
+            if errand.get("then") == "wait":
+                await eventually(lambda: is_waiting(run))
+            else:
+                fails = errand.get("then") == "fail"
+                with pytest.raises(WorkflowFailureError) if fails else nullcontext():
+                    await run.result()
+        await listed(client, run.first_execution_run_id)
+        return run
+
+    return send

@@ -85,6 +85,17 @@ async def saved(store, thread, **options):
     return [each.checkpoint["channel_values"]["text"] async for each in found][::-1]
 
 
+async def backdate(sql):
+    for table, columns in {
+        "_scope": ["active_at", "loaded_at"],
+        "_checkpoint": ["written_at"],
+        "_attempt": ["started_at", "ended_at"],
+        "_run": ["started_at", "closed_at"],
+    }.items():
+        changes = ", ".join(f"{column} = {column} - interval '100 days'" for column in columns)
+        await sql(f"UPDATE stepstore.{table} SET {changes}")
+
+
 async def sweep(store, times=3, **options):
     plans = [await store.gc(grace="0s", apply=True, **options) for _ in range(times)]
     assert not any(plan.failures for plan in plans)

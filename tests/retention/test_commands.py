@@ -68,6 +68,17 @@ async def test_hold_prune_and_erase(run, store, sql):
     assert await session_ids(sql) == []
 
 
+async def test_prune_names_its_namespaces_and_stays_in_them(run, store, sql):
+    for namespace in ("production", "staging"):
+        await save(store, namespace, "text", namespace=namespace)
+    prune = partial(run, "prune", "--older-than", "0s", TEMPORAL_NAMESPACE="staging")
+    plan = await prune("--all-namespaces", "--include-waiting")
+    assert "2 sessions in namespaces production, staging:" in plan.out
+    assert "1 session in namespace staging:" in (await prune("--apply")).out
+    failed_with(await run("erase", "production", "-n", "", "--apply"), "namespace is empty")
+    assert await session_ids(sql) == ["production"]
+
+
 async def test_rekey_and_verify(run, open_store, sql):
     codec = {"STEPSTORE_DATA_CONVERTER": "tests.support.codecs:ENCRYPTING"}
     await save(await open_store(data_converter=ENCRYPTING), "thread", TEXT)

@@ -81,6 +81,27 @@ async def test_a_refusal_fails_the_run_with_its_reason(client, store, sql):
     assert await session_ids(sql) == ["elsewhere"]
 
 
+async def test_a_schedule_of_the_first_release_runs_in_a_namespace_that_is_empty(
+    connect, store, sql
+):
+    await save(store, "elsewhere", "text", namespace="other")
+    chores = {"grace": "24h", "prune_older_than": "0s", "graph": None}
+    chores |= {"keep_checkpoints": None, "content_only": False}
+    client = await connect()
+    async with maintenance_worker(store, client):
+        reports = await (await start(client, chores)).result()
+    assert (reports["prune"]["sessions"], await session_ids(sql)) == (0, ["elsewhere"])
+
+
+async def test_it_prunes_a_waiting_session_only_when_asked(client, store):
+    app = chat_graph().compile(checkpointer=store.checkpointer(), interrupt_before=["talk"])
+    await app.ainvoke(chat(1, 1).input, {"configurable": {"thread_id": "waiting"}})
+    async with maintenance_worker(store, client):
+        for asked in (False, True):
+            run = await start(client, Chores(prune_older_than="0s", include_waiting=asked))
+            assert (await run.result())["prune"]["sessions"] == asked
+
+
 async def test_setting_the_schedule_again_replaces_it_and_keeps_a_pause(client):
     assert await set_schedule(client)
     handle = client.get_schedule_handle(MAINTENANCE)
@@ -96,7 +117,12 @@ async def test_setting_the_schedule_again_replaces_it_and_keeps_a_pause(client):
 
 @pytest.mark.parametrize(
     "chores",
-    [Chores(grace="24"), Chores(content_only=True), Chores("1h", "1d", keep_checkpoints=0)],
+    [
+        Chores(grace="24"),
+        Chores(include_waiting=True),
+        Chores(content_only=True),
+        Chores("1h", "1d", keep_checkpoints=0),
+    ],
 )
 def test_bad_chores_are_refused_before_they_are_scheduled(chores):
     with pytest.raises(ConfigurationError):

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from stepstore.errors import ConfigurationError
-from tests.retention.support import blob_ids, save, saved, session_ids, sweep, talk
+from tests.retention.support import backdate, blob_ids, save, saved, session_ids, sweep, talk
 from tests.support.agents import Agent, chain, chat, chat_graph, prose, run_agent, serving
 from tests.support.servers import appears_in, eventually
 
@@ -15,16 +15,6 @@ gates = {}
 async def wait(state):
     await gates["finish"].wait()
     return {}
-
-
-async def backdate(sql):
-    for table, columns in {
-        "_scope": ["active_at"],
-        "_checkpoint": ["written_at"],
-        "_attempt": ["started_at", "ended_at"],
-    }.items():
-        changes = ", ".join(f"{column} = {column} - interval '100 days'" for column in columns)
-        await sql(f"UPDATE stepstore.{table} SET {changes}")
 
 
 async def test_only_idle_sessions_expire(store, sql):
@@ -64,6 +54,19 @@ async def test_limited_to_a_namespace_or_a_graph(store, sql):
     assert (plan.examples, plan.kept_other_graph) == (["a-east"], 1)
     await store.prune(older_than="0s", namespace="west", apply=True)
     assert await session_ids(sql) == ["b-east"]
+
+
+async def test_only_the_current_namespace_unless_all_are_asked_for(store, sql):
+    assert (await store.prune(older_than="0s")).namespaces == []
+    for namespace in ("production", "testing"):
+        await save(store, namespace, "text", namespace=namespace)
+    with pytest.raises(ConfigurationError, match="no namespace 'default', only 'production'"):
+        await store.prune(older_than="0s", apply=True)
+    await save(store, "here", "text")
+    assert (await store.prune(older_than="0s", apply=True)).namespaces == ["default"]
+    assert await session_ids(sql) == ["production", "testing"]
+    plan = await store.prune(older_than="0s", all_namespaces=True, apply=True)
+    assert (plan.namespaces, plan.sessions) == (["default", "production", "testing"], 2)
 
 
 async def test_keeps_the_last_checkpoints(store, open_store, sql):

@@ -1,0 +1,132 @@
+"""Finds the runs that can hold a session's content: its workflows', and their parents and children.
+
+A parent receives its child's result and a child its parent's input, inline or as a claim.
+"""
+
+from collections import deque
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from temporalio.api.enums.v1 import EventType
+from temporalio.api.workflow.v1 import WorkflowExecutionInfo
+
+from stepstore.database import Row
+from stepstore.retention import sessions
+from stepstore.retention.job import Job
+from stepstore.retention.marks import Holder
+from stepstore.storage_driver.scopes import exact_name
+from stepstore.temporal import Namespace, attributes, quoted
+from stepstore.text import escape_id, name_digest
+
+_SCOPE = """
+SELECT *, EXISTS (SELECT FROM stepstore._blob WHERE scope = s.id) AS has_blobs
+FROM stepstore._scope s WHERE digest = :digest
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class _Link:
+    run: Holder
+    is_parent: bool = False
+    through: tuple[str, ...] = ()
+    """The workflow ids that lead from the session to this one. Empty for the session's own."""
+
+
+@dataclass
+class Family:
+    job: Job
+    temporal: Namespace
+    erased: Collection[int]
+    """The ids of the sessions that are to go."""
+    blobs_only: bool
+    """Temporal keeps its histories, so a relative matters only if it has blobs in the store."""
+    is_closed: dict[Holder, bool] = field(default_factory=dict)
+    """Each run that Temporal still has, the session's own first and the most distant last."""
+    scopes: list[Row] = field(default_factory=list)
+    """Those of the relatives."""
+    obstacles: list[str] = field(default_factory=list)
+
+    async def gather(self, runs: Iterable[Holder]) -> None:
+        """Start from these runs, and from every other run of their workflow ids."""
+        own = sorted(runs, key=str)
+        own_ids = {run.name for run in own}
+        pending = deque(_Link(run) for run in own)
+        seen: set[Holder] = set()
+        listed: dict[str, dict[Holder, WorkflowExecutionInfo]] = {}
+        while pending:
+            link = pending.popleft()
+            if link.run in seen or (link.through and link.run.name in own_ids):
+                continue
+            scope = None
+            if link.through:
+                digest = name_digest(self.temporal.name, link.run.name)
+                scope = next(iter(await self.job.fetch(_SCOPE, digest=digest)), None)
+            counts = not (link.through and self.blobs_only) or bool(scope and scope["has_blobs"])
+            if scope and (others := await self._other_sessions(scope)):
+                seen.add(link.run)
+                self.obstacles += [_shared(link, other) for other in others if counts]
+                continue
+            if scope and counts:
+                self.scopes.append(scope)
+            for run, info in (await self._runs(link, listed)).items():
+                if run not in seen:
+                    seen.add(run)
+                    if counts:
+                        self.is_closed[run] = info.HasField("close_time")
+                    pending += await self._links(link, run, info)
+            seen.add(link.run)
+
+    async def _other_sessions(self, scope: Row) -> list[Row]:
+        served = await sessions.served_by(self.job, scope["id"])
+        return [session for session in served if session["id"] not in self.erased]
+
+    async def _runs(
+        self, link: _Link, listed: dict[str, dict[Holder, WorkflowExecutionInfo]]
+    ) -> dict[Holder, WorkflowExecutionInfo]:
+        name = link.run.name
+        run_ids = [link.run.run_id]
+        if name not in listed:
+            run_ids.append("")  # The latest run, which visibility may not list yet.
+            async for page in self.temporal.runs(f"WorkflowId = {quoted(name)}"):
+                run_ids += [info.execution.run_id for info in page]
+        runs = listed.setdefault(name, {})
+        for run_id in run_ids:
+            if Holder("run", name, run_id) not in runs and (
+                described := await self.temporal.describe_run(name, run_id)
+            ):
+                info = described.workflow_execution_info
+                runs[Holder("run", name, info.execution.run_id)] = info
+        if not link.through:
+            return runs
+        # A relative's id may have been used for other work too. The runs that continue, retry or
+        # reset one another share their first run's id. An open one is in the way regardless.
+        first = runs[link.run].first_run_id if link.run in runs else link.run.run_id
+        return {
+            run: info
+            for run, info in runs.items()
+            if info.first_run_id == first or not info.HasField("close_time")
+        }
+
+    async def _links(self, link: _Link, run: Holder, info: WorkflowExecutionInfo) -> list[_Link]:
+        through = (*link.through, run.name)
+        links = []
+        if info.HasField("parent_execution"):
+            parent = info.parent_execution
+            links.append(_Link(Holder("run", parent.workflow_id, parent.run_id), True, through))
+        if link.is_parent and self.blobs_only:
+            return links
+        for event in await self.temporal.events(run.name, run.run_id, 1) or ():
+            if event.event_type == EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED:
+                child = attributes(event).workflow_execution
+                links.append(_Link(Holder("run", child.workflow_id, child.run_id), False, through))
+        return links
+
+
+def _shared(link: _Link, session: Row) -> str:
+    line = f"workflow {escape_id(link.through[-1])}"
+    if earlier := [escape_id(name) for name in link.through[:-1]]:
+        line += f" (reached through {', '.join(earlier)})"
+    return (
+        f"{link.run}, {'the parent' if link.is_parent else 'a child'} of {line}, also served "
+        f"session {escape_id(exact_name(session))}; erase both in one command"
+    )
