@@ -121,6 +121,10 @@ def show_rekey(report: "RekeyReport") -> None:
     if report.copies:
         say(f"Cleared or redacted the plain copy in {_count(report.copies, 'step')}.")
     _section("Left without a codec, until `stepstore namespace --codec`", report.plain_namespaces)
+    if report.copies:
+        say(f"Cleared or redacted the plain SQL copy of {_count(report.copies, 'step')}.")
+    if report.plain_namespaces:
+        say(f"Left plain, for want of a codec: {_namespaces(report.plain_namespaces)}.")
     _section(
         "Still in S3 under the old key, until gc can delete them",
         (f"{url}: {why}" for url, why in report.failures.items()),

@@ -82,7 +82,9 @@ async def test_prune_names_its_namespaces_and_stays_in_them(run, store, sql):
 async def test_rekey_and_verify(run, open_store, sql):
     codec = {"STEPSTORE_DATA_CONVERTER": "tests.support.codecs:ENCRYPTING"}
     await save(await open_store(data_converter=ENCRYPTING), "thread", TEXT)
-    assert "Encoded 1 key" in (await run("rekey", **codec)).out
+    await save(await open_store(), "thread", TEXT, namespace="plain")
+    report = (await run("rekey", **codec)).out
+    assert "Encoded 1 key" in report and "for want of a codec: namespace plain" in report
     assert (await run("verify", "--deep", **codec)).code == 0
     await sql("UPDATE stepstore._blob SET body = 'damaged'")
     damaged = await run("verify", "--deep", **codec)
