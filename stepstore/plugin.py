@@ -8,7 +8,13 @@ from importlib import metadata
 from typing import Any
 
 from temporalio import client, worker
-from temporalio.converter import DataConverter, ExternalStorage
+from temporalio.api.common.v1 import Payload
+from temporalio.converter import (
+    DataConverter,
+    ExternalStorage,
+    StorageDriver,
+    StorageDriverSelectContext,
+)
 from temporalio.plugin import SimplePlugin
 from temporalio.runtime import Runtime
 from temporalio.service import ConnectConfig, ServiceClient
@@ -21,7 +27,7 @@ from stepstore.history_sink.interceptor import HistoryInterceptor
 from stepstore.history_sink.sink import Sink
 from stepstore.storage_driver import identity
 from stepstore.storage_driver.claims import DRIVER_NAME
-from stepstore.storage_driver.driver import Driver
+from stepstore.storage_driver.driver import FITS_INLINE, Driver
 from stepstore.temporal import Namespace
 
 logger = logging.getLogger("stepstore")
@@ -30,10 +36,23 @@ logger = logging.getLogger("stepstore")
 def with_storage(converter: DataConverter, driver: Driver, threshold: int) -> DataConverter:
     """The converter with stepstore as its storage. Its other drivers stay, to read old claims."""
     existing = converter.external_storage.drivers if converter.external_storage else []
+
+    def select(context: StorageDriverSelectContext, payload: Payload) -> StorageDriver | None:
+        # Above this size a threshold turns offloading off. A run that loads a larger thread
+        # cannot do without, and has workers that read claims.
+        if threshold > FITS_INLINE and payload.ByteSize() < threshold:
+            if not upstream.has_langgraph():
+                return None
+            from stepstore.checkpoints.mirror import saves_checkpoints
+
+            if not (context.target and saves_checkpoints(context.target.id)):
+                return None
+        return driver.select(context, payload)
+
     storage = ExternalStorage(
         drivers=[driver, *(other for other in existing if other.name() != DRIVER_NAME)],
-        driver_selector=driver.select,
-        payload_size_threshold=threshold,
+        driver_selector=select,
+        payload_size_threshold=min(threshold, FITS_INLINE),
     )
     return dataclasses.replace(converter, external_storage=storage)
 

@@ -3,11 +3,15 @@
 `require` checks the names at start-up, so that a release which moves one never fails in mid-run.
 """
 
+import asyncio
+import concurrent.futures
 import inspect
 import pkgutil
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from datetime import datetime
 from functools import cache, wraps
 from importlib import import_module, metadata, util
 from typing import Any
@@ -31,12 +35,22 @@ _UUID_MODULE_USERS = (
 )
 _UUID4_USERS = ("langchain_core.utils.utils", "langgraph.pregel._messages", "langgraph.graph.ui")
 _UPDATE_WRITERS = ("_store_or_fork_delta_writes", "_astore_or_fork_delta_writes")
+_CHECKPOINT_MAKERS = ("langgraph.pregel._loop", "langgraph.pregel.main")
+_EXECUTORS = ("BackgroundExecutor", "AsyncBackgroundExecutor")
+_QUEUED_PUT = "_put_checkpoint_after_previous"
 PRIVATE_NAMES = (
     *(f"{module}:uuid" for module in _UUID_MODULE_USERS),
     *(f"{module}:uuid4" for module in _UUID4_USERS),
     *(f"langgraph.pregel.main:{name}" for name in _UPDATE_WRITERS),
     "langgraph.pregel._checkpoint:uuid6",
+    *(f"{module}:create_checkpoint" for module in _CHECKPOINT_MAKERS),
+    *(f"langgraph.pregel._executor:{name}.submit" for name in _EXECUTORS),
     "langgraph.pregel._loop:PregelLoop.put_writes",
+    "langgraph.pregel._loop:PregelLoop._put_checkpoint",
+    f"langgraph.pregel._loop:SyncPregelLoop.{_QUEUED_PUT}",
+    f"langgraph.pregel._loop:AsyncPregelLoop.{_QUEUED_PUT}",
+    "langgraph.pregel._loop:PregelLoop.match_cached_writes",
+    "langgraph.pregel._loop:PregelLoop.amatch_cached_writes",
     "langgraph.pregel.main:Pregel._apply_checkpointer_allowlist",
     "langgraph._internal._serde:curated_core_allowlist",
     "langgraph._internal._serde:collect_allowlist_from_schemas",
@@ -44,7 +58,7 @@ PRIVATE_NAMES = (
     "temporalio.langgraph._interceptor:_workflow_graphs",
     "temporalio.activity:Info._workflow_task",
     "temporalio.workflow:_Runtime.current",
-    "temporalio.worker._workflow_instance:_WorkflowInstanceImpl.workflow_is_failure_exception",
+    "temporalio.workflow:_Runtime.workflow_is_failure_exception",
 )
 
 REFERENCE_MARKER = "__temporal_external_storage_reference"
@@ -55,6 +69,9 @@ finishing_task: ContextVar[tuple[Any, bool] | None] = ContextVar("finishing_task
 """During a saver's put_writes: LangGraph's task, and whether its node cache answered."""
 updating_tasks: ContextVar[Sequence[Any]] = ContextVar("updating_tasks", default=())
 """During the put of an update_state: its tasks, each with a `name` and `writes`."""
+queued_change: ContextVar[Any] = ContextVar("queued_change", default=None)
+"""During a put or put_writes that LangGraph had queued: what the saver made of it back then."""
+_id_order: ContextVar[Any] = ContextVar("id_order", default=None)
 
 
 def installed_versions() -> dict[str, str | None]:
@@ -83,10 +100,10 @@ def require() -> None:
             ) from error
 
 
-def workflow_task_order(info: activity.Info) -> int:
-    """A number that grows with each workflow task of a run, and with each attempt at one."""
+def workflow_task_of(info: activity.Info) -> tuple[int, datetime | None]:
+    """A number that grows with each task of a run and each attempt at one, and the task's start."""
     task = info._workflow_task
-    return task.started_event_id << 32 | task.attempt if task else 0
+    return (task.started_event_id << 32 | task.attempt, task.started_time) if task else (0, None)
 
 
 def fail_workflow_task(error: Exception) -> None:
@@ -125,6 +142,9 @@ def prepare_savers() -> None:
     require()
     _pass_on_types()
     _pass_on_tasks()
+    _pass_on_queued_changes()
+    _limit_queued_puts()
+    _keep_ids_in_order()
 
 
 @cache
@@ -154,16 +174,129 @@ def _pass_on_tasks() -> None:
     @wraps(put_writes)
     def put_writes_of_task(loop: Any, task_id: str, *args: Any, **kwargs: Any) -> Any:
         task = getattr(loop, "tasks", {}).get(task_id)
-        token = finishing_task.set((task, bool(kwargs.get("cached"))) if task else None)
-        try:
+        with _setting(finishing_task, (task, bool(kwargs.get("cached"))) if task else None):
             return put_writes(loop, task_id, *args, **kwargs)
-        finally:
-            finishing_task.reset(token)
 
     loop_class.put_writes = put_writes_of_task
     main = _module("langgraph.pregel.main")
     for name in _UPDATE_WRITERS:
         setattr(main, name, _noting_updates(getattr(main, name)))
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # An abandoned coroutine is closed in another context.
+            variable.reset(token)
+
+
+@cache
+def _pass_on_queued_changes() -> None:
+    # LangGraph queues each put behind the last, with the channels' own sets and lists, and goes
+    # on to change them. So the saver serializes them at the moment when they are queued.
+    for name in _EXECUTORS:
+        executor_class = getattr(_module("langgraph.pregel._executor"), name)
+        executor_class.submit = _freezing(executor_class.submit)
+
+
+def _freezing(submit: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(submit)
+    def freeze_and_submit(executor: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        owner: Any = getattr(fn, "__self__", None)
+        name, change = getattr(fn, "__name__", None), None
+        # A value that cannot be serialized raises again in the saver, where LangGraph expects it.
+        with suppress(Exception):
+            if name == _QUEUED_PUT and hasattr(owner.checkpointer, "freeze_put"):
+                change = owner.checkpointer.freeze_put(*args[2:])
+            elif name in ("put_writes", "aput_writes") and hasattr(owner, "freeze_writes"):
+                change = owner.freeze_writes(*args)
+        with _setting(queued_change, change):
+            future = submit(executor, fn, *args, **kwargs)
+        if change and name == _QUEUED_PUT:
+            owner.stepstore_puts = [*_queued_puts(owner), future]
+        return future
+
+    return freeze_and_submit
+
+
+def _queued_puts(loop: Any) -> list[Any]:
+    return [future for future in getattr(loop, "stepstore_puts", ()) if not future.done()]
+
+
+@cache
+def _limit_queued_puts() -> None:
+    # Each queued put holds a serialized state, so quick nodes must not run far ahead of the store.
+    # LangGraph calls these two methods before each superstep.
+    loops = _module("langgraph.pregel._loop")
+    match = loops.SyncPregelLoop.match_cached_writes
+    amatch = loops.AsyncPregelLoop.amatch_cached_writes
+
+    def overdue(loop: Any) -> list[Any]:
+        queued = _queued_puts(loop)
+        limit = queued and loop.checkpointer.most_queued_puts()
+        return queued[:1] if limit and len(queued) > limit else []
+
+    @wraps(match)
+    def wait_and_match(loop: Any) -> Any:
+        if oldest := overdue(loop):
+            concurrent.futures.wait(oldest)
+        return match(loop)
+
+    @wraps(amatch)
+    async def await_and_match(loop: Any) -> Any:
+        if oldest := overdue(loop):
+            await asyncio.wait(oldest)
+        return await amatch(loop)
+
+    loops.SyncPregelLoop.match_cached_writes = wait_and_match
+    loops.AsyncPregelLoop.amatch_cached_writes = await_and_match
+
+
+@cache
+def _keep_ids_in_order() -> None:
+    """Pass each new checkpoint id through the `id_order` of its saver and thread."""
+    loop_class = _module("langgraph.pregel._loop").PregelLoop
+    graph_class = _module("langgraph.pregel.main").Pregel
+    put_checkpoint = loop_class._put_checkpoint
+    update, aupdate = graph_class.bulk_update_state, graph_class.abulk_update_state
+    create_checkpoint = _module("langgraph.pregel._checkpoint").create_checkpoint
+
+    def ordering(owner: Any, config: Any) -> Any:
+        merged = {**(owner.config or {}).get("configurable", {}), **config.get("configurable", {})}
+        saver = merged.get("__pregel_checkpointer") or owner.checkpointer
+        ours = hasattr(saver, "id_order") and "thread_id" in merged
+        return _setting(_id_order, saver.id_order(str(merged["thread_id"])) if ours else None)
+
+    @wraps(put_checkpoint)
+    def put_in_order(loop: Any, *args: Any, **kwargs: Any) -> Any:
+        with ordering(loop, loop.checkpoint_config):
+            return put_checkpoint(loop, *args, **kwargs)
+
+    @wraps(update)
+    def update_in_order(graph: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+        with ordering(graph, config):
+            return update(graph, config, *args, **kwargs)
+
+    @wraps(aupdate)
+    async def aupdate_in_order(graph: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+        with ordering(graph, config):
+            return await aupdate(graph, config, *args, **kwargs)
+
+    @wraps(create_checkpoint)
+    def create_in_order(*args: Any, **kwargs: Any) -> Any:
+        checkpoint = create_checkpoint(*args, **kwargs)
+        if (order := _id_order.get()) and not kwargs.get("id"):
+            checkpoint["id"] = order.in_order(checkpoint["id"])
+        return checkpoint
+
+    loop_class._put_checkpoint = put_in_order
+    graph_class.bulk_update_state = update_in_order
+    graph_class.abulk_update_state = aupdate_in_order
+    for module in _CHECKPOINT_MAKERS:
+        _module(module).create_checkpoint = create_in_order
 
 
 def _noting_updates(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,10 +2,13 @@
 
 import asyncio
 import copy
+import threading
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, TypeVar
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 from langchain_core.runnables import RunnableConfig
@@ -22,8 +25,10 @@ from langgraph.checkpoint.base import (
 )
 
 from stepstore import upstream
+from stepstore.checkpoints import sends
+from stepstore.checkpoints.id_order import IdOrder
 from stepstore.checkpoints.reader import Query
-from stepstore.checkpoints.records import Address, Put, Saved, StepNote, Writes, time_of
+from stepstore.checkpoints.records import Address, Put, Saved, StepNote, Writes
 from stepstore.checkpoints.serde import AllowedTypes, StrictSerializer
 from stepstore.errors import NotFoundError
 from stepstore.history_sink.content import describe_error
@@ -31,7 +36,22 @@ from stepstore.history_sink.nodes import Node, as_uuid, entrypoint_of, path_text
 from stepstore.history_sink.values import Typed, typed_value
 from stepstore.text import escape_id
 
+T = TypeVar("T")
+
 _ERROR, _INTERRUPT, _START = "__error__", "__interrupt__", "__start__"
+_INPUT_TASK = "00000000-0000-0000-0000-000000000000"
+# Workflows replay the order that follows from this number, so changing it takes a new load format.
+_MOST_QUEUED_PUTS = 8
+
+# A synchronous graph reaches its saver from threads of its own.
+_cache_lock = threading.Lock()
+
+
+@dataclass(slots=True)
+class _ThreadState:
+    ids: IdOrder = field(default_factory=IdOrder)
+    was_empty: bool = False
+    """Whether the last load found nothing."""
 
 
 def config_of(address: Address) -> RunnableConfig:
@@ -62,7 +82,21 @@ class RecordSaver(BaseCheckpointSaver[str]):
     def __init__(self, allowed_types: AllowedTypes) -> None:
         super().__init__(serde=StrictSerializer(allowed_types))
         self._serves_graph = False
-        self._loaded_at: LRUCache[tuple[str, str], datetime] = LRUCache(10_000)
+        self._threads: LRUCache[str, _ThreadState] = LRUCache(10_000)
+        self._step_began: LRUCache[tuple[str, str], datetime] = LRUCache(10_000)
+        self._unwritten: WeakValueDictionary[Address, Put] = WeakValueDictionary()
+
+    def _thread(self, thread: str) -> _ThreadState:
+        with _cache_lock:
+            return self._threads.setdefault(thread, _ThreadState())
+
+    def _begin_step(self, thread: str, ns: str) -> None:
+        with _cache_lock:
+            self._step_began[thread, ns] = self._now()
+
+    def id_order(self, thread: str) -> IdOrder | None:
+        """LangGraph's new ids for this thread pass through it."""
+        return self._thread(thread).ids
 
     async def _get(self, query: Query) -> list[Saved]:
         """The checkpoint that a query names, and if asked its ancestors."""
@@ -96,7 +130,9 @@ class RecordSaver(BaseCheckpointSaver[str]):
         thread, ns = thread_of(config)
         checkpoint_id = get_checkpoint_id(config)
         found = await self._get(Query(thread, ns, checkpoint_id, limit=1))
-        self._loaded_at[thread, ns] = self._now()
+        self._begin_step(thread, ns)
+        if not ns:
+            self._thread(thread).was_empty = not found
         # Given None, a graph would quietly start the thread again from nothing.
         if checkpoint_id and not found and not ns and self._serves_graph:
             raise NotFoundError(
@@ -152,7 +188,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
         remaining = set(channels)
         saved = await get(get_checkpoint_id(config)) if channels else None
         while remaining and saved and saved.parent_id and (saved := await get(saved.parent_id)):
-            for task_id, name, value in reversed(_merged(saved)):
+            for task_id, name, value in reversed(_merged(saved.writes)):
                 if name in remaining:
                     history[name]["writes"].append((task_id, name, self.serde.loads_typed(value)))
             for name in remaining.intersection(saved.values):
@@ -169,12 +205,54 @@ class RecordSaver(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
+        put = upstream.queued_change.get()
+        if not (isinstance(put, Put) and put.address.id == checkpoint["id"]):
+            put = self._put_of(config, checkpoint, metadata, new_versions)
+        try:
+            await self._write(put)
+        finally:
+            self._unwritten.pop(put.address, None)
+        return config_of(put.address)
+
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        change = upstream.queued_change.get()
+        if not (isinstance(change, Writes) and change.task[0] == task_id):
+            change = self._writes_of(config, writes, task_id, task_path)
+        await self._write(change)
+
+    def most_queued_puts(self) -> int | None:
+        """How many checkpoints a graph may be ahead of the store."""
+        return _MOST_QUEUED_PUTS
+
+    def freeze_put(self, *arguments: Any) -> Put | None:
+        """Serialize the arguments of an `aput` that LangGraph has only queued."""
+        return self._put_of(*arguments)
+
+    def freeze_writes(self, *arguments: Any) -> Writes | None:
+        """Serialize the arguments of an `aput_writes` that LangGraph has only queued."""
+        return self._writes_of(*arguments)
+
+    def _put_of(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> Put:
         address = Address(*thread_of(config), checkpoint["id"])
         values = checkpoint["channel_values"]
         metadata = get_checkpoint_metadata(config, metadata)
         dump = self.serde.dumps_typed
 
         def serialized(name: str) -> Typed | None:
+            if name == sends.CHANNEL and isinstance(values.get(name), list):
+                return sends.dump_list(values[name], dump)
             return dump(values[name]) if name in values else None
 
         put = Put(
@@ -191,20 +269,36 @@ class RecordSaver(BaseCheckpointSaver[str]):
         )
         if metadata.get("source") == "update":
             put.steps = self._update_steps(put, metadata.get("step"))
-        await self._write(put)
-        return config_of(address)
+        self._unwritten[address] = put
+        self._begin_step(address.thread, address.ns)
+        return put
 
-    async def aput_writes(
+    def _writes_of(
         self,
         config: RunnableConfig,
         writes: Sequence[tuple[str, Any]],
         task_id: str,
         task_path: str = "",
-    ) -> None:
+    ) -> Writes:
         address = Address(*thread_of(config), config["configurable"]["checkpoint_id"])
-        serialized = [(name, self.serde.dumps_typed(value)) for name, value in writes]
+        dump = self.serde.dumps_typed
+        sent = iter(sends.shrink(dump(value) for name, value in writes if name == sends.CHANNEL))
+        serialized = [
+            (name, next(sent) if name == sends.CHANNEL else dump(value)) for name, value in writes
+        ]
         step = self._task_step(address, task_id, dict(writes), serialized)
-        await self._write(Writes(address, (task_id, task_path, serialized), step))
+        change = Writes(address, (task_id, task_path, serialized), step)
+        # A Command on an empty thread goes to an id that is never stored, and continues nothing.
+        if not (task_id == _INPUT_TASK and self._thread(address.thread).was_empty):
+            change.continues = partial(self._last_stored, address)
+        return change
+
+    def _last_stored(self, address: Address) -> str | None:
+        while (put := self._unwritten.get(address)) and put.parent_id != address.id:
+            if put.parent_id is None:
+                return None
+            address = replace(address, id=put.parent_id)
+        return address.id
 
     def _task_step(
         self,
@@ -220,8 +314,8 @@ class RecordSaver(BaseCheckpointSaver[str]):
             return None
         now = self._now()
         # A task starts when its checkpoint is made or, on a resume, loaded.
-        since = [time_of(address.id), self._loaded_at.get((address.thread, address.ns))]
-        started_at = min(now, max((moment for moment in since if moment), default=now))
+        with _cache_lock:
+            started_at = min(now, self._step_began.get((address.thread, address.ns), now))
         node = Node(
             graph=entrypoint_of(task.path) or self._graph_of(task.name, task),
             name=task.name,
@@ -263,22 +357,36 @@ class RecordSaver(BaseCheckpointSaver[str]):
 
     def _revive(self, saved: Saved) -> CheckpointTuple:
         load = self.serde.loads_typed
+        if order := self.id_order(saved.address.thread):
+            order.follow(saved.newest_id)
         checkpoint = load(saved.head)
-        checkpoint["channel_values"] = {name: load(value) for name, value in saved.values.items()}
+        checkpoint["channel_values"] = {
+            name: sends.load_list(value[1], load) if value[0] == sends.LIST else load(value)
+            for name, value in saved.values.items()
+        }
         parent = saved.parent_id and config_of(replace(saved.address, id=saved.parent_id))
         return CheckpointTuple(
             config_of(saved.address),
             checkpoint,
             load(saved.metadata),
             parent or None,
-            [(task_id, name, load(value)) for task_id, name, value in _merged(saved)],
+            _merged([(task, path, self._loaded(writes)) for task, path, writes in saved.writes]),
         )
 
+    def _loaded(self, writes: Sequence[tuple[str, Typed]]) -> Sequence[tuple[str, Any]]:
+        load = self.serde.loads_typed
+        sent = sends.load_each([value for name, value in writes if name == sends.CHANNEL], load)
+        return [
+            (name, next(sent) if name == sends.CHANNEL else load(value)) for name, value in writes
+        ]
 
-def _merged(saved: Saved) -> list[tuple[str, str, Typed]]:
+
+def _merged(
+    calls: Sequence[tuple[str, str, Sequence[tuple[str, T]]]],
+) -> list[tuple[str, str, T]]:
     """LangGraph's rule: a task's first ordinary writes stand, and its last error or interrupt."""
-    slots: dict[tuple[str, int], tuple[str, str, Typed]] = {}
-    for task_id, task_path, writes in saved.writes:
+    slots: dict[tuple[str, int], tuple[str, str, T]] = {}
+    for task_id, task_path, writes in calls:
         for position, (name, value) in enumerate(writes):
             slot = task_id, WRITES_IDX_MAP.get(name, position)
             if slot[1] < 0 or slot not in slots:

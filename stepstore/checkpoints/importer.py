@@ -17,6 +17,7 @@ from stepstore.errors import ConfigurationError, ErasedError, RefusedError, TooL
 from stepstore.history_sink.nodes import Node, as_uuid
 from stepstore.history_sink.sink import Sink
 from stepstore.history_sink.values import Typed, typed_value
+from stepstore.storage_driver.batch import check_size
 from stepstore.work import Progress
 
 _SENDS = "__pregel_tasks"
@@ -43,6 +44,13 @@ ORDER BY task_id, idx < 0, idx
 _FORMATS_USED = """
 SELECT type FROM stepstore.checkpoint_blobs WHERE thread_id = :thread
 UNION SELECT type FROM stepstore.checkpoint_writes WHERE thread_id = :thread
+"""
+_LARGEST = """
+SELECT coalesce(max(size), 0) FROM (
+    SELECT octet_length(blob) AS size FROM stepstore.checkpoint_blobs WHERE thread_id = :thread
+    UNION ALL SELECT sum(octet_length(blob)) FROM stepstore.checkpoint_writes
+    WHERE thread_id = :thread GROUP BY checkpoint_ns, checkpoint_id, task_id
+) sizes
 """
 _SIZE = """
 SELECT coalesce(sum(pg_total_relation_size(c.oid)), 0)::bigint, count(*)
@@ -144,6 +152,8 @@ class _Importer:
                 raise RefusedError(
                     f"It has a value stored as {kind!r}, which stepstore never reads."
                 )
+        (largest,) = await self._source.one(_LARGEST, {"thread": thread}, LONG)
+        check_size(largest, self._blobs.max_payload_size)
 
     async def _new_writes(
         self, address: Address, changes: list[Put | Writes]

@@ -1,9 +1,12 @@
-"""The checkpoints that a workflow keeps in memory: only the head of each thread."""
+"""The checkpoints that a workflow keeps in memory: the head of each thread, and of a few subgraphs."""
 
 from collections import defaultdict
 
 from stepstore.checkpoints.reader import Query
 from stepstore.checkpoints.records import Address, Put, Saved, TaskWrites, Writes
+
+# Workflows replay the reads that follow from this number, so changing it takes a new load format.
+_MOST_SUBGRAPHS = 16
 
 
 class ThreadMemory:
@@ -11,6 +14,14 @@ class ThreadMemory:
         self._heads: dict[tuple[str | None, str | None], Saved | None] = {}
         self._early: dict[Address, list[TaskWrites]] = defaultdict(list)
         """Writes that came before their checkpoint, which waits for the one before it."""
+        self._subgraphs: dict[tuple[str | None, str | None], None] = {}
+        """Those that have a head here, the least recently written first."""
+        self.keeps_all = False
+        self.missed = 0
+        """Counts the changes to subgraphs that have no head here."""
+
+    def holds(self, address: Address) -> bool:
+        return bool(self.find(Query.at(address)))
 
     def find(self, query: Query) -> list[Saved] | None:
         """The answer to a query, or None if the store has to be asked."""
@@ -25,9 +36,15 @@ class ThreadMemory:
     def loaded(self, query: Query, found: list[Saved]) -> None:
         if query.id is None:
             self._heads.setdefault((query.thread, query.ns), found[0] if found else None)
+            self._note_use(query.thread, query.ns)
 
     def apply(self, change: Put | Writes) -> None:
         address = change.address
+        if address.ns and not self.keeps_all and (address.thread, address.ns) not in self._heads:
+            self._early.pop(address, None)
+            self.missed += 1
+            return
+        self._note_use(address.thread, address.ns)
         head = self._heads.get((address.thread, address.ns))
         if isinstance(change, Writes):
             if head and head.address == address:
@@ -50,3 +67,10 @@ class ThreadMemory:
             self._heads[address.thread, address.ns] = Saved(
                 address, change.parent_id, change.head, change.metadata, values, writes
             )
+
+    def _note_use(self, thread: str | None, ns: str | None) -> None:
+        if ns and not self.keeps_all:
+            self._subgraphs[thread, ns] = self._subgraphs.pop((thread, ns), None)
+            if len(self._subgraphs) > _MOST_SUBGRAPHS:
+                oldest = next(iter(self._subgraphs))
+                del self._subgraphs[oldest], self._heads[oldest]

@@ -1,13 +1,14 @@
 """Carries a workflow's checkpoint operations out to the store, through a local activity."""
 
 import asyncio
+import json
 import weakref
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NoReturn
 from uuid import UUID
 
 from langgraph.runtime import get_runtime
@@ -15,6 +16,7 @@ from temporalio import activity, workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, ApplicationErrorCategory
 from temporalio.worker import (
+    ContinueAsNewInput,
     Interceptor,
     StartActivityInput,
     WorkflowInboundInterceptor,
@@ -23,20 +25,25 @@ from temporalio.worker import (
 )
 
 from stepstore import upstream
+from stepstore.checkpoints.fence import Fence, SupersededError
 from stepstore.checkpoints.memory import ThreadMemory
 from stepstore.checkpoints.own_runs import ThreadInUseError, require_own
 from stepstore.checkpoints.reader import Query, ThreadReader
 from stepstore.checkpoints.records import Put, Saved, Writes, pack_saved, unpack_saved
 from stepstore.checkpoints.stable_ids import StableIds
-from stepstore.checkpoints.writer import Fence, SupersededError, ThreadWriter
-from stepstore.errors import ConfigurationError, ErasedError, TooLargeError
+from stepstore.checkpoints.writer import ThreadWriter
+from stepstore.errors import ErasedError, StepstoreError, TooLargeError
 from stepstore.history_sink.nodes import node_of
 from stepstore.history_sink.places import RunRef
 from stepstore.history_sink.sink import Sink
+from stepstore.history_sink.values import json_payload
 
 ACTIVITY = "stepstore_checkpoint"
 
+_HANDOVER = "stepstore-last-operation"
+"""A header with the id of the run that continued as new, and how many operations it made."""
 _ATTEMPT = timedelta(seconds=60)
+_FAIL_THE_TASK = (SupersededError.__name__, ThreadInUseError.__name__)
 _RETRIES = RetryPolicy(
     initial_interval=timedelta(seconds=0.2), maximum_interval=timedelta(seconds=5)
 )
@@ -62,6 +69,12 @@ def current_run() -> "RunMirror | None":
     return _runs.get(id(workflow.info())) if workflow.in_workflow() else None
 
 
+def saves_checkpoints(workflow_id: str | None) -> bool:
+    """Whether this process is running a workflow of that id which uses WorkflowSaver."""
+    runs = (reference() for reference in _runs.valuerefs())
+    return any(run and run.in_use and run.workflow_id == workflow_id for run in runs)
+
+
 class RunMirror(WorkflowOutboundInterceptor):
     """The workflow's side, one for each run."""
 
@@ -74,9 +87,10 @@ class RunMirror(WorkflowOutboundInterceptor):
         """The kind of each unfinished task that is not workflow-side. None for an activity."""
         self.in_use = False
         self.began_on_first_release = False
-        """Such a run continues any thread, and must replay the reads that it made."""
+        """Such a run continues any thread, and must replay its commands in their old order."""
         self._named_threads: set[str | None] = set()
         self._info = next.info()
+        self.workflow_id = self._info.workflow_id
         self._number = 0
         self._turn = asyncio.Lock()
         self._queued: list[Put | Writes] = []
@@ -89,6 +103,13 @@ class RunMirror(WorkflowOutboundInterceptor):
             if node and node.task_id:
                 self.kinds[node.task_id] = None
         return super().start_activity(input)
+
+    def continue_as_new(self, input: ContinueAsNewInput) -> NoReturn:
+        # After a restore, a run may end sooner than it once did. Only its successor can undo the rest.
+        if self.in_use or _HANDOVER in self._info.headers:
+            handover = json_payload([self._info.run_id, self._number])
+            input.headers = {**input.headers, _HANDOVER: handover}
+        super().continue_as_new(input)
 
     async def write(self, change: Put | Writes) -> None:
         self._queued.append(change)
@@ -104,7 +125,10 @@ class RunMirror(WorkflowOutboundInterceptor):
             chosen = memory or query.id or query.thread in self._named_threads
             only_own = not (chosen or self.began_on_first_release)
             version, found = unpack_saved(await self._perform(query, only_own))
-        self.began_on_first_release |= version == 1
+        if version == 1:
+            self.began_on_first_release = self.memory.keeps_all = True
+        for saved in found:
+            self.ids.order.follow(saved.newest_id)
         if query.id and any(saved.saved_by != self._info.run_id for saved in found):
             self._named_threads.add(query.thread)
         return found
@@ -129,9 +153,9 @@ class RunMirror(WorkflowOutboundInterceptor):
             )
         except (ActivityError, ApplicationError) as error:
             cause = error.cause if isinstance(error, ActivityError) else error
-            if isinstance(cause, ApplicationError) and cause.type == ThreadInUseError.__name__:
+            if isinstance(cause, ApplicationError) and cause.type in _FAIL_THE_TASK:
                 # A failed task leaves no trace of this activity, so the next one asks again.
-                upstream.fail_workflow_task(ConfigurationError(cause.message))
+                upstream.fail_workflow_task(StepstoreError(cause.message))
             raise
         del operation
         return result or b""
@@ -167,7 +191,14 @@ class Mirror:
         operation = _operations.get((run.run_id, number))
         if operation is None:
             raise ApplicationError("The workflow that asked for this has left the worker.")
-        fence = Fence(run, number, upstream.workflow_task_order(info))
+        fence = Fence(
+            run,
+            number,
+            *upstream.workflow_task_of(info),
+            previous_run=operation.run.continued_run_id or None,
+            original_run=operation.run.original_execution_run_id or None,
+            handover=_handover(operation.run),
+        )
         work: Callable[[], Awaitable[bytes | None]]
         if isinstance(operation.work, Query):
             work = partial(self._read, operation, operation.work, fence)
@@ -175,9 +206,14 @@ class Mirror:
             work = partial(self._writer.write, info.namespace, operation.work, run, fence)
         try:
             return await self._blobs.persist(work, _ATTEMPT.total_seconds() / 2)
-        except SupersededError as error:
-            raise ApplicationError(str(error), category=ApplicationErrorCategory.BENIGN) from None
-        except (ErasedError, ThreadInUseError, TooLargeError) as error:
+        except (SupersededError, ThreadInUseError) as error:
+            raise ApplicationError(
+                str(error),
+                type=type(error).__name__,
+                non_retryable=True,
+                category=ApplicationErrorCategory.BENIGN,
+            ) from None
+        except (ErasedError, TooLargeError) as error:
             raise ApplicationError(
                 str(error), type=type(error).__name__, non_retryable=True
             ) from None
@@ -194,6 +230,15 @@ class Mirror:
         if found and query.thread is not None:
             await self._places.note_load(namespace, query.thread, fence.run)
         return pack_saved(found)
+
+
+def _handover(run: workflow.Info) -> tuple[str, int] | None:
+    header = run.headers.get(_HANDOVER)
+    # A worker that does not decode headers can meet one from a worker that encodes them.
+    if header and header.metadata.get("encoding") == b"json/plain":
+        run_id, last_number = json.loads(header.data)
+        return run_id, last_number
+    return None
 
 
 def _stable_ids() -> StableIds | None:

@@ -43,7 +43,7 @@ class StepNote:
     error: tuple[str, str] | None = None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class Put:
     address: Address
     parent_id: str | None
@@ -65,6 +65,8 @@ class Writes:
     address: Address
     task: TaskWrites
     step: StepNote | None = None
+    continues: Callable[[], str | None] = lambda: None
+    """Gives the last stored checkpoint that they follow. Their own may be waiting its turn."""
 
 
 @dataclass(slots=True)
@@ -179,11 +181,6 @@ def ticks_of(checkpoint_id: str | None) -> int | None:
 
 def ticks_at(moment: datetime) -> int:
     return (moment - _GREGORIAN_EPOCH) // timedelta(microseconds=1) * 10
-
-
-def time_of(checkpoint_id: str | None) -> datetime | None:
-    ticks = ticks_of(checkpoint_id)
-    return None if ticks is None else _GREGORIAN_EPOCH + timedelta(microseconds=ticks // 10)
 
 
 def checkpoint_uuid(ticks: int, random_bits: int) -> UUID:

@@ -5,24 +5,20 @@ from uuid import UUID
 
 from temporalio import workflow
 
-from stepstore.checkpoints.records import checkpoint_uuid, ticks_at, ticks_of
+from stepstore.checkpoints.id_order import IdOrder
+from stepstore.checkpoints.records import ticks_at
 
 
 class StableIds:
     def __init__(self) -> None:
         self._streams: dict[str, Random] = {}
-        self._last_ticks = 0
+        self.order = IdOrder()
 
     def random_id(self) -> UUID:
         return UUID(int=self._bits("messages", 128), version=4)
 
     def checkpoint_id(self) -> UUID:
-        self._last_ticks = max(self._last_ticks + 1, ticks_at(workflow.now()))
-        return checkpoint_uuid(self._last_ticks, self._bits("checkpoints", 62))
-
-    def follow(self, checkpoint_id: str) -> None:
-        """Sort later ids after this one, even if the clock that made it ran ahead."""
-        self._last_ticks = max(self._last_ticks, ticks_of(checkpoint_id) or 0)
+        return self.order.next_id(ticks_at(workflow.now()), self._bits("checkpoints", 62))
 
     def _bits(self, purpose: str, count: int) -> int:
         # Named streams leave the workflow's own random numbers, and each other, undisturbed.

@@ -2,6 +2,7 @@
 
 import builtins
 from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import Any, NoReturn, cast
 
@@ -52,6 +53,27 @@ class WorkflowSaver(RecordSaver):
         run = _run()
         run.in_use = run.in_use or workflow.patched(PATCH_ID)
         return cast(RecordSaver, super()) if run.in_use else self._in_memory
+
+    def id_order(self, thread: str) -> None:
+        """A workflow draws its ids in order already, from `StableIds`."""
+
+    def most_queued_puts(self) -> int | None:
+        return None if _run().began_on_first_release else super().most_queued_puts()
+
+    def freeze_put(self, *arguments: Any) -> Put | None:
+        run = _run()
+        if not run.in_use:
+            return None
+        put = self._put_of(*arguments)
+        parent = replace(put.address, id=put.parent_id or "")
+        if parent not in self._unwritten and not run.memory.holds(parent):
+            # The new head cannot take its other values from the old one.
+            rest = {name: put.unchanged(name) for name in put.versions if name not in put.changed}
+            put.unchanged = rest.get
+        return put
+
+    def freeze_writes(self, *arguments: Any) -> Writes | None:
+        return self._writes_of(*arguments) if _run().in_use else None
 
     def get_next_version(self, current: str | None, channel: None) -> str:
         return next_version(current, f"{workflow.time_ns() // 1000:x}")
@@ -120,10 +142,12 @@ class WorkflowSaver(RecordSaver):
         run = _run()
         found = run.memory.find(query)
         if found is None:
+            missed = run.memory.missed
             found = await self._page(query)
-            run.memory.loaded(query, found)
+            if run.memory.missed == missed:  # Otherwise the head may have moved since the read.
+                run.memory.loaded(query, found)
         for saved in found[:1]:
-            run.ids.follow(saved.address.id)
+            run.ids.order.follow(saved.address.id)
         return found
 
     async def _page(self, query: Query) -> builtins.list[Saved]:

@@ -2,21 +2,26 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 
 from cachetools import LRUCache
 
 from stepstore.checkpoints.changeset import Changeset, Known
-from stepstore.checkpoints.records import Put, Writes, time_of
-from stepstore.database import Connection
-from stepstore.errors import StepstoreError, VanishedError
+from stepstore.checkpoints.fence import ADVANCE, Fence, rewind
+from stepstore.checkpoints.reader import ref_of
+from stepstore.checkpoints.records import Put, Writes
+from stepstore.errors import ErasedError
 from stepstore.history_sink import rows
 from stepstore.history_sink.places import RunRef
 from stepstore.history_sink.sink import Sink
 from stepstore.text import escape_id
 
 logger = logging.getLogger("stepstore")
+
+_BEFORE_ANY_ERASURE = datetime(1970, 1, 1, tzinfo=UTC)
+_AFTER_ANY_ERASURE = datetime(9999, 1, 1, tzinfo=UTC)
 
 _STEP_COLUMNS = ", ".join(name for name in rows.NAMES if name != "attempt")
 _WRITE = f"""
@@ -52,10 +57,7 @@ SELECT EXISTS (SELECT FROM allowed) AS written, {{forked}} AS forked
 """
 _PLAIN = _WRITE.format(allowed="SELECT", forked="false")
 _FENCED = _WRITE.format(
-    allowed="""
-    UPDATE stepstore._run SET mirror_number = :number, mirror_task = :task
-    WHERE id = :run AND mirror_number < :number AND mirror_task <= :task RETURNING id
-    """,
+    allowed=ADVANCE,
     forked="""EXISTS (
     SELECT FROM given, LATERAL (
         SELECT FROM stepstore._checkpoint other
@@ -66,23 +68,6 @@ _FENCED = _WRITE.format(
         LIMIT 1
     ) sibling)""",
 )
-_UNDO = [
-    f"DELETE FROM stepstore.{table} WHERE run = :run AND mirror_number >= :number"
-    for table in ("_attempt", "_checkpoint_write", "_checkpoint")
-]
-
-
-class SupersededError(StepstoreError):
-    """The workflow task that issued an operation has been given up on."""
-
-
-@dataclass(frozen=True, slots=True)
-class Fence:
-    """A workflow's operation: its number in the run, and the workflow task that issued it."""
-
-    run: RunRef
-    number: int
-    task: int
 
 
 class ThreadWriter:
@@ -102,12 +87,14 @@ class ThreadWriter:
     ) -> None:
         """Write changes, which are all to one thread. A copy says when its work had `begun`."""
         first = changes[0]
-        # Work that continues a checkpoint from before an erasure must not bring the thread back.
-        origin = first.parent_id if isinstance(first, Put) else first.address.id
         at = begun or datetime.now(UTC)
-        place = await self._sink.places.enter(
-            namespace, first.address.thread, run, begun=begun or time_of(origin) or at, at=at
-        )
+        enter = partial(self._sink.places.enter, namespace, first.address.thread, run, at=at)
+        try:
+            place = await enter(begun=begun or _BEFORE_ANY_ERASURE)
+        except ErasedError:
+            if begun or await self._continues_erased(namespace, first):
+                raise
+            place = await enter(begun=_AFTER_ANY_ERASURE)
         while True:
             changeset = Changeset(self._sink, place, fence.number if fence else None, self._known)
             for change in changes:
@@ -116,7 +103,7 @@ class ThreadWriter:
                 )
             (outcome,) = await changeset.batch.commit(
                 _FENCED if fence else _PLAIN,
-                changeset.params() | {"at": at, "task": fence and fence.task},
+                changeset.params() | {"at": at} | (fence.params() if fence else {}),
             )
             if outcome["written"]:
                 break
@@ -131,25 +118,13 @@ class ThreadWriter:
             )
         self._known.update(changeset.learned)
 
+    async def _continues_erased(self, namespace: str, change: Put | Writes) -> bool:
+        """Such work must not bring the thread back. No clock can tell it from a fresh start."""
+        origin = change.parent_id if isinstance(change, Put) else change.continues()
+        return origin is not None and not await self._blobs.database.fetch(
+            "SELECT FROM stepstore._checkpoint WHERE ref = :ref",
+            {"ref": ref_of(namespace, replace(change.address, id=origin))},
+        )
+
     async def rewind(self, fence: Fence, *, must_exist: bool = False) -> None:
-        """Undo what a failed attempt at this workflow task wrote, from this operation on."""
-        params = {"run": fence.run.run_id, "number": fence.number, "task": fence.task}
-
-        async def undo(connection: Connection) -> bool:
-            if not await connection.fetch(
-                "UPDATE stepstore._run SET mirror_number = :number - 1, mirror_task = :task "
-                "WHERE id = :run AND mirror_task <= :task RETURNING id",
-                params,
-            ):
-                return False
-            for statement in _UNDO:
-                await connection.fetch(statement, params)
-            return True
-
-        database = self._blobs.database
-        run = await database.one("SELECT * FROM stepstore._run WHERE id = :run", params)
-        if run is None and must_exist:
-            raise VanishedError("The run was removed while its checkpoint was being written.")
-        repeated = run and (must_exist or run["mirror_number"] >= fence.number)
-        if repeated and not await database.transact(undo):
-            raise SupersededError("A later attempt has superseded this workflow task.")
+        await rewind(self._blobs.database, fence, must_exist=must_exist)

@@ -123,6 +123,16 @@ async def test_a_pickled_thread_is_skipped_with_its_reason(store, source, source
     assert await store.checkpointer().aget_tuple(thread("pickled")) is None
 
 
+async def test_a_thread_with_an_oversized_value_is_skipped_whole(open_store, source, source_url):
+    store = await open_store(max_payload_size=50_000)
+    app = chain(count_again, state=Log).compile(checkpointer=source)
+    for text in ("fine", "x" * 60_000):
+        await app.ainvoke({"log": [text]}, T)
+    report = await store.import_checkpoints(source_url)
+    assert "max_payload_size" in report.skipped["t"]
+    assert await store.checkpointer().aget_tuple(T) is None
+
+
 async def test_a_database_without_the_tables_names_the_fix(store, source_url):
     with pytest.raises(ConfigurationError, match="no AsyncPostgresSaver tables"):
         await store.import_checkpoints(source_url)

@@ -197,11 +197,12 @@ async def test_naming_a_checkpoint_needs_no_flag(visit, app):
     assert await handle.result() == {"log": [*THEIRS, "b", "count 3"]}
 
 
-async def test_a_run_begun_on_the_first_release_finishes(visit, app, monkeypatch):
-    def in_format_1(found):
-        _, *rows = ormsgpack.unpackb(pack_saved(found))
-        return ormsgpack.packb([1, *(row[:8] for row in rows)])
+def in_format_1(found):
+    _, *rows = ormsgpack.unpackb(pack_saved(found))
+    return ormsgpack.packb([1, *(row[:8] for row in rows)])
 
+
+async def test_a_run_begun_on_the_first_release_finishes(visit, app, monkeypatch):
     async def answered():
         return len((await app.aget_state(thread("1"))).values["log"]) == 4
 
