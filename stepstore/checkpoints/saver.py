@@ -23,14 +23,15 @@ from stepstore import upstream
 from stepstore.checkpoints import trim
 from stepstore.checkpoints.base import RecordSaver, next_version
 from stepstore.checkpoints.copying import changes_of
+from stepstore.checkpoints.deleting import DELETE_THREAD
 from stepstore.checkpoints.outside import refuse_in_workflow, wait_from_thread
 from stepstore.checkpoints.reader import Query, ThreadReader
-from stepstore.checkpoints.records import Put, Saved, Writes
+from stepstore.checkpoints.records import Put, Saved, Writes, time_of
 from stepstore.checkpoints.serde import AllowedTypes
 from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import LONG, Connection
 from stepstore.errors import ConfigurationError, RefusedError
-from stepstore.history_sink.places import RunRef
+from stepstore.history_sink.places import Place, RunRef
 from stepstore.history_sink.sink import Sink
 from stepstore.storage_driver.handoff import seconds_left
 from stepstore.storage_driver.scopes import exact_name
@@ -39,6 +40,8 @@ from stepstore.text import name_digest
 T = TypeVar("T")
 
 _MOST_IN_A_COMMIT = 64
+_GroupKey = tuple[str, str, RunRef | None]
+"""A namespace, a thread and the workflow run that writes to it."""
 
 
 @dataclass
@@ -61,25 +64,36 @@ class Checkpointer(RecordSaver):
     ) -> None:
         upstream.prepare_savers()
         super().__init__(allowed_types)
-        self._blobs = sink.blobs
+        self.blobs = sink.blobs
         self._places = sink.places
         self._reader = ThreadReader(sink.blobs)
         self._writer = ThreadWriter(sink)
         self._namespace = namespace
         self._loop = loop
         self._graph = graph
-        self._groups: dict[tuple[str, RunRef | None], _Group] = {}
+        self._groups: dict[_GroupKey, _Group] = {}
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop | None:
+        return self._loop()
+
+    async def place(self, thread: str, checkpoint_id: str | None) -> Place:
+        """Where the work goes of a task that started from a checkpoint."""
+        now = self._now()
+        return await self._places.enter(
+            self._namespace(),
+            thread,
+            self._calling_run(),
+            begun=time_of(checkpoint_id) or now,
+            at=now,
+        )
 
     def get_next_version(self, current: str | None, channel: None) -> str:
         return next_version(current, secrets.token_hex(4))
 
     async def adelete_thread(self, thread_id: str) -> None:
-        """Delete a thread's checkpoints. Its steps stay; `store.erase` removes everything."""
-        await self._trim(
-            [thread_id],
-            [trim.KEEP_LAST, "DELETE FROM stepstore._checkpoint_write WHERE session = :session"],
-            keep=0,
-        )
+        """Delete a thread's checkpoints and its steps' content. Timings and counts stay."""
+        await self._trim([thread_id], DELETE_THREAD, keep=0)
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         if strategy == "keep_latest":
@@ -92,7 +106,7 @@ class Checkpointer(RecordSaver):
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
         runs = [name_digest(str(run_id)) for run_id in run_ids]
-        rows = await self._blobs.database.fetch(
+        rows = await self.blobs.database.fetch(
             "SELECT name, exact_name FROM stepstore._scope WHERE namespace = :namespace AND id IN "
             "(SELECT session FROM stepstore._checkpoint WHERE graph_run = ANY (:runs))",
             {"namespace": self._namespace(), "runs": runs},
@@ -107,7 +121,7 @@ class Checkpointer(RecordSaver):
                 saved.address = replace(saved.address, thread=str(target_thread_id))
                 now = self._now()
                 write = partial(self._writer.write, namespace, changes_of(saved, now), begun=now)
-                await self._blobs.persist(write)
+                await self.blobs.persist(write)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return self._wait(self.aget_tuple(config))
@@ -179,7 +193,7 @@ class Checkpointer(RecordSaver):
                 await self._places.note_load(namespace, query.thread, self._calling_run())
             return found
 
-        return await self._blobs.persist(read, seconds_left())
+        return await self.blobs.persist(read, seconds_left())
 
     def _calling_run(self) -> RunRef | None:
         info = activity.info() if activity.in_activity() else None
@@ -188,7 +202,7 @@ class Checkpointer(RecordSaver):
         return None
 
     async def _write(self, change: Put | Writes) -> None:
-        key = change.address.thread, self._calling_run()
+        key = self._namespace(), change.address.thread, self._calling_run()
         group = previous = self._groups.get(key)
         if group is None or not group.open or len(group.changes) == _MOST_IN_A_COMMIT:
             group = self._groups[key] = _Group()
@@ -196,9 +210,7 @@ class Checkpointer(RecordSaver):
         group.changes.append(change)
         await asyncio.shield(group.task)
 
-    async def _commit(
-        self, key: tuple[str, RunRef | None], group: _Group, previous: _Group | None
-    ) -> None:
+    async def _commit(self, key: _GroupKey, group: _Group, previous: _Group | None) -> None:
         try:
             if previous:
                 await asyncio.wait([previous.task])
@@ -206,8 +218,9 @@ class Checkpointer(RecordSaver):
             for _ in range(3):
                 await asyncio.sleep(0)
             group.open = False
-            write = partial(self._writer.write, self._namespace(), group.changes, key[1])
-            await self._blobs.persist(write, seconds_left())
+            namespace, _, run = key
+            write = partial(self._writer.write, namespace, group.changes, run)
+            await self.blobs.persist(write, seconds_left())
         finally:
             if self._groups.get(key) is group:
                 del self._groups[key]
@@ -226,7 +239,7 @@ class Checkpointer(RecordSaver):
                     await connection.fetch(statement, {**row, **params})
 
         for thread in threads:
-            await self._blobs.database.transact(partial(trim_thread, thread), LONG)
+            await self.blobs.database.transact(partial(trim_thread, thread), LONG)
 
     def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
         try:

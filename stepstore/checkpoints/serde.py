@@ -1,62 +1,78 @@
-"""LangGraph's serializer, reviving only the types that it has been told of."""
+"""The savers' serializer. It revives an application's own data classes, and imports nothing."""
 
-from collections.abc import Iterable, Iterator
-from contextvars import ContextVar
-from typing import Any
+import copy
+from collections.abc import Iterable
+from typing import Any, Self
 
-from langgraph.checkpoint.serde.event_hooks import SerdeEvent, register_serde_event_listener
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
+from stepstore.checkpoints.classes import Name, module_name, name_of
+from stepstore.checkpoints.packing import Packer
+from stepstore.checkpoints.reviving import Reviver
 from stepstore.errors import UnlistedTypeError
-from stepstore.text import printable
+from stepstore.history_sink import values
+from stepstore.history_sink.values import FIELDS_FORMAT, Typed
 
 AllowedTypes = Iterable[type | tuple[str, ...]]
-FORMATS = ("msgpack", "json", "null", "bytes", "bytearray")
-
-_blocked: ContextVar[list[str] | None] = ContextVar("stepstore_blocked_types", default=None)
-
-
-def _note_blocked(event: SerdeEvent) -> None:
-    if event["kind"].endswith("_blocked") and (blocked := _blocked.get()) is not None:
-        blocked.append(f"{event['module']}.{event['name']}")
-
-
-register_serde_event_listener(_note_blocked)
+FORMATS = (FIELDS_FORMAT, "msgpack", "json", "null", "bytes", "bytearray")
 
 
 class StrictSerializer(JsonPlusSerializer):
-    """Where its base class hands back an unlisted object as a dict, this raises."""
+    """Where its base class hands back a dict for an object that it cannot revive, this raises."""
 
     def __init__(self, allowed_types: AllowedTypes) -> None:
-        super().__init__(allowed_msgpack_modules=list(allowed_types) or None)
+        super().__init__(allowed_msgpack_modules=None)
+        self._listed = _by_name(allowed_types)
+        # A function defines its classes anew on each call, so a name alone may not tell them apart.
+        self._seen: dict[Name, type] = {}
 
-    def loads_typed(self, data: tuple[str, bytes]) -> Any:
-        if data[0] not in FORMATS:
-            raise UnlistedTypeError(
-                f"A value is stored as {data[0]!r}, which stepstore never reads."
-            )
-        blocked: list[str] = []
-        token = _blocked.set(blocked)
-        try:
-            value = super().loads_typed(data)
-        finally:
-            _blocked.reset(token)
-        if data[0] == "json":
-            blocked += _unrevived(value)
-        if blocked:
-            raise UnlistedTypeError(
-                f"A stored value is of the type {printable(blocked[0])}, which is not in the "
-                "graph's state schema. If you trust it, list the class in `allowed_types`."
-            )
-        return value
+    def with_msgpack_allowlist(self, extra_allowlist: AllowedTypes) -> Self:
+        clone = copy.copy(self)
+        extra = _by_name(extra_allowlist)
+        clone._listed = extra | {name: cls or extra.get(name) for name, cls in self._listed.items()}
+        clone._seen = {}
+        return clone
+
+    def dumps_typed(self, obj: Any) -> Typed:
+        if obj is None or isinstance(obj, bytes | bytearray):
+            return super().dumps_typed(obj)
+        return FIELDS_FORMAT, Packer(self._seen).pack(obj)
+
+    def loads_typed(self, data: Typed) -> Any:
+        kind, content = data
+        if kind not in FORMATS:
+            raise UnlistedTypeError(f"A value is stored as {kind!r}, which stepstore never reads.")
+        reviver = Reviver(self._listed, self._seen)
+        if kind in (FIELDS_FORMAT, "msgpack"):
+            return reviver.unpack(content)
+        value = super().loads_typed(data)
+        return _open_envelopes(value, reviver) if kind == "json" else value
 
 
-def _unrevived(value: Any) -> Iterator[str]:
-    """The older JSON format raises no event: it leaves an object's envelope in its place."""
-    if isinstance(value, dict):
-        if "lc" in value and value.get("type") == "constructor":
-            yield ".".join(map(str, value.get("id") or ()))
-        value = list(value.values())
+def _by_name(allowed_types: AllowedTypes) -> dict[Name, type | None]:
+    listed: dict[Name, type | None] = {}
+    for each in allowed_types:
+        if isinstance(each, type):
+            module, name = name_of(each)
+            listed[module, name] = listed[module, each.__name__] = each
+        else:
+            listed.setdefault((module_name(".".join(each[:-1])), each[-1]), None)
+    return listed
+
+
+def _open_envelopes(value: Any, reviver: Reviver) -> Any:
+    """LangGraph's older JSON format leaves an envelope in the place of an application's object."""
     if isinstance(value, list):
-        for item in value:
-            yield from _unrevived(item)
+        return [_open_envelopes(item, reviver) for item in value]
+    if not isinstance(value, dict):
+        return value
+    value = {key: _open_envelopes(item, reviver) for key, item in value.items()}
+    if not ("lc" in value and value.get("type") == "constructor" and value.get("id")):
+        return value
+    *module, name = map(str, value["id"])
+    if len(arguments := list(value.get("args") or ())) == 1:
+        return reviver.from_arguments(values.ONE_ARGUMENT, ".".join(module), name, arguments[0])
+    code, given = (
+        (values.ARGUMENTS, arguments) if arguments else (values.PYDANTIC, value.get("kwargs"))
+    )
+    return reviver.from_arguments(code, ".".join(module), name, given or {})

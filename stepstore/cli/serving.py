@@ -49,6 +49,8 @@ async def serve(
             + access.SET_A_TOKEN
         )
     async with open_store(temporal=True, namespace=namespace) as opened:
+        if not token and await opened.store.namespace_hides_content():
+            raise ConfigurationError(access.REVEALS)
         origins = list(allow_origin or [])
         if local_ui := _local_ui(opened.stack):
             origins += [local_ui, local_ui.replace("127.0.0.1", "localhost")]

@@ -51,6 +51,11 @@ class ExactValues:
         """The exact error text, also where SQL shows only its type."""
         return await self._error(step, step.error, step._location.result)
 
+    async def redacted_anywhere(self) -> bool:
+        """Whether a writer in any namespace keeps exact values out of SQL's copies."""
+        query = "SELECT FROM stepstore._namespace WHERE restricts_copy LIMIT 1"
+        return bool(await self._blobs.database.fetch(query))
+
     async def _error(self, step: Step, copy: str | None, blob: UUID | None) -> str | None:
         if not (copy and blob):
             return copy

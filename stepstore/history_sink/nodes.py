@@ -54,8 +54,38 @@ def outcome_of(output: Any) -> tuple[str, Any, bool]:
     if member(output, "langgraph_interrupts") is not None:
         return "interrupted", None, False
     if (command := member(output, "langgraph_command")) is not None:
-        return "completed", member(command, "update"), False
-    return "completed", member(output, "result"), True
+        update = member(command, "update")
+        return "completed", as_update(update) if _is_pairs(update) else update, False
+    result = member(output, "result")
+    if isinstance(result, list) and any(map(_is_command, result)):
+        return "completed", as_update([pair for item in result for pair in _pairs(item)]), False
+    return "completed", result, True
+
+
+def as_update(writes: list[tuple[str, Any]]) -> Any:
+    """As in LangGraph's `updates` stream: one dict, or one for each write if a key repeats."""
+    update = dict(writes)
+    return [{key: value} for key, value in writes] if len(update) < len(writes) else update or None
+
+
+def _is_command(value: Any) -> bool:
+    return isinstance(value, dict) and value.keys() == {"graph", "update", "resume", "goto"}
+
+
+def _is_pairs(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[0], str)
+        for pair in value
+    )
+
+
+def _pairs(item: Any) -> list[tuple[str, Any]]:
+    update = item["update"] if _is_command(item) else item
+    if isinstance(update, dict):
+        return list(update.items())
+    if _is_pairs(update):
+        return [(key, value) for key, value in update]
+    return [] if update is None else [("__root__", update)]
 
 
 def entrypoint_of(path: Any) -> str | None:

@@ -7,16 +7,32 @@ import ormsgpack
 from temporalio.api.common.v1 import Payload, Payloads
 from temporalio.converter import PayloadConverter
 
-from stepstore.errors import ConfigurationError
+from stepstore.errors import ConfigurationError, StepstoreError
+from stepstore.history_sink.nodes import as_update
 from stepstore.storage_driver.delta import LARGE
 from stepstore.storage_driver.sealing import CODEC_SETTING
 from stepstore.text import first_line
 
 _ARGUMENTS = b"json/stepstore-arguments"
-_LAST_OBJECT_CODE = 5  # Later codes are arrays and snapshots, which name no class.
+_WRITES_FORMAT = 1
+
+FIELDS_FORMAT = "fields"
+"""LangGraph's msgpack format, with the extension codes from 16 up added to it."""
+# LangGraph's codes. Up to PYDANTIC, each holds a module, a class name and arguments.
+ONE_ARGUMENT, ARGUMENTS, KEYWORDS, METHOD, PYDANTIC_V1, PYDANTIC, ARRAY, SNAPSHOT = range(8)
+OBJECT = 16
+"""[module, qualified name, fields], and then a map of details if there are any."""
+CONTAINER = 17
+"""[type name, contents, setting]: a tuple, a deque, or one of the standard kinds of dict."""
+PAIRS = 18
+"""[keys, values, keys as plain data]: a dict whose keys are not all strings."""
+DATETIME = 19
+"""[ISO text, time zone key, fold]."""
+PACKED = 20
+"""A value that was packed by itself."""
 
 Typed = tuple[str, bytes]
-"""A value as LangGraph's serializer gives it: the name of a format, and the bytes."""
+"""A value as a serializer gives it: the name of a format, and the bytes."""
 
 
 def join_arguments(payloads: list[Payload]) -> Payload:
@@ -53,7 +69,7 @@ def _parse_json(data: bytes) -> Any:
 def typed_value(typed: Typed) -> Any:
     """A checkpoint's value, with each object as its fields or constructor arguments."""
     kind, data = typed
-    if kind == "msgpack":
+    if kind in (FIELDS_FORMAT, "msgpack"):
         return _unpack(data)
     return json.loads(data) if kind == "json" else None if kind == "null" else data
 
@@ -63,26 +79,40 @@ def _unpack(data: bytes) -> Any:
 
 
 def _unpack_object(code: int, data: bytes) -> Any:
-    fields = _unpack(data)  # Usually the module, the class name and the arguments.
-    return fields[2] if code <= _LAST_OBJECT_CODE else fields
+    parts = _unpack(data)
+    if code == OBJECT and len(parts) > 3:
+        return parts[3].get("shown", parts[2])
+    if code == OBJECT or code <= PYDANTIC:
+        return parts[2]
+    if code == CONTAINER:
+        return parts[1]
+    if code == PAIRS:
+        return {key: value for (key,), value in zip(parts[2], parts[1], strict=True)}
+    return parts[0] if code == DATETIME else parts
 
 
 def update_of(writes: list[tuple[str, Typed]]) -> Any:
     """The state update among a task's writes, without LangGraph's routing and bookkeeping."""
-    update = {}
-    for channel, value in writes:
-        if channel in ("__return__", "__end__", "__root__"):
-            return typed_value(value)
-        if not channel.startswith(("__", "branch:", "join:")):
-            update[channel] = typed_value(value)
-    return update or None
+    whole = [typed_value(v) for name, v in writes if name in ("__return__", "__end__", "__root__")]
+    if whole:
+        return whole if sum(name == "__root__" for name, _ in writes) > 1 else whole[0]
+    internal = ("__", "branch:", "join:")
+    return as_update(
+        [(name, typed_value(v)) for name, v in writes if not name.startswith(internal)]
+    )
 
 
 def unpack_writes(content: bytes) -> tuple[str, str, list[tuple[str, Typed]]]:
     """The task id, task path and writes in a blob that `pack_writes` made."""
-    _version, task_id, task_path, writes = ormsgpack.unpackb(content)
+    version, *fields = ormsgpack.unpackb(content)
+    if version != _WRITES_FORMAT:
+        raise StepstoreError(
+            f"A task's writes have the unknown format {version!r}. Upgrade stepstore."
+        )
+    task_id, task_path, writes = fields
     return task_id, task_path, [(channel, (kind, data)) for channel, kind, data in writes]
 
 
 def pack_writes(task_id: str, task_path: str, writes: list[tuple[str, Typed]]) -> bytes:
-    return ormsgpack.packb([1, task_id, task_path, [(name, *value) for name, value in writes]])
+    flat = [(name, *value) for name, value in writes]
+    return ormsgpack.packb([_WRITES_FORMAT, task_id, task_path, flat])

@@ -59,9 +59,19 @@ WHERE url > :after AND noted_at <= :cutoff
     AND NOT EXISTS (SELECT FROM stepstore._blob WHERE object = o.url OFFSET 0)
 ORDER BY url LIMIT 1000
 """
-# A retry, the only reader of a recorded call, cannot come once its run has closed.
+# A recorded call is read by a retry, while its run is open, or by a resume, until the thread has
+# moved past its checkpoint. Outside a workflow, that checkpoint may not have been written yet.
 _DROP_CALLS = """
 DELETE FROM stepstore._call c USING stepstore._run r WHERE r.id = c.run AND r.due_at IS NULL
+    AND CASE
+        WHEN c.checkpoint IS NULL THEN true
+        WHEN EXISTS (SELECT FROM stepstore._checkpoint
+            WHERE (session, ns, id) = (c.session, '', c.checkpoint))
+        THEN EXISTS (SELECT FROM stepstore._checkpoint
+            WHERE (session, ns, parent_id) = (c.session, '', c.checkpoint))
+        ELSE r.workflow IS NOT NULL OR EXISTS (SELECT FROM stepstore._checkpoint
+            WHERE (session, ns) = (c.session, '') AND id > c.checkpoint)
+    END
 """
 _DROP_EMPTY_SCOPES = """
     DELETE FROM stepstore._scope WHERE id IN (

@@ -9,7 +9,8 @@ from stepstore.text import name_digest
 
 DELETE_CALLS = """
 DELETE FROM stepstore._call
-WHERE run IN (SELECT run FROM stepstore._session_run WHERE session = :session)
+WHERE session = :session
+    OR (session IS NULL AND run IN (SELECT run FROM stepstore._session_run WHERE session = :session))
 """
 DELETE_CHECKPOINTS = (
     "DELETE FROM stepstore._checkpoint_write WHERE session = :session",

@@ -2,7 +2,7 @@
 
 import hashlib
 import hmac
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from urllib.parse import quote, urlencode, urlsplit
@@ -12,11 +12,15 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from stepstore.errors import ConfigurationError
-from stepstore.text import to_bytes
+from stepstore.errors import ConfigurationError, StepstoreError
+from stepstore.text import printable, to_bytes
+from stepstore.web.statuses import explain
 
 SET_A_TOKEN = "Set STEPSTORE_TOKEN or --token, or in Python `token`."
-_DECRYPTS = f"With a payload codec the viewer decrypts, so it needs a token. {SET_A_TOKEN}"
+REVEALS = (
+    "The viewer decrypts and shows what a payload codec, `redact` or `plain_delta=False` hides, "
+    f"so it needs a token. {SET_A_TOKEN}"
+)
 _ALWAYS = {
     # The pages have no scripts, so stored text could not run even if it escaped its quoting.
     "Content-Security-Policy": "default-src 'none'; style-src 'self' 'unsafe-inline'; "
@@ -65,7 +69,8 @@ class Rules:
     hosts: frozenset[str]
     origins: frozenset[str]
     behind_login: bool
-    decrypts: Callable[[], bool]
+    reveals: Callable[[], Awaitable[bool]]
+    """Whether it would now show what is hidden from SQL's readers."""
 
     def check(self) -> None:
         for host in self.hosts:
@@ -75,8 +80,6 @@ class Rules:
                 )
         if self.token:
             return
-        if self.decrypts():
-            raise ConfigurationError(_DECRYPTS)
         outside = sorted(host for host in self.hosts if not is_loopback(host))
         if outside and not self.behind_login:
             raise ConfigurationError(
@@ -120,8 +123,9 @@ class Guard:
                     headers.setdefault(name, value)
             await send(message)
 
-        answer = self._check_site(request) or self._check_caller(request) or self._app
-        return await answer(scope, receive, send_with_headers)
+        answer = self._check_site(request) or self._check_caller(request)
+        answer = answer or await self._check_content()
+        return await (answer or self._app)(scope, receive, send_with_headers)
 
     def _check_site(self, request: Request) -> Response | None:
         host, origin = request.headers.get("host", ""), request.headers.get("origin")
@@ -139,9 +143,6 @@ class Guard:
 
     def _check_caller(self, request: Request) -> Response | None:
         if not self._rules.token:
-            # A client can bring a codec to the store after the app was made.
-            if self._rules.decrypts():
-                return PlainTextResponse(_DECRYPTS, 403)
             peer = _address(request.client.host) if request.client else None
             if peer and not peer.is_loopback and not self._rules.behind_login:
                 return PlainTextResponse(f"Only this machine may ask. {SET_A_TOKEN}", 403)
@@ -160,6 +161,16 @@ class Guard:
             401,
             {"WWW-Authenticate": "Bearer"},
         )
+
+    async def _check_content(self) -> Response | None:
+        """Asked for each request, since a worker that hides content can start at any time."""
+        try:
+            if not self._rules.token and await self._rules.reveals():
+                return PlainTextResponse(REVEALS, 403)
+        except StepstoreError as error:
+            status, message = explain(error)
+            return PlainTextResponse(printable(message), status)
+        return None
 
     def _is_token(self, given: str) -> bool:
         return hmac.compare_digest(_digest(given), self._proof)

@@ -26,6 +26,7 @@ from stepstore.storage_driver.claims import REFERENCE_TYPE, marked_reference
 from stepstore.storage_driver.sealing import CODEC_SETTING
 from stepstore.store import Stepstore
 from stepstore.text import first_line, human_bytes, printable
+from stepstore.web.access import REVEALS
 from stepstore.web.statuses import explain
 
 # Temporal's own messages stop at 4 MB, and base64 adds a third.
@@ -42,8 +43,9 @@ Change = Callable[[Request, DataConverter, Payload], Awaitable[list[Payload]]]
 
 
 class CodecServer:
-    def __init__(self, store: Stepstore) -> None:
+    def __init__(self, store: Stepstore, *, has_token: bool) -> None:
         self._store = store
+        self._has_token = has_token
 
     def routes(self) -> list[Route]:
         changes = {"/encode": _encode, "/decode": _decode, "/download": _download}
@@ -55,6 +57,9 @@ class CodecServer:
     async def _answer(self, change: Change, request: Request) -> Response:
         converter, answer, size = self._store.data_converter, Payloads(), 0
         try:
+            # A reference names no namespace, so it can lead to any namespace's content.
+            if not self._has_token and await self._store.history.redacted_anywhere():
+                raise HTTPException(403, REVEALS)
             for payload in await _read(request):
                 if size > LARGEST_ANSWER:
                     raise TooLargeError("The answer is too large. Ask for fewer payloads at once.")

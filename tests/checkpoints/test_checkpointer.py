@@ -3,12 +3,19 @@
 import asyncio
 import enum
 import sys
-from dataclasses import dataclass
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
 import ormsgpack
 import pytest
+from langchain.agents import create_agent
+from langchain.agents.structured_output import ToolStrategy
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage
 from langgraph.cache.memory import InMemoryCache
+from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.conformance.capabilities import Capability
 from langgraph.checkpoint.memory import InMemorySaver
@@ -16,15 +23,18 @@ from langgraph.func import entrypoint
 from langgraph.graph import START, StateGraph
 from langgraph.types import CachePolicy, Command
 from pydantic import BaseModel
+from temporalio import activity
+from temporalio.testing import ActivityEnvironment
 
 from stepstore import Stepstore
 from stepstore.checkpoints.serde import StrictSerializer
 from stepstore.errors import ConfigurationError, NotFoundError, RefusedError, UnlistedTypeError
 from tests.checkpoints import scenarios
 from tests.checkpoints.scenarios import DeltaLog, Log, ask_left, count, count_again
-from tests.checkpoints.workflows import thread
-from tests.support.agents import chain, chat, chat_graph
+from tests.checkpoints.workflows import OneActivity, thread
+from tests.support.agents import chain, chat, chat_graph, serving
 from tests.support.codecs import ENCRYPTING
+from tests.support.servers import create_namespace
 
 T = thread("t")
 
@@ -240,15 +250,79 @@ async def test_types_of_a_subgraph_are_revived(store):
     assert task.state.values == {"shape": SHAPE}
 
 
-async def test_an_unlisted_type_is_an_error_until_it_is_listed(store):
-    builder, state = chain(keep, state=Drawing), {"anything": [Stranger(name="x")]}
-    app = builder.compile(checkpointer=store.checkpointer())
-    await app.ainvoke(state, T)
-    with pytest.raises(UnlistedTypeError, match=r"Stranger.*allowed_types"):
-        await app.aget_state(T)
-    for listed in (Stranger, (__name__, "Stranger")):
-        app = builder.compile(checkpointer=store.checkpointer(allowed_types=[listed]))
-        assert (await app.aget_state(T)).values == state
+class Notes(TypedDict):
+    notes: Sequence[Stranger]
+    anything: Any
+
+
+async def test_types_that_no_schema_gives_away_are_revived(store, open_store):
+    builder = chain(keep, state=Notes)
+    state = {"notes": [Stranger(name="x")], "anything": {Colour.RED: (Point(1), SHAPE)}}
+    await builder.compile(checkpointer=store.checkpointer()).ainvoke(state, T)
+    cold = builder.compile(checkpointer=(await open_store()).checkpointer())
+    assert (await cold.aget_state(T)).values == state
+
+
+class Answering(GenericFakeChatModel):
+    def bind_tools(self, tools, **options):
+        return self
+
+
+async def test_an_agents_structured_response_survives_a_turn(store, open_store):
+    for name, opened in (("first", store), ("second", await open_store())):
+        call = {"name": "Stranger", "args": {"name": name}, "id": name}
+        agent = create_agent(
+            Answering(messages=iter([AIMessage("", tool_calls=[call])])),
+            response_format=ToolStrategy(Stranger),
+            checkpointer=opened.checkpointer(),
+        )
+        await agent.ainvoke({"messages": ["Who?"]}, T)
+    state = (await agent.aget_state(T)).values
+    assert (state["structured_response"], len(state["messages"])) == (Stranger(name="second"), 6)
+
+
+async def test_one_checkpointer_serves_the_activities_of_two_namespaces(stack, store, connect):
+    def add(state):
+        return {"log": [activity.info().namespace]}
+
+    app = chain(add, state=Log).compile(checkpointer=store.checkpointer())
+    together = asyncio.Barrier(2)
+
+    @activity.defn
+    async def on_the_loop() -> int:
+        await together.wait()
+        await app.ainvoke({"log": []}, T)
+        return len(await store.history.steps("t"))
+
+    @activity.defn
+    def in_a_thread() -> list:
+        return app.invoke({"log": []}, T)["log"]
+
+    async def converse(client):
+        options = {"activities": [on_the_loop, in_a_thread], "activity_executor": threads}
+        async with serving(client, workflows=[OneActivity], **options) as queue:
+            return [
+                await client.execute_workflow(OneActivity.run, name, id=name, task_queue=queue)
+                for name in ("on_the_loop", "in_a_thread")
+            ]
+
+    other = await create_namespace(stack.temporal_address)
+    clients = [await connect(store), await connect(store, namespace=other)]
+    with ThreadPoolExecutor() as threads:
+        results = await asyncio.gather(*map(converse, clients))
+    assert results == [[1, [client.namespace] * 2] for client in clients]
+
+
+async def test_writes_of_two_namespaces_share_no_commit(store):
+    saver = store.checkpointer()
+
+    async def put(namespace):
+        environment = ActivityEnvironment()
+        environment.info = replace(environment.info, namespace=namespace, workflow_id=None)
+        await environment.run(saver.aput, T, empty_checkpoint(), {}, {})
+
+    await asyncio.gather(put("a"), put("b"))
+    assert [(await store.history.session("t", namespace=n)).checkpoints for n in "ab"] == [1, 1]
 
 
 @pytest.mark.parametrize("extension", range(6))

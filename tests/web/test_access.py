@@ -7,6 +7,9 @@ from starlette.routing import Route
 
 from stepstore.errors import ConfigurationError
 from stepstore.web import create_app, server
+from tests.checkpoints.scenarios import Log, count
+from tests.checkpoints.workflows import thread
+from tests.support.agents import chain
 from tests.support.codecs import ENCRYPTING
 from tests.support.commands import stepstore_command
 
@@ -43,6 +46,42 @@ async def test_a_codec_always_needs_a_token(store, open_store, connect, ask):
     http = await ask(store)
     assert (await http.post("/decode", json={})).status_code == 200
     await connect(store, data_converter=ENCRYPTING)
+    assert (await http.post("/decode", json={})).status_code == 403
+
+
+async def write_a_step(store, namespace=None):
+    app = chain(count, state=Log).compile(checkpointer=store.checkpointer(namespace=namespace))
+    await app.ainvoke({"log": []}, thread("t"))
+
+
+@pytest.mark.parametrize(
+    "settings", [{"redact": str}, {"plain_delta": False}, {"data_converter": ENCRYPTING}]
+)
+async def test_hidden_content_needs_a_token(store, open_store, ask, settings):
+    worker = await open_store(**settings)
+    with pytest.raises(ConfigurationError, match="needs a token"):
+        create_app(worker, behind_login=True)
+    viewers = [await ask(store), await ask(store, behind_login=True)]
+    assert [(await http.get("/")).status_code for http in viewers] == [200, 200]
+    await write_a_step(worker)
+    for http in viewers:
+        assert (await http.get("/value?id=t&n=1&part=delta")).status_code == 403
+        assert (await http.post("/decode", json={})).status_code == 403
+    http = await ask(worker, token="secret")
+    shown = await http.get("/value?id=t&n=1&part=delta", headers={"Authorization": "secret"})
+    assert shown.json() == {"log": ["count 0"]}
+
+
+async def test_serve_refuses_where_only_the_workers_redact(open_store, database_url, namespace):
+    await write_a_step(await open_store(redact=str))
+    done = await stepstore_command(database_url, "serve", "--port", 0)
+    assert (done.code, "needs a token" in done.err) == (1, True)
+
+
+async def test_the_codec_server_needs_a_token_if_another_namespace_redacts(store, open_store, ask):
+    await write_a_step(await open_store(redact=str), "another")
+    http = await ask(store)
+    assert (await http.get("/")).status_code == 200
     assert (await http.post("/decode", json={})).status_code == 403
 
 

@@ -10,6 +10,8 @@ from temporalio.converter import DataConverter
 
 from stepstore.text import escape_id
 from stepstore.web import create_app, pages
+from tests.checkpoints.test_updates import TWO, returning
+from tests.checkpoints.workflows import thread
 from tests.support.agents import Job, chain, chat, chat_graph, run_agent
 from tests.support.codecs import AesCodec, ContextCodec
 from tests.support.commands import stepstore_command
@@ -198,3 +200,10 @@ async def test_encrypted_steps_need_the_codec(open_store, connect, ask, codec):
     assert "Let me look." in shown.text
     assert "Let me look." not in hidden.text
     assert "STEPSTORE_DATA_CONVERTER" in hidden.text
+
+
+async def test_a_step_that_updates_one_key_twice_shows_both(store, ask):
+    await returning(TWO).compile(store.checkpointer()).ainvoke({"log": []}, thread("t"))
+    page = (await (await ask(store)).get("/step?id=t&n=1")).text
+    delta = page[page.index("Delta") :]
+    assert "first" in delta and "second" in delta

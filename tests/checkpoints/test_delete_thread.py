@@ -1,0 +1,84 @@
+"""`adelete_thread` takes the content of a thread's steps with it."""
+
+import pytest
+from langchain_core.messages import AIMessage
+from langgraph.types import Command, interrupt
+from temporalio.client import WorkflowFailureError
+from temporalio.common import RetryPolicy
+
+from tests.checkpoints.scenarios import Log
+from tests.checkpoints.workflows import thread
+from tests.support.agents import Job, chain, run_agent
+
+USAGE = {"input_tokens": 1, "output_tokens": 2, "total_tokens": 3}
+KEPT = "SELECT node, attempt, started_at, ended_at FROM stepstore.steps ORDER BY started_at"
+
+
+async def tells(state):
+    return {"log": [AIMessage("private", usage_metadata=USAGE).model_dump()]}
+
+
+async def asks(state):
+    return {"log": [interrupt("private?")]}
+
+
+async def asks_again(state):
+    return await asks(state)
+
+
+async def fails(state):
+    raise ValueError("private")
+
+
+async def assert_no_content(store, sql):
+    for step in await store.history.steps("t"):
+        history = store.history
+        assert (await history.delta(step), await history.input(step)) == (None, None)
+        assert await history.interrupts(step) == []
+        assert await history.error(step) in (None, "ValueError")
+    assert await sql.value("SELECT count(*) FROM stepstore._pin") == 0
+    assert "private" not in str(await sql.column("SELECT a::text FROM stepstore._attempt a"))
+    assert (await store.history.session("t")).status != "waiting"
+
+
+@pytest.mark.parametrize("how", ["adelete_thread", "aprune"])
+async def test_content_goes_and_timings_stay(store, sql, how):
+    saver = store.checkpointer()
+    app = chain(tells, asks, asks_again, state=Log).compile(checkpointer=saver)
+    await app.ainvoke({"log": []}, thread("t"))
+    await app.ainvoke(Command(resume="private"), thread("t"))
+    before = await sql(KEPT)
+    await (saver.aprune(["t"], strategy="delete") if how == "aprune" else saver.adelete_thread("t"))
+    await assert_no_content(store, sql)
+    assert await sql(KEPT) == before
+    assert await sql.value("SELECT total_tokens FROM stepstore.token_usage") == 3
+    statuses = [step.status for step in await store.history.steps("t")]
+    assert statuses == ["completed", "interrupted", "completed", "cancelled"]
+
+    await app.ainvoke({"log": []}, thread("t"))
+    assert (await store.history.steps("t"))[4].delta["log"][0]["content"] == "private"
+    assert (await store.history.session("t")).status == "waiting"
+
+
+@pytest.mark.parametrize("last", [asks, fails])
+async def test_reconciling_does_not_bring_it_back(store, client, sql, last):
+    builder = chain(tells, last, state=Log, retry_policy=RetryPolicy(maximum_attempts=1))
+    job = Job({"log": []}, "t", "workflow")
+    if last is fails:
+        with pytest.raises(WorkflowFailureError):
+            await run_agent(client, builder, job)
+    else:
+        await run_agent(client, builder, job)
+    # As if no pass had been made yet, and one step's own write had failed.
+    await sql("DELETE FROM stepstore._attempt WHERE node = 'tells'")
+    await sql("UPDATE stepstore._attempt SET pass = 0")
+    await sql(
+        "UPDATE stepstore._run SET passes = 0, due_at = now(), reconciled_event = 0, resume_event = 1"
+    )
+    await store.checkpointer().adelete_thread("t")
+    assert (await store.reconcile(client, everything=True)).failures == {}
+    assert [step.node for step in await store.history.steps("t")] == ["tells", last.__name__]
+    await assert_no_content(store, sql)
+
+    await run_agent(client, chain(tells, state=Log), job, "next")
+    assert (await store.history.steps("t"))[-1].delta["log"][0]["content"] == "private"
