@@ -90,7 +90,7 @@ class Doctor:
 
     async def _schema(self) -> str:
         database = self._job.database
-        await migrations.require_current(database)
+        revision = await migrations.require_current(database)
         if await database.fetch(
             "SELECT FROM unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) privilege "
             "WHERE NOT has_table_privilege('stepstore._blob', privilege)"
@@ -98,7 +98,7 @@ class Doctor:
             raise ConfigurationError(
                 f"This role cannot write. Grant it ALL on the tables in schema {database.schema!r}."
             )
-        return f"{database.schema} is at revision {migrations.REVISIONS[-1]}"
+        return f"{database.schema} is at revision {revision}"
 
     async def _s3(self) -> str:
         objects = self._blobs.objects

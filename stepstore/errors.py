@@ -56,4 +56,4 @@ class UnlistedTypeError(StepstoreError):
 
 
 class RefusedError(StepstoreError):
-    """Retention deleted nothing, because it could not show that deleting is safe."""
+    """Retention stopped, because it could not show that going on is safe."""

@@ -227,7 +227,7 @@ class Mirror:
             await require_own(found, operation.run)
         if query.thread:
             self._blobs.hint(namespace, fence.run.workflow_id, query.thread)
-        if found and query.thread is not None:
+        if query.thread is not None:
             await self._places.note_load(namespace, query.thread, fence.run)
         return pack_saved(found)
 

@@ -183,6 +183,11 @@ def ticks_at(moment: datetime) -> int:
     return (moment - _GREGORIAN_EPOCH) // timedelta(microseconds=1) * 10
 
 
+def time_of(checkpoint_id: str | None) -> datetime | None:
+    ticks = ticks_of(checkpoint_id)
+    return None if ticks is None else _GREGORIAN_EPOCH + timedelta(microseconds=ticks // 10)
+
+
 def checkpoint_uuid(ticks: int, random_bits: int) -> UUID:
     time_bits = (ticks >> 12) << 16 | 0x6000 | ticks & 0xFFF
     return UUID(int=time_bits << 64 | 0b10 << 62 | random_bits & (1 << 62) - 1)

@@ -189,7 +189,7 @@ class Checkpointer(RecordSaver):
 
         async def read() -> list[Saved]:
             found = await self._reader.page(namespace, query)
-            if found and query.thread is not None:
+            if query.thread is not None:
                 await self._places.note_load(namespace, query.thread, self._calling_run())
             return found
 

@@ -24,6 +24,10 @@ _BEFORE_ANY_ERASURE = datetime(1970, 1, 1, tzinfo=UTC)
 _AFTER_ANY_ERASURE = datetime(9999, 1, 1, tzinfo=UTC)
 
 _STEP_COLUMNS = ", ".join(name for name in rows.NAMES if name != "attempt")
+_CHECKPOINT_COLUMNS = (
+    "ref, document, run, graph_run, session, written_at, mirror_number, ancestors_needed, ns, id, "
+    "parent_id"
+)
 _WRITE = f"""
 WITH allowed AS ({{allowed}}), active AS (
     UPDATE stepstore._scope SET active_at = :at WHERE id = :session AND active_at IS NULL
@@ -32,7 +36,7 @@ WITH allowed AS ({{allowed}}), active AS (
         CAST(NULL AS stepstore._checkpoint), CAST(:checkpoints AS jsonb))
     WHERE EXISTS (SELECT FROM allowed)
 ), checkpoints AS (
-    INSERT INTO stepstore._checkpoint SELECT * FROM given
+    INSERT INTO stepstore._checkpoint ({_CHECKPOINT_COLUMNS}) SELECT {_CHECKPOINT_COLUMNS} FROM given
     ON CONFLICT (ref) DO UPDATE SET document = excluded.document,
         ancestors_needed = excluded.ancestors_needed
 ), pins AS (

@@ -119,9 +119,6 @@ def show_verify(report: "VerifyReport", deep: bool) -> None:
 def show_rekey(report: "RekeyReport") -> None:
     say(f"Encoded {_count(report.keys, 'key')} and {_count(report.bodies, 'blob')} again.")
     if report.copies:
-        say(f"Cleared or redacted the plain copy in {_count(report.copies, 'step')}.")
-    _section("Left without a codec, until `stepstore namespace --codec`", report.plain_namespaces)
-    if report.copies:
         say(f"Cleared or redacted the plain SQL copy of {_count(report.copies, 'step')}.")
     if report.plain_namespaces:
         say(f"Left plain, for want of a codec: {_namespaces(report.plain_namespaces)}.")

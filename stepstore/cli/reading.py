@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from stepstore.cli.context import Json, Namespace, asynchronous, open_store
+from stepstore.cli.context import Json, Local, Namespace, asynchronous, open_store
 from stepstore.cli.output import note, print_json, print_table, print_value, say
 from stepstore.errors import ConfigurationError
 from stepstore.json_text import public_fields, to_json
@@ -172,6 +172,7 @@ async def export(
     graph: Graph = None,
     status: Status = None,
     namespace: Namespace = None,
+    local: Local = False,
 ) -> None:
     """Write one line for each step to standard output, with the exact value in `delta`."""
     from stepstore.history_sink.reads import STEP_STATUSES
@@ -185,7 +186,7 @@ async def export(
     }
     table = csv.writer(sys.stdout, lineterminator="\n")
     # A small cache: each value is read once.
-    async with open_store(namespace=namespace, cache_size=8 * 1024 * 1024) as opened:
+    async with open_store(namespace=namespace, local=local, cache_size=8 * 1024 * 1024) as opened:
         history = opened.store.history
         if session is not None:
             session = (await history.session(await history.resolve(session))).session_id

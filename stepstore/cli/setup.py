@@ -70,8 +70,11 @@ async def migrate(
             "--after goes with --sql. Otherwise the database says where it is."
         )
     with configured_store(local=local) as opened:
-        state = "was already" if await opened.store.migrate() == REVISIONS[-1] else "is now"
-        say(f"The schema {opened.store.schema} {state} at revision {REVISIONS[-1]}.")
+        before = await opened.store.migrate()
+        if before is None or before in REVISIONS[:-1]:
+            say(f"The schema {opened.store.schema} is now at revision {REVISIONS[-1]}.")
+        else:
+            say(f"The schema {opened.store.schema} was already at revision {before}.")
 
 
 @app.command()

@@ -256,7 +256,7 @@ class Reconciler:
                 await self._reopen(known)
                 continue
             verdicts = await self._judge(run, known, stretch.activities)
-            if stretch.next_run_id and stretch.closed_at:
+            if stretch.next_run_id and stretch.closed_at and not known["only_loaded"]:
                 # So that the session has an open run even before the next one's first step.
                 with suppress(ErasedError):
                     await self.sink.places.enter(

@@ -55,8 +55,9 @@ async def rekey(job: Job, own: str, policy: CopyPolicy) -> RekeyReport:
     blobs, report = job.blobs, RekeyReport()
     encoded = await encoded_namespaces(job, own)
     # With a codec that is meant for another namespace, moving a value would encode it here.
-    redacted = [own] if blobs.scopes.restricts_copy and not blobs.converters.codec(own) else []
-    if redacted and own not in encoded:
+    only_redacts = blobs.scopes.restricts_copy and not blobs.converters.codec(own)
+    redacted = [own] if only_redacts and await blobs.scopes.has_codec(own) is False else []
+    if redacted:
         encoded = [name for name in encoded if blobs.converters.codec(name)]
     if not (encoded or redacted) or not all(map(blobs.converters.codec, encoded)):
         raise ConfigurationError(

@@ -1,7 +1,6 @@
 """WorkflowSaver after Temporal's history has gone back in time."""
 
 import asyncio
-import shutil
 from contextlib import asynccontextmanager
 from datetime import timedelta
 from typing import Any
@@ -19,6 +18,7 @@ from stepstore.local import LocalStack
 from tests.checkpoints.scenarios import Log, count, count_again, history_of
 from tests.checkpoints.workflows import graph, thread
 from tests.support.agents import IN_WORKFLOW, chain, serving
+from tests.support.restoring import back_up_temporal, restore_temporal
 from tests.support.servers import eventually
 
 
@@ -90,38 +90,35 @@ async def test_runs_undo_the_lost_timeline_and_refuse_its_workers(
             lost_writes.append(args)
 
     monkeypatch.setattr(ThreadWriter, "write", noting)
-    store, data, backup = await open_store(), tmp_path / "temporal", tmp_path / "backup"
+    store = await open_store()
     with LocalStack(tmp_path, usual_ports=False) as private:
         private.temporal.stop_seconds = 0  # Otherwise it waits for open polls.
+        await asyncio.to_thread(private.start_temporal)
 
         @asynccontextmanager
-        async def temporal():
-            await asyncio.to_thread(private.start_temporal)
+        async def worker():
             client = await Client.connect(private.temporal_address, plugins=[store.plugin()])
             options = {"workflows": [Chat], "task_queue": "q", "max_cached_workflows": 0}
             async with serving(client, counting(), **options):
                 yield client
-            await asyncio.to_thread(private.temporal.stop)
 
         async def tell(client, phase):
             await asyncio.gather(*(say(client, name, s[phase]) for name, s in SCRIPTS.items()))
 
-        async with temporal() as client:
+        async with worker() as client:
             for name in SCRIPTS:
                 await client.start_workflow(
                     Chat.run, [], id=name, task_queue="q", task_timeout=timedelta(seconds=5)
                 )
             await tell(client, 0)
-        shutil.copytree(data, backup)
-        async with temporal() as client:
+            back_up_temporal(private)
             await tell(client, 1)
-        shutil.rmtree(data)
-        shutil.copytree(backup, data)
+        await restore_temporal(private)
         await sql(
             "UPDATE stepstore._run SET mirror_task_at = NULL, original_run = NULL WHERE session = "
             "(SELECT id FROM stepstore._scope WHERE name = 'from the first release')"
         )
-        async with temporal() as client:
+        async with worker() as client:
             await tell(client, 2)
             assert lost_writes
             for args in lost_writes:

@@ -40,8 +40,11 @@ async def test_the_old_key_can_be_retired(open_store, sql, in_s3, objects):
     assert (await new.verify(deep=True)).ok
 
 
-async def test_needs_a_codec(store, open_store):
-    await save(await open_store(**keys("old")), "thread", "text")
+@pytest.mark.parametrize("stored_in", ["default", "other"])
+@pytest.mark.parametrize("settings", [{}, {"plain_delta": False}], ids=["default", "no copies"])
+async def test_needs_a_codec(open_store, settings, stored_in):
+    await save(await open_store(**keys("old")), "thread", "text", namespace=stored_in)
+    store = await open_store(**settings)
     with pytest.raises(ConfigurationError, match="STEPSTORE_DATA_CONVERTER"):
         await store.rekey()
 
