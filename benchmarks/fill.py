@@ -3,7 +3,7 @@
 import asyncpg
 
 from benchmarks.lab import Arena
-from stepstore.text import name_digest
+from stepstore._util.text import name_digest
 
 SESSION = "original"
 STEPS = 50
@@ -11,11 +11,19 @@ STEPS = 50
 _OF_SESSION = f"(SELECT id FROM stepstore._scope WHERE name = '{SESSION}')"
 _WHERE = {
     "_scope": f"t.id = {_OF_SESSION}",
+    "_session": f"t.id = {_OF_SESSION}",
     "_blob": f"t.scope = {_OF_SESSION}",
     "_run": f"t.session = {_OF_SESSION}",
     "_attempt": f"t.session = {_OF_SESSION}",
 }
-_SCOPE_COLUMNS = {"_scope.id", "_blob.scope", "_run.session", "_run.workflow", "_attempt.session"}
+_SCOPE_COLUMNS = {
+    "_scope.id",
+    "_session.id",
+    "_blob.scope",
+    "_run.session",
+    "_run.workflow",
+    "_attempt.session",
+}
 
 
 async def record_original(arena: Arena, namespace: str = "default") -> None:
@@ -35,8 +43,7 @@ async def copy_session(
         for table in _WHERE if with_steps else ("_scope", "_blob"):
             empty = await connection.prepare(f"SELECT * FROM stepstore.{table}")
             values = [
-                _value(table, column.name, column.type.name, with_steps)
-                for column in empty.get_attributes()
+                _value(table, column.name, column.type.name) for column in empty.get_attributes()
             ]
             await connection.execute(
                 f"""
@@ -52,13 +59,11 @@ async def copy_session(
         await connection.close()
 
 
-def _value(table: str, column: str, kind: str, with_steps: bool) -> str:
+def _value(table: str, column: str, kind: str) -> str:
     if f"{table}.{column}" in _SCOPE_COLUMNS:
         return "copy.number"
     if table == "_scope" and column in ("name", "digest"):
         return f"copy.{column}"
-    if column == "active_at" and not with_steps:
-        return "NULL"
     if kind == "uuid":
         return f"md5(t.{column}::text || copy.number)::uuid"
     if kind == "timestamptz":

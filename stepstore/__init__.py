@@ -3,21 +3,91 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stepstore.checkpoints.importer import ImportReport
     from stepstore.checkpoints.once import StepCache, once
+    from stepstore.checkpoints.saver import Checkpointer
     from stepstore.checkpoints.workflow_saver import WorkflowSaver
+    from stepstore.doctor import Check
     from stepstore.errors import StepstoreError
+    from stepstore.history_sink.reads import History
+    from stepstore.history_sink.reconciler import ReconcileReport
+    from stepstore.history_sink.records import (
+        Attempt,
+        Run,
+        Session,
+        Stats,
+        Step,
+        StepKind,
+        StepStatus,
+    )
+    from stepstore.retention.erase import ErasePlan
+    from stepstore.retention.gc import Amount, GcPlan
+    from stepstore.retention.namespaces import NamespaceInfo
+    from stepstore.retention.prune import PrunePlan
+    from stepstore.retention.rekey import RekeyReport
+    from stepstore.retention.verify import VerifyReport
+    from stepstore.sessions.records import Hold, RunStatus, SessionStatus
     from stepstore.store import Stepstore
 
-__all__ = ["StepCache", "Stepstore", "StepstoreError", "WorkflowSaver", "once"]
+__all__ = [
+    "Amount",
+    "Attempt",
+    "Check",
+    "Checkpointer",
+    "ErasePlan",
+    "GcPlan",
+    "History",
+    "Hold",
+    "ImportReport",
+    "NamespaceInfo",
+    "PrunePlan",
+    "ReconcileReport",
+    "RekeyReport",
+    "Run",
+    "RunStatus",
+    "Session",
+    "SessionStatus",
+    "Stats",
+    "Step",
+    "StepCache",
+    "StepKind",
+    "StepStatus",
+    "Stepstore",
+    "StepstoreError",
+    "VerifyReport",
+    "WorkflowSaver",
+    "once",
+]
 
 # Loaded on first use, so that `stepstore --help` is quick and offload needs no LangGraph.
-_MODULES = {
-    "StepCache": "stepstore.checkpoints.once",
-    "Stepstore": "stepstore.store",
-    "StepstoreError": "stepstore.errors",
-    "WorkflowSaver": "stepstore.checkpoints.workflow_saver",
-    "once": "stepstore.checkpoints.once",
+_EXPORTS = {
+    "checkpoints.importer": ["ImportReport"],
+    "checkpoints.once": ["StepCache", "once"],
+    "checkpoints.saver": ["Checkpointer"],
+    "checkpoints.workflow_saver": ["WorkflowSaver"],
+    "doctor": ["Check"],
+    "errors": ["StepstoreError"],
+    "history_sink.reads": ["History"],
+    "history_sink.reconciler": ["ReconcileReport"],
+    "history_sink.records": [
+        "Attempt",
+        "Run",
+        "Session",
+        "Stats",
+        "Step",
+        "StepKind",
+        "StepStatus",
+    ],
+    "retention.erase": ["ErasePlan"],
+    "retention.gc": ["Amount", "GcPlan"],
+    "retention.namespaces": ["NamespaceInfo"],
+    "retention.prune": ["PrunePlan"],
+    "retention.rekey": ["RekeyReport"],
+    "retention.verify": ["VerifyReport"],
+    "sessions.records": ["Hold", "RunStatus", "SessionStatus"],
+    "store": ["Stepstore"],
 }
+_MODULES = {name: f"stepstore.{module}" for module, names in _EXPORTS.items() for name in names}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,48 +1,67 @@
 """Checks each thing that stepstore depends on."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from datetime import timedelta
+from typing import Literal
 
 from packaging.specifiers import SpecifierSet
 
 from stepstore import migrations, upstream
+from stepstore._util.temporal import FindNamespace
+from stepstore._util.text import first_line
+from stepstore._util.times import human_duration
+from stepstore.database import LONG, Database
 from stepstore.errors import ConfigurationError, StepstoreError
 from stepstore.history_sink.content import CopyPolicy
 from stepstore.retention import holders
-from stepstore.retention.job import Job
-from stepstore.retention.namespaces import export_in_the_way, known_of
-from stepstore.retention.rekey import count_plain, encoded_namespaces
+from stepstore.retention.namespaces import export_in_the_way
+from stepstore.retention.queries import count_plain
+from stepstore.retention.rekey import encoded_namespaces
 from stepstore.retention.survey import blind_spot
-from stepstore.storage_driver import identity
-from stepstore.storage_driver.scopes import SCOPE_COLUMNS
-from stepstore.storage_driver.sealing import missing_codec
-from stepstore.text import first_line
-from stepstore.times import human_duration
+from stepstore.sessions import identity
+from stepstore.sessions import repository as sessions
+from stepstore.storage_driver.bodies import Bodies
+from stepstore.storage_driver.codecs import Converters, missing_codec
+from stepstore.storage_driver.repository import get_scope
+from stepstore.storage_driver.s3 import S3Bodies
+from stepstore.storage_driver.scopes import Scopes
+from stepstore.upstream import langgraph, temporal
 
 _OLDEST_POSTGRES = 14
-# The configured namespace is checked before its first use, unless it has only plain checkpoints.
-_IN_TEMPORAL = """
-SELECT name, in_temporal OR (name = :name AND (
-    visitors <> '{}' OR NOT EXISTS (SELECT FROM stepstore._scope WHERE namespace = :name))) AS used
-FROM stepstore._namespace
-"""
 
 
 @dataclass(frozen=True, slots=True)
 class Check:
+    """One finding of `store.doctor`."""
+
     name: str
-    status: str
-    """ok, failed, or skipped because a check that it depends on failed."""
+    status: Literal["ok", "failed", "skipped"]
+    """It is skipped if a check that it depends on failed."""
     detail: str
     """For a failure, the cause and the remedy."""
 
 
 class Doctor:
-    def __init__(self, job: Job, namespace: str, max_lag: timedelta, policy: CopyPolicy) -> None:
+    def __init__(
+        self,
+        database: Database,
+        s3: S3Bodies,
+        bodies: Bodies,
+        scopes: Scopes,
+        converters: Converters,
+        policy: CopyPolicy,
+        find_namespace: FindNamespace,
+        namespace: str,
+        max_lag: timedelta,
+    ) -> None:
+        self._database = database
+        self._objects = s3
+        self._bodies = bodies
+        self._scopes = scopes
+        self._converters = converters
         self._policy = policy
-        self._job = job
-        self._blobs = job.blobs
+        self._find_namespace = find_namespace
         self._namespace = namespace
         self._max_lag = max_lag
         self._has_schema = False
@@ -55,11 +74,11 @@ class Doctor:
             postgres,
             schema,
             await _run("s3", self._s3),
-            temporal := await _run("temporal", self._temporal),
+            reached := await _run("temporal", self._temporal),
             await _run(
                 "retention",
                 self._retention,
-                possible=self._has_schema and temporal.status == "ok",
+                possible=self._has_schema and reached.status == "ok",
                 needs="the database and Temporal",
             ),
             await _run("codec", self._codec, possible=self._has_schema),
@@ -69,12 +88,8 @@ class Doctor:
         ]
 
     async def _postgres(self) -> str:
-        version, read_only, durable = await self._job.database.one(
-            "SELECT CAST(current_setting('server_version_num') AS int) / 10000, "
-            "current_setting('transaction_read_only') = 'on', "
-            "current_setting('synchronous_commit') <> 'off'"
-        )
-        label = self._job.database.label
+        version, read_only, durable = astuple(await self._database.server_info())
+        label = self._database.label
         if version < _OLDEST_POSTGRES:
             raise ConfigurationError(
                 f"{label} is Postgres {version}. Use {_OLDEST_POSTGRES} or later."
@@ -89,22 +104,19 @@ class Doctor:
         return f"Postgres {version} at {label}"
 
     async def _schema(self) -> str:
-        database = self._job.database
+        database = self._database
         revision = await migrations.require_current(database)
-        if await database.fetch(
-            "SELECT FROM unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) privilege "
-            "WHERE NOT has_table_privilege('stepstore._blob', privilege)"
-        ):
+        if not await database.may_write():
             raise ConfigurationError(
                 f"This role cannot write. Grant it ALL on the tables in schema {database.schema!r}."
             )
         return f"{database.schema} is at revision {revision}"
 
     async def _s3(self) -> str:
-        objects = self._blobs.objects
+        objects = self._objects
         if not objects.root:
             if self._has_schema:
-                await self._job.require_s3_url()
+                await self._bodies.require_s3_url()
             return "not configured, so all bodies go to Postgres"
         url = objects.new_url("probe")
         await objects.put(url, b"probe")
@@ -118,41 +130,47 @@ class Doctor:
 
     async def _in_temporal(self) -> list[str]:
         names = {self._namespace: True}
-        if self._has_schema:
-            for row in await self._job.fetch(_IN_TEMPORAL, name=self._namespace):
-                names[row["name"]] = row["used"]
+        for known in await sessions.list_namespaces(self._database) if self._has_schema else ():
+            # The configured one is checked before its first use, unless it has only plain checkpoints.
+            names[known.name] = known.in_temporal or (
+                known.name == self._namespace
+                and bool(
+                    known.visitors or not await sessions.has_scopes(self._database, known.name)
+                )
+            )
         return [name for name, used in names.items() if used]
 
     async def _temporal(self) -> str:
         used = await self._in_temporal()
         for name in used:
-            namespace = await self._job.temporal(name)
+            namespace = await self._find_namespace(name)
             await namespace.describe()
             if self._has_schema:
-                await identity.confirm(self._job.database, namespace)
+                await identity.confirm(self._database, namespace)
         return f"reached {', '.join(used)}" if used else "not used by this store"
 
     async def _retention(self) -> str:
         faults, notes = [], []
         for name in await self._in_temporal():
-            temporal, known = await self._job.temporal(name), await known_of(self._job, name)
-            faults += await holders.denied_calls(temporal, known["unused"] if known else ())
+            temporal, known = (
+                await self._find_namespace(name),
+                await sessions.get_namespace(self._database, name),
+            )
+            faults += await holders.denied_calls(temporal, known.unused if known else ())
             if problem := await blind_spot(temporal, known):
                 notes.append(f"gc and erase refuse. {problem}")
             if problem := export_in_the_way(temporal, known):
                 # Keeping the blobs for an export is a choice, and having made none is a fault.
-                (notes if known and known["has_export"] else faults).append(
-                    f"gc refuses. {problem}"
-                )
+                (notes if known and known.has_export else faults).append(f"gc refuses. {problem}")
         if faults:
             raise ConfigurationError(" ".join(faults))
         return " ".join(notes) or "may make every call that finds claims"
 
     async def _plain_content(self) -> str:
-        namespaces = await encoded_namespaces(self._job, self._namespace)
+        namespaces = await encoded_namespaces(self._database, self._converters, self._namespace)
         if not namespaces:
             return "no namespace has a codec"
-        copies, bodies, keys = await count_plain(self._job, namespaces)
+        copies, bodies, keys = await count_plain(self._database.with_timeout(LONG), namespaces)
         if bodies or keys or (copies and not self._policy.keeps_copies):
             raise ConfigurationError(
                 f"Not passed through the codec: {copies:,} copies of deltas and errors, "
@@ -162,24 +180,21 @@ class Doctor:
         return f"{copies:,} copies, which `plain_delta` keeps" if copies else "none"
 
     async def _codec(self) -> str:
-        converters = self._blobs.converters
-        for name, _, has_codec in await self._namespaces():
-            if has_codec and not converters.codec(name):
-                raise missing_codec(name)
+        converters = self._converters
+        for known in await sessions.list_namespaces(self._database):
+            if known.has_codec and not converters.codec(known.name):
+                raise missing_codec(known.name)
         if not converters.codec(self._namespace):
             return "none"
         # The oldest and the newest key show whether the codec still has all that it needs.
-        for order in ("ASC", "DESC"):
-            for row in await self._job.fetch(
-                f"SELECT {SCOPE_COLUMNS} FROM stepstore._scope s "
-                f"WHERE key_sealed AND active_at IS NOT NULL ORDER BY active_at {order} LIMIT 1"
-            ):
-                await self._blobs.scopes.from_row(row)
+        for session in await sessions.first_and_last_encoded(self._database.with_timeout(LONG)):
+            if scope := await get_scope(self._database, session):
+                await self._scopes.unlock(scope)
         try:
-            sealed = await converters.seal(self._namespace, "", b"probe")
+            encoded = await converters.encode(self._namespace, "", b"probe")
         except Exception as error:
             raise ConfigurationError(f"The codec cannot encode: {first_line(error)}.") from error
-        await converters.unseal(self._namespace, "", sealed)
+        await converters.decode(self._namespace, "", encoded)
         return "encodes, and decodes what is stored"
 
     async def _versions(self) -> str:
@@ -188,25 +203,19 @@ class Doctor:
             wanted = upstream.SUPPORTED[name]
             if not SpecifierSet(wanted).contains(version, prereleases=True):
                 raise ConfigurationError(f"{name} is {version}. Run: pip install '{name}{wanted}'")
-        if upstream.has_langgraph():
-            upstream.require()
+        for module in (temporal, langgraph) if "langgraph" in installed else (temporal,):
+            for names in module.PRIVATE_NAMES.values():
+                upstream.require(names)
         return ", ".join(f"{name} {version}" for name, version in installed.items())
 
     async def _lag(self) -> str:
-        ((lag,),) = await self._job.fetch(
-            "SELECT greatest(now() - min(due_at), interval '0') FROM stepstore._run"
-        )
+        lag = await sessions.reconcile_lag(self._database)
         if lag > self._max_lag:
             raise ConfigurationError(
                 f"A run has waited {human_duration(lag)} to be reconciled. "
                 "Start a worker, or run `stepstore reconcile`."
             )
         return human_duration(lag)
-
-    async def _namespaces(self) -> list[tuple[str, bool, bool]]:
-        return await self._job.fetch(
-            "SELECT name, in_temporal, has_codec FROM stepstore._namespace"
-        )
 
 
 async def _run(

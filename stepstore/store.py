@@ -2,43 +2,65 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from sqlalchemy.ext.asyncio import AsyncEngine
 from temporalio import activity
 from temporalio.client import Client
 from temporalio.converter import DataConverter, StorageDriver
-from temporalio.envconfig import ClientConfig
-from temporalio.service import ServiceClient
+from temporalio.runtime import Runtime
 
-from stepstore import migrations, settings, temporal
+from stepstore import migrations
+from stepstore._util import settings, temporal
+from stepstore._util.concurrency import Progress, silent
+from stepstore._util.metrics import Metrics
+from stepstore._util.times import parse_duration
+from stepstore.checkpoints import time_travel
+from stepstore.checkpoints.activity import CheckpointActivity
+from stepstore.checkpoints.call_records import CallRecords
 from stepstore.checkpoints.outside import refuse_in_workflow
+from stepstore.checkpoints.reader import ThreadReader
+from stepstore.checkpoints.writer import ThreadWriter
+from stepstore.clients import Clients
 from stepstore.database import Database
 from stepstore.doctor import Check, Doctor
 from stepstore.errors import ConfigurationError
-from stepstore.history_sink.background import Background
+from stepstore.history_sink.attempt import Attempt
+from stepstore.history_sink.content import ActivityContent, CopyPolicy
+from stepstore.history_sink.delivery import Delivery
 from stepstore.history_sink.reads import History
+from stepstore.history_sink.rebuild import Rebuilder
 from stepstore.history_sink.reconciler import Reconciler, ReconcileReport
+from stepstore.history_sink.reconciler_loop import ReconcilerLoop
 from stepstore.history_sink.records import Step
-from stepstore.history_sink.sink import Sink
-from stepstore.plugin import StepstorePlugin, introduce, with_storage
+from stepstore.plugin import ClientInterceptor, StepstorePlugin, with_storage
 from stepstore.retention import holds, namespaces
-from stepstore.retention.erase import ErasePlan, erase
-from stepstore.retention.gc import GcPlan, collect
-from stepstore.retention.holds import Hold
-from stepstore.retention.job import Job
+from stepstore.retention.copies import Copies
+from stepstore.retention.erase import ErasePlan, Erasure
+from stepstore.retention.gc import Collector, GcPlan
+from stepstore.retention.lift_codec import lift_codec
 from stepstore.retention.namespaces import NamespaceInfo
 from stepstore.retention.prune import Policy, PrunePlan, prune
 from stepstore.retention.rekey import RekeyReport, rekey
+from stepstore.retention.survey import Survey
 from stepstore.retention.verify import VerifyReport, verify
-from stepstore.storage_driver.blobs import Blobs
+from stepstore.sessions import repository as sessions
+from stepstore.sessions.hints import SessionHints
+from stepstore.sessions.namespaces import Namespaces
+from stepstore.sessions.records import Hold, RunRef
+from stepstore.sessions.registry import SessionRegistry
+from stepstore.storage_driver.bases import BaseFinder
+from stepstore.storage_driver.bodies import Bodies
+from stepstore.storage_driver.cache import BlobCache
+from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.driver import Driver
-from stepstore.storage_driver.objects import Objects
-from stepstore.storage_driver.sealing import Converters
-from stepstore.times import parse_duration
-from stepstore.work import Progress, silent
+from stepstore.storage_driver.reader import BlobReader
+from stepstore.storage_driver.rewriter import Rewriter
+from stepstore.storage_driver.s3 import S3Bodies
+from stepstore.storage_driver.scopes import Scopes
+from stepstore.storage_driver.writer import BlobWriter
 
 if TYPE_CHECKING:
     from stepstore.checkpoints.importer import ImportReport
@@ -50,7 +72,27 @@ _LARGEST_LIMIT = 900 * MIB
 
 
 class Stepstore:
-    """Use it as `async with Stepstore(url) as store`. docs/configuration.md lists the settings."""
+    """A store. Use it as `async with Stepstore(url) as store`.
+
+    Args:
+        database_url: A Postgres URL, or your own engine.
+        s3_url: `s3://bucket/prefix`. Without it, all bytes go to Postgres.
+        schema: The Postgres schema.
+        threshold: Payloads of at least this many bytes leave Temporal's history.
+        data_converter: Your converter and codec, for a process with no Temporal client.
+        plain_delta: Whether SQL gets a readable copy of each delta and error. By default it does,
+            unless there is a codec.
+        redact: Takes a delta and returns the copy for SQL. The exact value is still stored.
+        record_activities: Also record ordinary activities as steps.
+        s3_threshold: Bodies above this many compressed bytes go to S3.
+        max_payload_size: A larger payload is refused.
+        cache_size: Bytes of memory for recent blobs.
+        pool_size: The most Postgres connections.
+
+    Its methods share some arguments. `namespace` is by default `store.namespace`. `client` is a
+    Temporal client; without one, the plugin's or a new one from the TEMPORAL_* variables is used.
+    A job changes nothing unless `apply` is true, and calls `progress` with lines for a person.
+    """
 
     def __init__(
         self,
@@ -77,36 +119,45 @@ class Stepstore:
                 f"`data_converter` is a {type(data_converter).__name__}, not a DataConverter. "
                 "Wrap a codec as DataConverter(payload_codec=codec)."
             )
-        self._data_converter = data_converter
-        self._database = Database(database_url, schema, pool_size)
         self.schema = schema
-        self._restricts_copy = redact is not None or plain_delta is False
-        self._blobs = Blobs(
-            self._database,
-            Objects(s3_url),
-            Converters(data_converter),
-            s3_threshold=s3_threshold,
-            max_payload_size=max_payload_size,
-            cache_size=cache_size,
-            restricts_copy=self._restricts_copy,
-        )
-        self._sink = Sink(
-            self._blobs,
-            threshold=threshold,
-            plain_delta=plain_delta,
-            redact=redact,
-            record_activities=record_activities,
-        )
-        self.history = History(self._blobs, lambda: self.namespace)
+        self._data_converter = data_converter
+        self._threshold = threshold
+        self._max_payload_size = max_payload_size
+        self._record_activities = record_activities
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._clients: dict[str, ServiceClient] = {}
-        self._backgrounds: dict[str, Background] = {}
-        self._introductions: set[asyncio.Task[None]] = set()
-        self._configured_namespace: str | None = None
+        self._reconcilers: dict[str, ReconcilerLoop] = {}
+
+        # From the bottom up. Each part is given the parts that it calls, and no others.
+        database = self._database = Database(database_url, schema, pool_size)
+        metrics = self._metrics = Metrics()
+        converters = self._converters = Converters(data_converter)
+        rules = Namespaces(database, converters, redact is not None or plain_delta is False)
+        self._namespaces, self._clients = rules, Clients(database, rules)
+        self._hints = SessionHints(database)
+
+        self._s3 = S3Bodies(s3_url)
+        bodies = self._bodies = Bodies(database, self._s3, converters, s3_threshold)
+        scopes = self._scopes = Scopes(database, converters, rules)
+        cache = database.cached(BlobCache(cache_size))
+        reader = self._reader = BlobReader(database, scopes, bodies, cache, metrics)
+        bases = BaseFinder(database, reader, cache, self._hints)
+        writer = BlobWriter(database, scopes, bodies, bases, rules, metrics, max_payload_size)
+        self._writer = writer
+        self._new_driver = partial(Driver, database, reader, writer, bodies, converters, metrics)
+
+        registry = SessionRegistry(database, scopes, self._hints, self._watch, record_activities)
+        self._sessions = registry
+        policy = self._policy = CopyPolicy(rules, converters, plain_delta, redact)
+        self._new_content = partial(ActivityContent, writer, converters, policy, threshold)
+        self.history = History(database, reader, converters, lambda: self.namespace)
+
+        self._thread_reader = ThreadReader(database, reader)
+        self._thread_writer = ThreadWriter(database, registry, writer, self._thread_reader, policy)
+        self._calls = CallRecords(database, reader, writer)
 
     @classmethod
     def from_env(cls, **overrides: Any) -> Self:
-        """A store with the settings of the STEPSTORE_* variables."""
+        """A store with the settings of the STEPSTORE_* variables, except for any `overrides`."""
         given = settings.from_environment() | overrides
         if "database_url" not in given:
             raise ConfigurationError(
@@ -128,23 +179,23 @@ class Stepstore:
             return
         try:
             await migrations.require_current(self._database)
-            if self._blobs.objects.root:
-                await self._blobs.objects.check_bucket()
+            if self._s3.root:
+                await self._s3.check_bucket()
         except BaseException:
             await self.close()
             raise
         self._loop = asyncio.get_running_loop()
 
     async def close(self) -> None:
+        """Reconcile the runs that this process's workers have touched, and close the connections."""
         try:
-            await self._introduced()
-            for background in self._backgrounds.values():
-                await background.drain(stop=True)
+            await self._clients.introduced()
+            for reconciler in self._reconcilers.values():
+                await reconciler.drain(stop=True)
         finally:
             self._loop = None
-            for task in self._introductions:
-                task.cancel()
-            await self._blobs.objects.close()
+            self._clients.close()
+            await self._s3.close()
             await self._database.close()
 
     async def migrate(self) -> str | None:
@@ -160,10 +211,7 @@ class Stepstore:
         """In an activity, its own. Elsewhere the plugin's first client's, or TEMPORAL_NAMESPACE."""
         if activity.in_activity():
             return activity.info().namespace
-        if not (self._clients or self._configured_namespace):
-            config = ClientConfig.load_client_connect_config()
-            self._configured_namespace = config.get("namespace") or "default"
-        return next(iter(self._clients), None) or str(self._configured_namespace)
+        return self._clients.default_namespace
 
     @property
     def data_converter(self) -> DataConverter:
@@ -173,24 +221,36 @@ class Stepstore:
     @property
     def has_codec(self) -> bool:
         """Whether it has a payload codec, in any namespace."""
-        return self._blobs.converters.any_codec()
+        return self._converters.any_codec()
 
     @property
     def hides_content(self) -> bool:
         """Whether a codec, `redact` or `plain_delta=False` keeps exact values from SQL's readers."""
-        return self.has_codec or self._restricts_copy
+        return self.has_codec or self._policy.restricts_copies
 
     async def namespace_hides_content(self, namespace: str | None = None) -> bool:
         """The same for any process that has written to a namespace, whatever this one's settings."""
-        return await self._blobs.scopes.hides_content(namespace or self.namespace)
+        known = await sessions.get_namespace(self._database, namespace or self.namespace)
+        return bool(known and (known.has_codec or known.restricts_copy))
 
     def plugin(self) -> StepstorePlugin:
         """Offload and step history. Give it to the Client; its workers inherit it."""
-        return StepstorePlugin(self._sink, self.open, self._adopt_client, self._data_converter)
+        checkpoints = CheckpointActivity(
+            self._database, self._sessions, self._thread_reader, self._thread_writer
+        )
+        return StepstorePlugin(
+            self.open,
+            self._add_client,
+            self._new_driver,
+            self._converters,
+            checkpoints,
+            self._threshold,
+            self._data_converter,
+        )
 
     def driver(self) -> StorageDriver:
         """The bare driver, for a hand-built DataConverter. It records no steps."""
-        return Driver(self._blobs, lambda: self.namespace)
+        return self._new_driver(lambda: self.namespace)
 
     def checkpointer(
         self,
@@ -199,12 +259,21 @@ class Stepstore:
         graph: str | None = None,
         allowed_types: Iterable[type | tuple[str, str]] = (),
     ) -> "Checkpointer":
-        """A LangGraph checkpointer for use outside workflows. `graph` names its rows in `steps`."""
+        """A LangGraph checkpointer for use outside workflows.
+
+        Args:
+            graph: The name that its steps get in `steps.graph`.
+            allowed_types: Classes whose own constructor may be called on a stored value.
+        """
         refuse_in_workflow()
         from stepstore.checkpoints.saver import Checkpointer
 
         return Checkpointer(
-            self._sink,
+            self._database,
+            self._sessions,
+            self._thread_reader,
+            self._thread_writer,
+            self._calls,
             lambda: namespace or self.namespace,
             lambda: self._loop,
             graph,
@@ -212,16 +281,12 @@ class Stepstore:
         )
 
     async def state_at(self, step: Step) -> dict[str, Any] | None:
-        """The state once a step's superstep had ended, as plain data. None without checkpoints."""
-        from stepstore.checkpoints.time_travel import state_after
-
-        return await state_after(self._sink, step)
+        """The state once a `step`'s superstep had ended, as plain data. None without checkpoints."""
+        return await time_travel.state_after(self._database, self._thread_reader, step)
 
     async def config_at(self, step: Step) -> dict[str, Any]:
-        """The LangGraph config of that state, for `aget_state` and `aupdate_state`."""
-        from stepstore.checkpoints.time_travel import config_after
-
-        return await config_after(self._sink, step)
+        """The LangGraph config of the state after a `step`, for `aget_state` and `aupdate_state`."""
+        return await time_travel.config_after(self._database, step)
 
     async def import_checkpoints(
         self,
@@ -231,24 +296,40 @@ class Stepstore:
         namespace: str | None = None,
         progress: Progress = silent,
     ) -> "ImportReport":
-        """Copy the threads of an AsyncPostgresSaver database, which is only read."""
-        from stepstore.checkpoints.importer import import_threads
+        """Copy the threads of an AsyncPostgresSaver database, which is only read.
+
+        Args:
+            source_url: Its Postgres URL.
+            source_schema: The schema of its tables.
+        """
+        from stepstore.checkpoints.importer import Importer
 
         source = Database(source_url, source_schema, pool_size=1)
         try:
-            return await import_threads(self._sink, source, namespace or self.namespace, progress)
+            return await Importer(
+                self._database,
+                self._thread_reader,
+                self._thread_writer,
+                source,
+                namespace or self.namespace,
+                self._max_payload_size,
+            ).run(progress)
         finally:
             await source.close()
 
     async def reconcile(
         self, client: Client | None = None, *, everything: bool = False, progress: Progress = silent
     ) -> ReconcileReport:
-        """Bring every run of the client's namespace up to date with Temporal's history."""
+        """Bring every run of the client's namespace up to date with Temporal's history.
+
+        Args:
+            everything: Also look again at closed runs that had no steps last time.
+        """
         name = client.namespace if client else self.namespace
         if client:
-            self._blobs.converters.adopt(name, client.data_converter)
-        namespace = await self._job(client, progress).temporal(name)
-        reconciler = Reconciler(self._sink, namespace, lambda: self._converter_of(name))
+            self._converters.register(name, client.data_converter)
+        reconciler = self._new_reconciler(await self._clients.finder(client)(name))
+        await self._namespaces.refuse_foreign_codec(name)
         return await reconciler.reconcile_all(everything=everything, progress=progress)
 
     async def gc(
@@ -260,8 +341,18 @@ class Stepstore:
         adopt: bool = False,
         progress: Progress = silent,
     ) -> GcPlan:
-        """Delete the blobs that nothing needs. Without `apply`, only plan it."""
-        return await collect(self._job(client, progress), parse_duration(grace), apply, adopt)
+        """Delete the blobs that nothing needs.
+
+        Args:
+            grace: How long a blob must have been unneeded.
+            adopt: Accept this Temporal cluster as the store's only one.
+        """
+        find = self._clients.finder(client)
+        survey = Survey(self._database, self._converters, find, progress)
+        collector = Collector(
+            self._database, survey, find, self._new_rewriter(), self._bodies, progress
+        )
+        return await collector.collect(parse_duration(grace), apply, adopt)
 
     async def prune(
         self,
@@ -276,14 +367,23 @@ class Stepstore:
         apply: bool = False,
         progress: Progress = silent,
     ) -> PrunePlan:
-        """Expire the idle sessions of one namespace, by default the store's own."""
+        """Expire the idle sessions of one namespace, by default the store's own.
+
+        Args:
+            older_than: How long a session must have been idle.
+            all_namespaces: Cover every namespace of the store.
+            graph: Only sessions that used just this graph.
+            keep_checkpoints: Keep the session, and only this many of its last checkpoints.
+            content_only: Drop content, and keep timings and counts.
+            include_waiting: Also prune sessions that wait for approval.
+        """
         if all_namespaces and namespace is not None:
             raise ConfigurationError("Name one namespace or ask for all of them, not both.")
         if namespace is None and not all_namespaces:
             namespace = self.namespace
         age = parse_duration(older_than)
         policy = Policy(age, namespace, graph, keep_checkpoints, content_only, include_waiting)
-        return await prune(self._job(None, progress), policy, apply)
+        return await prune(self._database, self._reader.with_empty_cache(), policy, apply, progress)
 
     async def erase(
         self,
@@ -296,37 +396,66 @@ class Stepstore:
         apply: bool = False,
         progress: Progress = silent,
     ) -> ErasePlan:
-        """Remove a session entirely. Sessions that shared a workflow with it go in `also`."""
+        """Remove a session entirely.
+
+        Args:
+            session_id: The session.
+            also: Sessions that shared a workflow with it, and go too.
+            delete_workflows: First delete its closed workflows from Temporal.
+        """
         namespace = namespace or (client.namespace if client else self.namespace)
         names = [str(name) for name in (session_id, *also)]
-        job = self._job(client, progress)
-        return await erase(job, namespace, names, delete_workflows, apply)
+        find, plan = self._clients.finder(client), ErasePlan(apply, namespace)
+        survey = Survey(self._database, self._converters, find, progress)
+        erasure = Erasure(
+            self._database, survey, find, self._new_rewriter, self._bodies, progress, plan, names
+        )
+        return await erasure.run(delete_workflows)
 
     async def hold(
         self, session_id: object, *, reason: str | None = None, namespace: str | None = None
     ) -> None:
-        """Protect a session from prune and erase."""
-        await holds.place(self._job(), namespace or self.namespace, str(session_id), reason)
+        """Protect a `session_id` from prune and erase. `holds` shows the `reason`."""
+        await holds.place(self._database, namespace or self.namespace, str(session_id), reason)
 
     async def release(self, session_id: object, *, namespace: str | None = None) -> None:
-        await holds.release(self._job(), namespace or self.namespace, str(session_id))
+        """End the hold on a `session_id`."""
+        await holds.release(self._database, namespace or self.namespace, str(session_id))
 
     async def holds(self) -> list[Hold]:
-        return await holds.list_all(self._job())
+        """Every hold, the oldest first."""
+        return await sessions.holds(self._database)
 
     async def verify(
         self, client: Client | None = None, *, deep: bool = False, progress: Progress = silent
     ) -> VerifyReport:
         """Check that every claim, step and checkpoint resolves; with `deep`, read every body."""
-        return await verify(self._job(client, progress), deep)
+        survey = Survey(self._database, self._converters, self._clients.finder(client), progress)
+        reader = self._reader.with_empty_cache()
+        return await verify(
+            self._database, survey, reader, self._bodies, self._converters, deep, progress
+        )
 
     async def rekey(self, *, progress: Progress = silent) -> RekeyReport:
         """Encode every key and body with the codec's current key, and clear plain copies."""
-        return await rekey(self._job(None, progress), self.namespace, self._sink.policy)
+        copies = Copies(
+            self._database, self.history, self._scopes, self._writer, self._converters, self._policy
+        )
+        return await rekey(
+            self._database,
+            self._namespaces,
+            self._converters,
+            self._policy,
+            copies,
+            self._new_rewriter(),
+            self._bodies,
+            self.namespace,
+            progress,
+        )
 
     async def namespaces(self) -> list[NamespaceInfo]:
         """What the store knows of each namespace."""
-        return await namespaces.list_all(self._job())
+        return await namespaces.list_all(self._database)
 
     async def update_namespace(
         self,
@@ -340,48 +469,88 @@ class Stepstore:
         used: Collection[str] = (),
         progress: Progress = silent,
     ) -> NamespaceInfo:
-        """Set or lift a namespace's rules. docs/namespaces.md explains each."""
+        """Set or lift a namespace's rules. None leaves a rule as it is.
+
+        Args:
+            codec: Whether a process needs a codec to write.
+            decode: With `codec=False`, store what is encoded again without the codec.
+            redact: Whether copies for SQL need `redact`.
+            export: Whether a History Export needs the blobs.
+            unused: Of "schedules", "activities" and "nexus-operations", those that you do not use.
+            used: Takes such a statement back.
+        """
         change = namespaces.Change(codec, decode, redact, export, unused, used)
         name = self.namespace if namespace is None else namespace
-        return await namespaces.update(self._job(None, progress), name, change)
+        lift = partial(
+            lift_codec,
+            self._database,
+            self._converters,
+            self._scopes,
+            self._new_rewriter(),
+            self._bodies,
+            progress,
+        )
+        try:
+            return await namespaces.update(self._database, self._converters, lift, name, change)
+        finally:
+            self._namespaces.forget(name)
 
     async def doctor(self, *, max_lag: str | timedelta = "10min") -> list[Check]:
-        """Check Postgres, S3, Temporal, the codec and more. The store need not be open."""
+        """Check Postgres, S3, Temporal, the codec and more. The store need not be open.
+
+        Args:
+            max_lag: The most reconcile lag that passes.
+        """
         lag = parse_duration(max_lag)
-        return await Doctor(self._job(), self.namespace, lag, self._sink.policy).examine()
+        return await Doctor(
+            self._database,
+            self._s3,
+            self._bodies,
+            self._scopes,
+            self._converters,
+            self._policy,
+            self._clients.finder(None),
+            self.namespace,
+            lag,
+        ).examine()
 
     def _converter_of(self, namespace: str) -> DataConverter:
-        driver = Driver(self._blobs, lambda: namespace)
-        return with_storage(self._blobs.converters.of(namespace), driver, self._sink.threshold)
+        driver = self._new_driver(lambda: namespace)
+        return with_storage(self._converters.of(namespace), driver, self._threshold)
 
-    def _job(self, client: Client | None = None, progress: Progress = silent) -> Job:
-        connected = client.service_client if client else None
+    def _new_rewriter(self) -> Rewriter:
+        reader = self._reader.with_empty_cache()
+        return Rewriter(self._database, self._scopes, self._bodies, reader, self._namespaces)
 
-        async def namespace(name: str) -> temporal.Namespace:
-            nonlocal connected
-            await self._introduced()
-            service = connected if client else self._clients.get(name)
-            if not service:
-                connected = connected or next(iter(self._clients.values()), None)
-                service = connected = connected or (await temporal.connect()).service_client
-            return temporal.Namespace(service, name)
+    def _new_reconciler(self, namespace: temporal.Namespace) -> Reconciler:
+        converter = partial(self._converter_of, namespace.name)
+        rebuilder = Rebuilder(
+            self._sessions, self._new_content, self._policy, namespace.name, converter
+        )
+        return Reconciler(
+            self._database, self._sessions, rebuilder, namespace, self._record_activities
+        )
 
-        return Job(self._blobs, namespace, progress)
+    def _add_client(self, namespace: temporal.Namespace) -> ClientInterceptor:
+        """All the clients and workers of a namespace share one reconciler."""
+        database, name = self._database, namespace.name
+        self._clients.add(namespace)
+        self._metrics.send_to((namespace.client.config.runtime or Runtime.default()).metric_meter)
+        if name not in self._reconcilers:
+            reconciler = self._new_reconciler(namespace)
+            self._reconcilers[name] = ReconcilerLoop(database, reconciler, name, self._metrics)
+        return ClientInterceptor(
+            partial(
+                Attempt, database, self._sessions, self._new_content, self._metrics, self._calls
+            ),
+            Delivery(database, self._writer, namespace, self._threshold),
+            self._reconcilers[name],
+            self._hints,
+            self._converters,
+            record_activities=self._record_activities,
+            max_payload_size=self._max_payload_size,
+        )
 
-    def _adopt_client(self, namespace: temporal.Namespace) -> Background:
-        """Returns the namespace's one reconciler, which all its clients and workers share."""
-        name = namespace.name
-        self._clients.setdefault(name, namespace.client)
-        if name not in self._backgrounds:
-            reconciler = Reconciler(self._sink, namespace, lambda: self._converter_of(name))
-            self._backgrounds[name] = Background(reconciler)
-        with suppress(RuntimeError):  # A client can be built outside any event loop.
-            loop = asyncio.get_running_loop()
-            task = loop.create_task(introduce(self._sink, namespace))
-            self._introductions.add(task)
-            task.add_done_callback(self._introductions.discard)
-        return self._backgrounds[name]
-
-    async def _introduced(self) -> None:
-        if pending := [task for task in self._introductions if not task.done()]:
-            await asyncio.wait(pending, timeout=5)
+    def _watch(self, namespace: str, run: RunRef) -> None:
+        if reconciler := self._reconcilers.get(namespace):
+            reconciler.watch(run)

@@ -67,7 +67,15 @@ async def record(store: Any, size: int, messages: int) -> dict:
         start_to_close_timeout=timedelta(minutes=1),
         schedule_to_close_timeout=None,
     )
-    attempt = Attempt(store._sink, info, Node("agent", "node"))
+    attempt = Attempt(
+        store._database,
+        store._sessions,
+        store._new_content,
+        store._metrics,
+        store._calls,
+        info,
+        Node("agent", "node"),
+    )
     async with watched() as figures:
         await attempt.completed(payload, len(payload.data))
     if not attempt.handoff.committed:

@@ -10,6 +10,7 @@ from benchmarks import workloads
 from benchmarks.lab import Arena, Lab
 from benchmarks.report import MB, at_most, figure, number, table, targets
 from stepstore import Stepstore
+from stepstore.database import Connection
 
 _STATES_READ = 64
 _READS = 5
@@ -63,24 +64,24 @@ async def cold_reads(arena: Arena) -> dict[str, float]:
         "SELECT input FROM stepstore._attempt ORDER BY started_at DESC LIMIT $1", _STATES_READ
     )
     async with Stepstore(arena.url) as store:
-        blobs = store._blobs
+        database, reader = store._database, store._reader
 
         async def seconds(blob: UUID) -> float:
             times = []
             for _ in range(_READS):
-                blobs.forget()
+                database.clear_caches()
                 began = time.perf_counter()
-                await blobs.reader.read(blob)
+                await reader.read(blob)
                 times.append(time.perf_counter() - began)
             return median(times)
 
         pairs = []
         for (state,) in states:
-            whole = await blobs.put("default", f"whole-{state}", await blobs.reader.read(state))
+            whole = await store._writer.put("default", f"whole-{state}", await reader.read(state))
             pairs.append((await seconds(state), await seconds(whole)))
-        blobs.forget()
-        with patch.object(blobs.database, "fetch", wraps=blobs.database.fetch) as fetch:
-            await blobs.reader.read(states[0][0])
+        database.clear_caches()
+        with patch.object(Connection, "send", autospec=True, side_effect=Connection.send) as fetch:
+            await reader.read(states[0][0])
     ratios = [cold / whole for cold, whole in pairs]
     return {
         "Cold read, queries": fetch.call_count,

@@ -40,7 +40,7 @@ async def sizing(lab: Lab) -> None:
             costs = [(new - old) / steps for old, new in zip(before, after, strict=True)]
             rows.append([workload, shape, *map(number, costs)])
     head = ["Rows", "Postgres bytes", "S3 bytes", "WAL bytes", "Postgres CPU, ms"]
-    table("The cost of one step", ["Workload", "Shape", *head], rows)
+    table("The cost of one step", ["Workload", "DiffChain", *head], rows)
 
 
 async def pages(lab: Lab) -> None:

@@ -24,17 +24,17 @@ from langgraph.checkpoint.base import (
     get_checkpoint_metadata,
 )
 
-from stepstore import upstream
+from stepstore._util.text import escape_id
 from stepstore.checkpoints import sends
 from stepstore.checkpoints.id_order import IdOrder
-from stepstore.checkpoints.reader import Query
-from stepstore.checkpoints.records import Address, Put, Saved, StepNote, Writes
+from stepstore.checkpoints.records import Address, Put, Query, Saved, StepNote, Writes
 from stepstore.checkpoints.serde import AllowedTypes, StrictSerializer
 from stepstore.errors import NotFoundError
 from stepstore.history_sink.content import describe_error
 from stepstore.history_sink.nodes import Node, as_uuid, entrypoint_of, path_text
+from stepstore.history_sink.records import StepKind
 from stepstore.history_sink.values import Typed, typed_value
-from stepstore.text import escape_id
+from stepstore.upstream import langgraph as upstream
 
 T = TypeVar("T")
 
@@ -111,7 +111,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
     def _now(self) -> datetime:
         raise NotImplementedError
 
-    def _kind_of(self, task_id: str) -> str | None:
+    def _kind_of(self, task_id: str) -> StepKind | None:
         """A task's kind in `steps`, or None if its activity has recorded it."""
         raise NotImplementedError
 
@@ -310,7 +310,8 @@ class RecordSaver(BaseCheckpointSaver[str]):
         task, from_cache = upstream.finishing_task.get() or (None, False)
         if task is None or task.id != task_id or task.name == _START:
             return None
-        if not (kind := "cached" if from_cache else self._kind_of(task_id)):
+        kind: StepKind | None = "cached" if from_cache else self._kind_of(task_id)
+        if not kind:
             return None
         now = self._now()
         # A task starts when its checkpoint is made or, on a resume, loaded.

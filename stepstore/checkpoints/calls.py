@@ -12,34 +12,21 @@ from uuid import UUID
 from weakref import WeakKeyDictionary
 
 from langgraph.config import get_config
-from langgraph.constants import CONFIG_KEY_CHECKPOINTER
 from langgraph.runtime import get_runtime
 from temporalio import activity, workflow
 
-from stepstore.checkpoints.records import pack_value, unpack_value
+from stepstore._util.text import name_digest
 from stepstore.checkpoints.saver import Checkpointer
 from stepstore.errors import ErasedError, StepstoreError, TooLargeError
-from stepstore.history_sink.attempt import current_attempt
-from stepstore.history_sink.places import Place
+from stepstore.history_sink.attempt import CallStore, current_attempt
 from stepstore.history_sink.values import Typed
-from stepstore.storage_driver.blobs import Blobs
+from stepstore.sessions.records import RunContext
 from stepstore.storage_driver.handoff import seconds_left
-from stepstore.text import name_digest
+from stepstore.upstream.langgraph import READER_KEY, SAVER_KEY
 
 logger = logging.getLogger("stepstore")
 
 _RECORD_SECONDS = 60.0
-# LangGraph makes this function anew whenever it prepares a task to run.
-_TASK_READER = "__pregel_read"
-
-_RECALL = """
-SELECT blob FROM stepstore._call WHERE session = :session AND name = :in_task
-UNION ALL SELECT blob FROM stepstore._call WHERE run = :run AND name = :in_activity LIMIT 1
-"""
-_RECORD = """
-INSERT INTO stepstore._call (run, name, blob, session, checkpoint)
-VALUES (:run, :name, :blob, :session, :checkpoint) ON CONFLICT DO NOTHING
-"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,9 +56,9 @@ _executions: "WeakKeyDictionary[object, dict[int, Execution]]" = WeakKeyDictiona
 
 @dataclass
 class StepCalls:
-    blobs: Blobs
+    records: CallStore
     loop: asyncio.AbstractEventLoop | None
-    place: Callable[[], Awaitable[Place]]
+    run_context: Callable[[], Awaitable[RunContext]]
     execution: Execution
     activity_key: tuple[str, str]
     task: str | None
@@ -86,43 +73,29 @@ class StepCalls:
         """Also a first attempt has to ask: it may follow an interrupt or a reset."""
 
         async def read() -> Typed | None:
-            place = await self.place()
-            params = {
-                "session": place.session.id,
-                "run": place.run,
-                "in_task": place.session.digest(name.in_task.bytes),
-                "in_activity": place.session.digest(name.in_activity.bytes),
-            }
-            row = await self.blobs.database.one(_RECALL, params)
-            return unpack_value(await self.blobs.reader.read(row["blob"])) if row else None
+            return await self.records.recall(
+                await self.run_context(), name.in_task, name.in_activity
+            )
 
         with suppress(ErasedError):
-            return self.execution.finished.get(name) or await self.blobs.persist(
+            return self.execution.finished.get(name) or await self.records.with_retries(
                 read, seconds_left()
             )
         return None
 
     async def record(self, name: CallName, value: Typed) -> None:
         async def write() -> None:
-            place = await self.place()
-            batch, session = self.blobs.batch(), place.session
-            scope = session if self.task else place.workflow or session
-            params = {
-                "run": place.run,
-                "name": session.digest((name.in_task if self.task else name.in_activity).bytes),
-                "blob": await batch.add(scope, pack_value(value)),
-                "session": session.id if self.task else None,
-                "checkpoint": self.checkpoint,
-            }
-            await batch.commit(_RECORD, params)
+            own_name = name.in_task if self.task else name.in_activity
+            run = await self.run_context()
+            await self.records.record(run, own_name, value, bool(self.task), self.checkpoint)
 
         try:
             # The call has had its effect, so a cancellation must not lose its record.
-            await asyncio.shield(self.blobs.persist(write, _seconds_to_record()))
+            await asyncio.shield(self.records.with_retries(write, _seconds_to_record()))
         except TooLargeError:
             raise
         except StepstoreError as error:
-            # Failing the node would make certain of the second call that this is meant to spare.
+            # Failing the node would only make sure that the call is repeated.
             logger.warning("A finished call was not recorded, so a retry repeats it: %s", error)
         self.execution.finished[name] = value
 
@@ -145,27 +118,35 @@ def current_calls() -> StepCalls | None:
     if attempt and (node := attempt.node):
         # A graph that the node calls has new tasks on each attempt, so the node is the step.
         checkpoint = checkpoint or (str(node.checkpoint_id) if node.checkpoint_id else None)
-        blobs, key = attempt.sink.blobs, (attempt.key, "")
-        execution = _execution(attempt)
         return StepCalls(
-            blobs, attempt.loop, attempt.place, execution, key, node.task_id, checkpoint
+            attempt.calls,
+            attempt.loop,
+            attempt.run_context,
+            _execution(attempt),
+            (attempt.key, ""),
+            node.task_id,
+            checkpoint,
         )
 
     # One activity may run a whole graph, in which each task is a step.
     key = attempt.key if attempt else "", config.get("checkpoint_ns") or ""
     thread = None if config.get("thread_id") is None else str(config["thread_id"])
-    task = get_runtime().execution_info if _TASK_READER in config else None
-    saver = config.get(CONFIG_KEY_CHECKPOINTER)
+    task = get_runtime().execution_info if READER_KEY in config else None
+    saver = config.get(SAVER_KEY)
     if task and thread is not None and isinstance(saver, Checkpointer):
-        blobs, loop, place = saver.blobs, saver.loop, partial(saver.place, thread, checkpoint)
+        records, loop, context = (
+            saver.calls,
+            saver.loop,
+            partial(saver.run_context, thread, checkpoint),
+        )
     elif attempt:
-        blobs, loop, place = attempt.sink.blobs, attempt.loop, partial(attempt.place, thread)
+        records, loop, context = attempt.calls, attempt.loop, partial(attempt.run_context, thread)
     else:
         return None
     if task is None:
-        return StepCalls(blobs, loop, place, _execution(attempt), key, None, None)
-    execution = _execution(config[_TASK_READER], task.node_attempt)
-    return StepCalls(blobs, loop, place, execution, key, task.task_id, checkpoint)
+        return StepCalls(records, loop, context, _execution(attempt), key, None, None)
+    execution = _execution(config[READER_KEY], task.node_attempt)
+    return StepCalls(records, loop, context, execution, key, task.task_id, checkpoint)
 
 
 def _execution(owner: object, attempt: int = 1) -> Execution:

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from stepstore._util.text import printable
 from stepstore.errors import UnlistedTypeError
-from stepstore.text import printable
 
 Name = tuple[str, str]
 

@@ -1,32 +1,51 @@
-"""SQL that deletes a thread's checkpoints and the content of its steps, but not their timings."""
+"""Deletes from threads as a checkpointer is asked to, unless they are held."""
 
-from stepstore.checkpoints import trim
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
-DELETE_THREAD = (
-    trim.KEEP_LAST,
-    "DELETE FROM stepstore._checkpoint_write WHERE session = :session",
-    # An ordinary activity's calls are in no thread, and its retry needs them while its run is open.
-    """
-    DELETE FROM stepstore._call WHERE session = :session OR (session IS NULL AND run IN (
-        SELECT id FROM stepstore._run WHERE due_at IS NULL
-            AND id IN (SELECT run FROM stepstore._session_run WHERE session = :session)))
-    """,
-    # Nothing can answer an open interrupt any more.
-    """
-    UPDATE stepstore._attempt asked SET status = 'cancelled'
-    WHERE session = :session AND status = 'interrupted' AND NOT EXISTS (
-        SELECT FROM stepstore._attempt later
-        WHERE later.session = :session AND later.started_at > asked.started_at
-            AND later.kind <> 'update'
-            AND (later.checkpoint_id IS DISTINCT FROM asked.checkpoint_id
-                OR (later.node, later.path) IS NOT DISTINCT FROM (asked.node, asked.path)))
-    """,
-    """
-    UPDATE stepstore._attempt SET delta = NULL, delta_complete = false, input = NULL, result = NULL,
-        error = split_part(error, ': ', 1)
-    WHERE session = :session
-    """,
-    # A trigger then keeps the content out of activity rows that are written late or again.
-    "UPDATE stepstore._scope SET cleared_at = clock_timestamp() WHERE id = :session",
-)
-"""Takes `session`, and `keep` as 0."""
+from stepstore._util.text import name_digest
+from stepstore.checkpoints import repository
+from stepstore.database import LONG, Connection, Database
+from stepstore.errors import RefusedError
+from stepstore.history_sink import repository as steps
+from stepstore.sessions import repository as sessions
+from stepstore.storage_driver.repository import find_scope, lock_scope
+
+
+async def delete_thread(database: Database, namespace: str, thread: str) -> None:
+    """Its checkpoints and its steps' content go. Timings and counts stay."""
+
+    async def delete(connection: Connection, session: int) -> None:
+        await repository.delete_calls(connection, session)
+        await repository.delete_checkpoints(connection, session)
+        await steps.cancel_open_interrupts(connection, session)
+        await steps.clear_content(connection, session)
+        await sessions.note_cleared(connection, session)
+
+    await _unless_held(database, namespace, thread, delete)
+
+
+async def keep_latest(database: Database, namespace: str, thread: str) -> None:
+    await _unless_held(database, namespace, thread, partial(repository.trim, keep=1))
+
+
+async def delete_graph_runs(database: Database, namespace: str, run_ids: Sequence[str]) -> None:
+    runs = [name_digest(str(run_id)) for run_id in run_ids]
+    for thread in await repository.threads_of_graph_runs(database, namespace, runs):
+        await _unless_held(database, namespace, thread, partial(repository.trim, graph_runs=runs))
+
+
+async def _unless_held(
+    database: Database,
+    namespace: str,
+    thread: str,
+    delete: Callable[[Connection, int], Awaitable[None]],
+) -> None:
+    async def locked(connection: Connection) -> None:
+        if session := await find_scope(connection, namespace, thread):
+            await lock_scope(connection, session)
+            if await sessions.holds(connection, [session]):
+                raise RefusedError(f"Thread {thread!r} is held. Release it first.")
+            await delete(connection, session)
+
+    await database.with_timeout(LONG).transact(locked)

@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 
-from stepstore.checkpoints.reader import Query
-from stepstore.checkpoints.records import Address, Put, Saved, TaskWrites, Writes
+from stepstore.checkpoints.records import Address, Put, Query, Saved, TaskWrites, Writes
 
 # Workflows replay the reads that follow from this number, so changing it takes a new load format.
 _MOST_SUBGRAPHS = 16

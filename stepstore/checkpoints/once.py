@@ -11,12 +11,12 @@ from langchain_core.outputs import ChatGeneration, Generation
 from temporalio import activity, workflow
 from temporalio.exceptions import ApplicationError
 
-from stepstore import upstream
 from stepstore.checkpoints.calls import CallName, StepCalls, current_calls
 from stepstore.checkpoints.outside import running_loop, wait_from_thread
 from stepstore.checkpoints.serde import AllowedTypes, StrictSerializer
 from stepstore.errors import ConfigurationError, StepstoreError, TooLargeError
 from stepstore.history_sink.values import Typed
+from stepstore.upstream import langgraph as upstream
 
 
 class UnrecordableError(ApplicationError, StepstoreError, TypeError):
@@ -36,6 +36,11 @@ def once(key: str, fn: Callable[[], Any], *, allowed_types: AllowedTypes = ()) -
 
     Await it in an async node, where `fn` may be async; call it plainly in a sync one. Outside
     Temporal and `store.checkpointer()` it just calls `fn`.
+
+    Args:
+        key: Tells this call from the step's others.
+        fn: Takes no arguments.
+        allowed_types: Classes whose own constructor may be called on a stored value.
     """
     step = current_calls()
     if step is None and (workflow.in_workflow() or activity.in_activity()):
@@ -93,7 +98,7 @@ class StepCache(BaseCache):
 
     The nth equal call of a retry gets the answer to the nth of the earlier attempt, so sampling
     one prompt several times still gives several answers. Where `once` cannot record, it caches
-    nothing.
+    nothing. `allowed_types` is as for `once`.
     """
 
     def __init__(self, *, allowed_types: AllowedTypes = ()) -> None:

@@ -4,10 +4,10 @@ from temporalio import activity, workflow
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryRequest
 
+from stepstore._util.temporal import Namespace
+from stepstore._util.text import escape_id
 from stepstore.checkpoints.records import Saved
 from stepstore.errors import StepstoreError
-from stepstore.temporal import Namespace
-from stepstore.text import escape_id
 
 
 class ThreadInUseError(StepstoreError):

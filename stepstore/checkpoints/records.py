@@ -8,10 +8,12 @@ from uuid import UUID
 
 import ormsgpack
 
+from stepstore._util.text import from_bytes, name_digest, to_bytes
 from stepstore.errors import StepstoreError
 from stepstore.history_sink.nodes import Node, as_uuid
+from stepstore.history_sink.records import StepKind, StepStatus
 from stepstore.history_sink.values import Typed
-from stepstore.text import from_bytes, to_bytes
+from stepstore.sessions.records import RunRef
 
 Version = str | int | float
 TaskWrites = tuple[str, str, list[tuple[str, Typed]]]
@@ -29,14 +31,94 @@ class Address:
     id: str
 
 
+def ref_of(namespace: str, address: Address) -> UUID:
+    """The key of a checkpoint's row."""
+    return name_digest(namespace, address.thread, address.ns, address.id)
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    """Which checkpoints to read, newest first. None matches all."""
+
+    thread: str | None
+    ns: str | None = None
+    id: str | None = None
+    before: str | None = None
+    limit: int | None = None
+    matches: Callable[[Typed], bool] | None = None
+    """A test of the metadata. It runs here, since a codec hides that from Postgres."""
+    after: Address | None = None
+    """Where the previous page ended."""
+    with_ancestors: bool = False
+    """Also read the ancestors that the newest match needs for its DeltaChannels."""
+
+    @classmethod
+    def at(cls, address: Address) -> "Query":
+        return cls(address.thread, address.ns, address.id, limit=1)
+
+
+@dataclass(frozen=True, slots=True)
+class Fence:
+    """A workflow's operation: its number in the run, and the workflow task that issued it."""
+
+    run: RunRef
+    sequence: int
+    task: int
+    task_at: datetime | None
+    previous_run: str | None
+    original_run: str | None
+    handover: tuple[str, int] | None
+    """The run that continued as this one, and the number of its last operation."""
+
+
+@dataclass(frozen=True, slots=True)
+class FenceState:
+    last_sequence: int
+    is_lost: bool
+    """The run is from before a restore, and Temporal no longer has it."""
+    lost_runs: list[UUID]
+    """Other such runs, which followed this one or took its place."""
+    predecessor_cut_short: bool
+    """After a restore, the previous run continued as this one sooner than it once did."""
+
+
+@dataclass(frozen=True, slots=True)
+class NewCheckpoint:
+    """A checkpoint's row. database/tables.py explains the fields."""
+
+    ref: UUID
+    document: UUID
+    graph_run: UUID | None
+    written_at: datetime
+    ancestors_needed: int
+    ns: str
+    id: str
+    parent_id: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class StoredCheckpoint:
+    """A checkpoint as it is read, before its blobs are."""
+
+    ref: UUID
+    session: int
+    address: Address
+    parent_id: str | None
+    document: UUID
+    writes: list[UUID]
+    ancestors_needed: int
+    saved_by: str | None
+    newest_id: str
+
+
 @dataclass(slots=True)
 class StepNote:
     """A step that no activity records."""
 
     key: str
-    kind: str
+    kind: StepKind
     node: Node
-    status: str
+    status: StepStatus
     started_at: datetime
     ended_at: datetime
     writes: list[tuple[str, Typed]]

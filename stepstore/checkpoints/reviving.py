@@ -22,13 +22,13 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.store.base import GetOp, Item
 from pydantic import BaseModel, SecretBytes, SecretStr
 
+from stepstore._util.text import printable
 from stepstore.checkpoints import nesting
 from stepstore.checkpoints.classes import Name, find_class, module_name, name_of
 from stepstore.checkpoints.layouts import Layout, layout_of
 from stepstore.checkpoints.packing import FACTORIES, SNAPSHOT
 from stepstore.errors import StepstoreError, UnlistedTypeError
 from stepstore.history_sink import values
-from stepstore.text import printable
 
 _MESSAGES = ("Base", "Human", "AI", "System", "Chat", "Tool", "Function")
 _SAFE_TYPES: tuple[Any, ...] = (

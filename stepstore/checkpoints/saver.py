@@ -19,23 +19,23 @@ from langgraph.checkpoint.base import (
 )
 from temporalio import activity
 
-from stepstore import upstream
-from stepstore.checkpoints import trim
+from stepstore.checkpoints import deleting
 from stepstore.checkpoints.base import RecordSaver, next_version
+from stepstore.checkpoints.call_records import CallRecords
 from stepstore.checkpoints.copying import changes_of
-from stepstore.checkpoints.deleting import DELETE_THREAD
 from stepstore.checkpoints.outside import refuse_in_workflow, wait_from_thread
-from stepstore.checkpoints.reader import Query, ThreadReader
-from stepstore.checkpoints.records import Put, Saved, Writes, time_of
+from stepstore.checkpoints.reader import ThreadReader
+from stepstore.checkpoints.records import Put, Query, Saved, Writes, time_of
 from stepstore.checkpoints.serde import AllowedTypes
 from stepstore.checkpoints.writer import ThreadWriter
-from stepstore.database import LONG, Connection
-from stepstore.errors import ConfigurationError, RefusedError
-from stepstore.history_sink.places import Place, RunRef
-from stepstore.history_sink.sink import Sink
+from stepstore.database import Database
+from stepstore.errors import ConfigurationError
+from stepstore.history_sink.attempt import CallStore
+from stepstore.history_sink.records import StepKind
+from stepstore.sessions.records import RunContext, RunRef
+from stepstore.sessions.registry import SessionRegistry
 from stepstore.storage_driver.handoff import seconds_left
-from stepstore.storage_driver.scopes import exact_name
-from stepstore.text import name_digest
+from stepstore.upstream import langgraph as upstream
 
 T = TypeVar("T")
 
@@ -54,9 +54,15 @@ class _Group:
 
 
 class Checkpointer(RecordSaver):
+    """A LangGraph checkpointer. Get it from `store.checkpointer()`."""
+
     def __init__(
         self,
-        sink: Sink,
+        database: Database,
+        sessions: SessionRegistry,
+        reader: ThreadReader,
+        writer: ThreadWriter,
+        calls: CallRecords,
         namespace: Callable[[], str],
         loop: Callable[[], asyncio.AbstractEventLoop | None],
         graph: str | None,
@@ -64,10 +70,11 @@ class Checkpointer(RecordSaver):
     ) -> None:
         upstream.prepare_savers()
         super().__init__(allowed_types)
-        self.blobs = sink.blobs
-        self._places = sink.places
-        self._reader = ThreadReader(sink.blobs)
-        self._writer = ThreadWriter(sink)
+        self.calls: CallStore = calls
+        self._database = database
+        self._sessions = sessions
+        self._reader = reader
+        self._writer = writer
         self._namespace = namespace
         self._loop = loop
         self._graph = graph
@@ -77,10 +84,10 @@ class Checkpointer(RecordSaver):
     def loop(self) -> asyncio.AbstractEventLoop | None:
         return self._loop()
 
-    async def place(self, thread: str, checkpoint_id: str | None) -> Place:
+    async def run_context(self, thread: str, checkpoint_id: str | None) -> RunContext:
         """Where the work goes of a task that started from a checkpoint."""
         now = self._now()
-        return await self._places.enter(
+        return await self._sessions.enter(
             self._namespace(),
             thread,
             self._calling_run(),
@@ -93,11 +100,12 @@ class Checkpointer(RecordSaver):
 
     async def adelete_thread(self, thread_id: str) -> None:
         """Delete a thread's checkpoints and its steps' content. Timings and counts stay."""
-        await self._trim([thread_id], DELETE_THREAD, keep=0)
+        await deleting.delete_thread(self._database, self._namespace(), str(thread_id))
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         if strategy == "keep_latest":
-            await self._trim(thread_ids, [trim.KEEP_LAST], keep=1)
+            for thread_id in thread_ids:
+                await deleting.keep_latest(self._database, self._namespace(), str(thread_id))
         elif strategy in ("delete", "delete_all"):
             for thread_id in thread_ids:
                 await self.adelete_thread(thread_id)
@@ -105,13 +113,7 @@ class Checkpointer(RecordSaver):
             raise ConfigurationError(f"Unknown strategy {strategy!r}. Use keep_latest or delete.")
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
-        runs = [name_digest(str(run_id)) for run_id in run_ids]
-        rows = await self.blobs.database.fetch(
-            "SELECT name, exact_name FROM stepstore._scope WHERE namespace = :namespace AND id IN "
-            "(SELECT session FROM stepstore._checkpoint WHERE graph_run = ANY (:runs))",
-            {"namespace": self._namespace(), "runs": runs},
-        )
-        await self._trim([exact_name(row) for row in rows], [trim.DROP_GRAPH_RUNS], runs=runs)
+        await deleting.delete_graph_runs(self._database, self._namespace(), run_ids)
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """The copy has blobs of its own, so either thread can be erased without the other."""
@@ -121,7 +123,7 @@ class Checkpointer(RecordSaver):
                 saved.address = replace(saved.address, thread=str(target_thread_id))
                 now = self._now()
                 write = partial(self._writer.write, namespace, changes_of(saved, now), begun=now)
-                await self.blobs.persist(write)
+                await self._database.with_retries(write)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return self._wait(self.aget_tuple(config))
@@ -177,7 +179,7 @@ class Checkpointer(RecordSaver):
         refuse_in_workflow()
         return datetime.now(UTC)
 
-    def _kind_of(self, task_id: str) -> str:
+    def _kind_of(self, task_id: str) -> StepKind:
         return "graph"
 
     def _graph_of(self, node: str, task: Any) -> str | None:
@@ -190,10 +192,10 @@ class Checkpointer(RecordSaver):
         async def read() -> list[Saved]:
             found = await self._reader.page(namespace, query)
             if query.thread is not None:
-                await self._places.note_load(namespace, query.thread, self._calling_run())
+                await self._sessions.note_load(namespace, query.thread, self._calling_run())
             return found
 
-        return await self.blobs.persist(read, seconds_left())
+        return await self._database.with_retries(read, seconds_left())
 
     def _calling_run(self) -> RunRef | None:
         info = activity.info() if activity.in_activity() else None
@@ -220,26 +222,10 @@ class Checkpointer(RecordSaver):
             group.open = False
             namespace, _, run = key
             write = partial(self._writer.write, namespace, group.changes, run)
-            await self.blobs.persist(write, seconds_left())
+            await self._database.with_retries(write, seconds_left())
         finally:
             if self._groups.get(key) is group:
                 del self._groups[key]
-
-    async def _trim(self, threads: Sequence[str], statements: Sequence[str], **params: Any) -> None:
-        async def trim_thread(thread: str, connection: Connection) -> None:
-            for row in await connection.fetch(
-                "SELECT id AS session FROM stepstore._scope WHERE digest = :digest FOR UPDATE",
-                {"digest": name_digest(self._namespace(), str(thread))},
-            ):
-                if await connection.fetch(
-                    "SELECT FROM stepstore._hold WHERE session = :session", row
-                ):
-                    raise RefusedError(f"Thread {thread!r} is held. Release it first.")
-                for statement in statements:
-                    await connection.fetch(statement, {**row, **params})
-
-        for thread in threads:
-            await self.blobs.database.transact(partial(trim_thread, thread), LONG)
 
     def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
         try:

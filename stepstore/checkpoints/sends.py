@@ -12,9 +12,10 @@ from typing import Any
 import ormsgpack
 
 from stepstore.history_sink.values import Typed
-from stepstore.storage_driver import delta
+from stepstore.storage_driver import diff
+from stepstore.upstream.langgraph import SENDS_CHANNEL
 
-CHANNEL = "__pregel_tasks"
+CHANNEL = SENDS_CHANNEL
 LIST = "sends-1"
 _DIFFERENCE = "send-difference-1"
 
@@ -33,7 +34,7 @@ def shrink(sends: Iterable[Typed]) -> list[Typed]:
         stored = kind, data
         if len(data) >= _LARGE:
             if base := _most_similar(data, bases):
-                body = delta.encode(data, [base[1]])
+                body = diff.encode(data, [base[1]])
                 stored = _DIFFERENCE, ormsgpack.packb([base[0], kind, len(data), body])
             if len(stored[1]) > len(data) // 64:
                 bases.appendleft((len(kept), data))
@@ -82,7 +83,7 @@ def load_each(kept: Sequence[Typed], load: Callable[[Typed], Any]) -> Iterator[A
     for index, (kind, data) in enumerate(kept):
         if index in differences:
             base, kind, size, body = differences[index]
-            data = delta.decode(body, [bases[base]], size)
+            data = diff.decode(body, [bases[base]], size)
         if index in bases:
             bases[index] = data
         send = load((kind, data))

@@ -18,13 +18,13 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.memory import InMemorySaver
 from temporalio import workflow
 
-from stepstore import upstream
+from stepstore.checkpoints.activity import RunCheckpoints, current_run, prepare_langgraph
 from stepstore.checkpoints.base import RecordSaver, next_version
-from stepstore.checkpoints.mirror import RunMirror, current_run
-from stepstore.checkpoints.reader import Query
-from stepstore.checkpoints.records import Put, Saved, Writes
+from stepstore.checkpoints.records import Put, Query, Saved, Writes
 from stepstore.checkpoints.serde import AllowedTypes
 from stepstore.errors import ConfigurationError
+from stepstore.history_sink.records import StepKind
+from stepstore.upstream import langgraph as upstream
 
 PATCH_ID = "stepstore-workflow-saver"
 
@@ -35,14 +35,13 @@ class WorkflowSaver(RecordSaver):
     With `memory=True` a run continues a thread that others have written. Without it, a run that
     finds their checkpoints fails its workflow task.
 
-    `allowed_types` lists classes to revive besides LangGraph's own and those of the state schema.
+    `allowed_types` lists classes whose own constructor may be called on a stored value.
     """
 
     def __init__(self, *, memory: bool = False, allowed_types: AllowedTypes = ()) -> None:
+        prepare_langgraph()
         if workflow.in_workflow():
             _run()
-        else:
-            upstream.prepare_savers()
         super().__init__(allowed_types)
         self._serves_graph = True
         self._continues_threads = memory
@@ -126,7 +125,7 @@ class WorkflowSaver(RecordSaver):
     def _now(self) -> datetime:
         return workflow.now()
 
-    def _kind_of(self, task_id: str) -> str | None:
+    def _kind_of(self, task_id: str) -> StepKind | None:
         return _run().kinds.get(task_id, "workflow")
 
     def _graph_of(self, node: str, task: Any) -> str | None:
@@ -159,7 +158,7 @@ class WorkflowSaver(RecordSaver):
         await run.write(change)
 
 
-def _run() -> RunMirror:
+def _run() -> RunCheckpoints:
     if not workflow.in_workflow():
         raise ConfigurationError(
             "WorkflowSaver works only inside a workflow. Elsewhere, use store.checkpointer()."
@@ -169,9 +168,10 @@ def _run() -> RunMirror:
         raise ConfigurationError(
             "WorkflowSaver needs stepstore's plugin: Client.connect(..., plugins=[store.plugin()])."
         )
-    if not run.available:
+    if not run.has_activity:
         raise ConfigurationError(
             "WorkflowSaver needs a local activity, which stepstore could not add to this worker. "
             "Pass the Worker any activity, with no_remote_activities=True if it is to run none."
         )
+    run.has_stable_ids = True
     return run

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ParamSpec
 
 import typer
 
+from stepstore._util.settings import variable
 from stepstore.cli.output import note
 from stepstore.errors import ConfigurationError
-from stepstore.settings import variable
 
 if TYPE_CHECKING:
     from temporalio.client import Client
@@ -42,7 +42,7 @@ class Opened:
 
     async def client(self) -> "Client":
         """A Temporal client with the store's plugin."""
-        from stepstore import temporal
+        from stepstore._util import temporal
 
         return await temporal.connect(plugins=[self.store.plugin()])
 

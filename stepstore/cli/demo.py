@@ -11,11 +11,11 @@ from typing import Annotated
 
 import typer
 
+from stepstore._util.text import human_bytes
 from stepstore.cli.context import Opened, asynchronous, open_store
 from stepstore.cli.output import progress, say
 from stepstore.cli.reading import print_steps
 from stepstore.errors import ConfigurationError, NotFoundError, StepstoreError
-from stepstore.text import human_bytes
 
 app = typer.Typer()
 

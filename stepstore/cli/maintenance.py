@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from stepstore._util.settings import MAINTENANCE, from_environment
 from stepstore.cli.context import Json, Local, Namespace, asynchronous, open_store
 from stepstore.cli.output import note, print_json, say
-from stepstore.settings import MAINTENANCE, from_environment
 
 if TYPE_CHECKING:
     from temporalio.client import Client
@@ -33,7 +33,7 @@ async def _connect() -> "Client":
     """Without the plugin, which would vouch for whatever cluster it reached."""
     from temporalio.converter import DataConverter
 
-    from stepstore import temporal
+    from stepstore._util import temporal
 
     converter = from_environment().get("data_converter") or DataConverter.default
     client = await temporal.connect(data_converter=converter)

@@ -12,10 +12,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from stepstore.json_text import to_json
-from stepstore.text import printable
-from stepstore.times import human_duration
-from stepstore.work import Progress
+from stepstore._util.concurrency import Progress
+from stepstore._util.json_text import to_json
+from stepstore._util.text import printable
+from stepstore._util.times import human_duration
 
 _COLOURS = {
     "completed": "green",

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
+from stepstore._util.text import escape_id, human_bytes, printable
+from stepstore._util.times import human_duration
 from stepstore.cli.output import say
-from stepstore.text import escape_id, human_bytes, printable
-from stepstore.times import human_duration
 
 if TYPE_CHECKING:
     from stepstore.retention.erase import ErasePlan
@@ -47,7 +47,7 @@ def show_gc(plan: "GcPlan", grace: timedelta) -> None:
     reasons = (
         (plan.claimed, "that Temporal holds claims on"),
         (plan.pinned, "that steps or checkpoints need; `stepstore prune` releases those"),
-        (plan.bases, "that other blobs lean on"),
+        (plan.bases, "that other blobs depend on"),
         (plan.waiting, f"that nothing needs; one `gc --apply` notes them, one{later} deletes them"),
     )
     _section("Kept", (f"{_amount(amount)} {why}" for amount, why in reasons if amount.count))
@@ -97,7 +97,7 @@ def show_erase(plan: "ErasePlan") -> None:
     )
     if plan.rewritten:
         verb = "Encoded" if plan.applied else "Would encode"
-        say(f"{verb} again {_count(plan.rewritten, 'blob')} of others that leaned on them.")
+        say(f"{verb} again {_count(plan.rewritten, 'blob')} of others that depended on them.")
     _section(f"{'Deleted' if plan.applied else 'Would delete'} from Temporal", plan.workflows)
     _section("Still readable in Temporal without --delete-workflows", plan.kept_workflows)
     _section("In the way", plan.obstacles)

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from stepstore._util.json_text import public_fields, to_json
+from stepstore._util.text import escape_id, human_bytes, printable
+from stepstore._util.times import parse_time
 from stepstore.cli.context import Json, Local, Namespace, asynchronous, open_store
 from stepstore.cli.output import note, print_json, print_table, print_value, say
 from stepstore.errors import ConfigurationError
-from stepstore.json_text import public_fields, to_json
-from stepstore.text import escape_id, human_bytes, printable
-from stepstore.times import parse_time
 
 if TYPE_CHECKING:
     from stepstore.history_sink.records import Step

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
+from stepstore._util.text import escape_id
+from stepstore._util.times import parse_duration
 from stepstore.cli import maintenance, plans
 from stepstore.cli.context import Apply, Json, Local, Namespace, asynchronous, open_store
 from stepstore.cli.maintenance import ContentOnly, Grace, Graph, IncludeWaiting, KeepCheckpoints
 from stepstore.cli.output import print_json, print_table, progress, say
 from stepstore.errors import ConfigurationError
-from stepstore.text import escape_id
-from stepstore.times import parse_duration
 
 if TYPE_CHECKING:
-    from stepstore.retention.holds import Hold
+    from stepstore.sessions.records import Hold
 
 T = TypeVar("T")
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from stepstore._util.settings import variable
 from stepstore.cli.context import Namespace, asynchronous, needing_extra, open_store
 from stepstore.cli.output import say
 from stepstore.errors import ConfigurationError
-from stepstore.settings import variable
 
 if TYPE_CHECKING:
     from stepstore.local import LocalStack

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from stepstore._util.settings import variable
+from stepstore._util.text import escape_id, human_bytes
 from stepstore.cli.context import (
     Json,
     Local,
@@ -17,8 +19,6 @@ from stepstore.cli.context import (
 )
 from stepstore.cli.output import note, print_json, print_table, progress, say
 from stepstore.errors import ConfigurationError
-from stepstore.settings import variable
-from stepstore.text import escape_id, human_bytes
 
 app = typer.Typer()
 

@@ -1,5 +1,6 @@
-"""Postgres: URLs, the pool, timeouts, and the translation of its errors."""
+"""Postgres: the declared tables, the pool, units of work, and the translation of its errors."""
 
-from stepstore.database.pool import LONG, Connection, Database, Row
+from stepstore.database.pool import LONG, Connection, Database, Executor, Row
+from stepstore.database.unit_of_work import UnitOfWork
 
-__all__ = ["LONG", "Connection", "Database", "Row"]
+__all__ = ["LONG", "Connection", "Database", "Executor", "Row", "UnitOfWork"]

@@ -5,6 +5,7 @@ import ssl
 import asyncpg
 from sqlalchemy import exc
 
+from stepstore._util.text import first_line
 from stepstore.errors import (
     ConfigurationError,
     OverloadedError,
@@ -12,7 +13,6 @@ from stepstore.errors import (
     UnavailableError,
     VanishedError,
 )
-from stepstore.text import first_line
 
 DRIVER_ERRORS = (
     OSError,

@@ -1,29 +1,31 @@
-"""Runs SQL on a pooled connection, within a time limit.
+"""Runs statements on pooled connections, within a time limit.
 
-Statements are plain SQL with `:name` parameters, written for the schema `stepstore`. SQLAlchemy
-owns the pool and compiles each statement once; it then runs directly on the asyncpg connection,
-because two statements sit on the path of every step.
+SQLAlchemy owns the pool and compiles the statements. They then run directly on the asyncpg
+connection, because two of them sit on the path of every step.
 """
 
 import asyncio
+import copy
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from functools import lru_cache
-from typing import Any, TypeAlias, TypeVar
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Self, TypeAlias, TypeVar
 
 import asyncpg
-from sqlalchemy import text
-from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
 
 from stepstore.database.faults import DRIVER_ERRORS, translate
+from stepstore.database.retries import RETRY_TIMEOUT, Cache, retrying
+from stepstore.database.statements import Statement, compile_statement
 from stepstore.database.urls import label_of, parse_url
 from stepstore.errors import ConfigurationError, UnavailableError
 
 T = TypeVar("T")
-Row: TypeAlias = Any
-Params: TypeAlias = Mapping[str, Any] | None
+C = TypeVar("C", bound=Cache)
+Row: TypeAlias = asyncpg.Record
+"""Only repository modules handle these. They return typed records."""
 
 SHORT = 8.0
 """Seconds for an everyday statement: less than the ten that a workflow task has."""
@@ -31,7 +33,6 @@ LONG = 3600.0
 """Seconds for a statement that may read a whole table."""
 _CANCEL_SECONDS = 2.0
 
-_DIALECT = PGDialect_asyncpg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 # The timeout frees the locks of a process that froze in mid-transaction.
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout='20s'"
 
@@ -42,6 +43,7 @@ def seconds_for(size: int) -> float:
 
 
 def in_schema(sql: str, schema: str) -> str:
+    """Revision 0001, which is never edited, picks its schema with this."""
     return sql.replace("stepstore.", f'"{schema}".')
 
 
@@ -53,30 +55,138 @@ def check_schema_name(schema: str) -> str:
     return schema
 
 
-@lru_cache(maxsize=1024)
-def _compile(sql: str, schema: str) -> tuple[str, list[str]]:
-    compiled = text(in_schema(sql, schema)).compile(dialect=_DIALECT)
-    return compiled.string, getattr(compiled, "positiontup", None) or []
+class Executor:
+    """Runs statements: a `Database` each by itself, and a `Connection` in its transaction."""
+
+    async def fetch(self, statement: Statement, /, **params: Any) -> list[Row]:
+        raise NotImplementedError
+
+    async def one(self, statement: Statement, /, **params: Any) -> Row | None:
+        return next(iter(await self.fetch(statement, **params)), None)
+
+    async def exists(self, statement: Statement, /, **params: Any) -> bool:
+        return bool(await self.fetch(statement, **params))
+
+    async def column(self, statement: Statement, /, **params: Any) -> list[Any]:
+        return [row[0] for row in await self.fetch(statement, **params)]
+
+    async def value(self, statement: Statement, /, **params: Any) -> Any:
+        """The first column of the first row, or None."""
+        return next(iter(await self.column(statement, **params)), None)
+
+    async def pages(self, sql: str, start: Any, /, **params: Any) -> AsyncIterator[list[Row]]:
+        """Repeat a query that orders by its first column and resumes at `:after`."""
+        while page := await self.fetch(sql, after=start, **params):
+            yield page
+            start = page[-1][0]
+
+    async def now(self) -> datetime:
+        """Postgres's clock, which every process of a store shares."""
+        now: datetime = await self.value("SELECT clock_timestamp()")
+        return now
 
 
-class Connection:
+class Connection(Executor):
     def __init__(self, driver: asyncpg.Connection, schema: str) -> None:
         self._driver = driver
         self._schema = schema
 
-    async def fetch(self, sql: str, params: Params = None) -> list[Row]:
-        statement, names = _compile(sql, self._schema)
-        values = [(params or {})[name] for name in names]
-        return list(await self._driver.fetch(statement, *values))
+    async def fetch(self, statement: Statement, /, **params: Any) -> list[Row]:
+        return await self.send(*compile_statement(statement, self._schema, params))
+
+    async def send(self, sql: str, values: list[Any]) -> list[Row]:
+        rows: list[Row] = await self._driver.fetch(sql, *values)
+        return rows
 
     async def script(self, sql: str) -> None:
         await self._driver.execute(sql)
 
 
-class Database:
+@dataclass(frozen=True, slots=True)
+class ServerInfo:
+    version: int
+    read_only: bool
+    durable: bool
+
+
+class Database(Executor):
+    """Any statement may be sent again after a lost connection, so it must be safe to repeat."""
+
     def __init__(self, source: str | AsyncEngine, schema: str, pool_size: int) -> None:
         self.schema = check_schema_name(schema)
-        self._pool_size = pool_size
+        self._pool = _Pool(source, schema, pool_size)
+        self.label = self._pool.label
+        self._seconds = SHORT
+        self._caches: list[Cache] = []
+
+    def with_timeout(self, seconds: float) -> Self:
+        """The same database, with another time limit for each statement or transaction."""
+        other = copy.copy(self)
+        other._seconds = seconds
+        return other
+
+    async def close(self) -> None:
+        await self._pool.close()
+
+    async def fetch(self, statement: Statement, /, **params: Any) -> list[Row]:
+        sql, values = compile_statement(statement, self.schema, params)
+        return await self._pool.run(lambda connection: connection.send(sql, values), self._seconds)
+
+    async def transact(self, work: Callable[[Connection], Awaitable[T]]) -> T:
+        """Run `work` in one transaction."""
+
+        async def wrapped(connection: Connection) -> T:
+            await connection.script(_BEGIN)
+            result = await work(connection)
+            await connection.script("COMMIT")
+            return result
+
+        return await self._pool.run(wrapped, self._seconds)
+
+    async def with_retries(
+        self, work: Callable[[], Awaitable[T]], seconds: float = RETRY_TIMEOUT
+    ) -> T:
+        """Repeat `work` through outages of Postgres or S3, for about `seconds`."""
+        return await retrying(work, seconds, on_stale=self.clear_caches)
+
+    def cached(self, cache: C) -> C:
+        """Register a cache of rows. It is cleared when retention turns out to have deleted one."""
+        self._caches.append(cache)
+        return cache
+
+    def clear_caches(self) -> None:
+        for cache in self._caches:
+            cache.clear()
+
+    async def server_info(self) -> ServerInfo:
+        (row,) = await self.fetch(
+            "SELECT CAST(current_setting('server_version_num') AS int) / 10000, "
+            "current_setting('transaction_read_only') = 'on', "
+            "current_setting('synchronous_commit') <> 'off'"
+        )
+        return ServerInfo(*row)
+
+    async def may_write(self) -> bool:
+        return not await self.exists(
+            "SELECT FROM unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) privilege "
+            "WHERE NOT has_table_privilege('$_blob', privilege)"
+        )
+
+    async def table_sizes(self, pattern: str) -> list[int]:
+        """The bytes of each table in the schema whose name matches, with its indexes."""
+        return await self.column(
+            "SELECT pg_total_relation_size(c.oid) "
+            "FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace "
+            "WHERE n.nspname = :schema AND c.relkind = 'r' AND c.relname ~ :pattern",
+            schema=self.schema,
+            pattern=pattern,
+        )
+
+
+class _Pool:
+    def __init__(self, source: str | AsyncEngine, schema: str, size: int) -> None:
+        self._schema = schema
+        self._size = size
         self._opening = asyncio.Lock()
         self._abandoning: set[asyncio.Task[None]] = set()
         if isinstance(source, AsyncEngine):
@@ -91,38 +201,17 @@ class Database:
             self.label = self._address.label
 
     async def close(self) -> None:
-        """Close the pool, unless it is the user's own."""
+        """Close the engine, unless it is the user's own."""
         if self._abandoning:
             await asyncio.wait(self._abandoning)
         if self._address and self._engine:
             engine, self._engine = self._engine, None
             await engine.dispose()
 
-    async def fetch(self, sql: str, params: Params = None, seconds: float = SHORT) -> list[Row]:
-        """Run one statement, which commits by itself and must be safe to repeat."""
-        return await self._run(lambda connection: connection.fetch(sql, params), seconds)
-
-    async def one(self, sql: str, params: Params = None, seconds: float = SHORT) -> Row:
-        """The first row of `fetch`, or None."""
-        return next(iter(await self.fetch(sql, params, seconds)), None)
-
-    async def transact(
-        self, work: Callable[[Connection], Awaitable[T]], seconds: float = SHORT
-    ) -> T:
-        """Run `work` in one transaction. It must be safe to repeat."""
-
-        async def wrapped(connection: Connection) -> T:
-            await connection.script(_BEGIN)
-            result = await work(connection)
-            await connection.script("COMMIT")
-            return result
-
-        return await self._run(wrapped, seconds)
-
-    async def _run(self, work: Callable[[Connection], Awaitable[T]], seconds: float) -> T:
+    async def run(self, work: Callable[[Connection], Awaitable[T]], seconds: float) -> T:
         # After a restart or a failover every pooled connection is stale, and each shows it only
         # when used. So go on until one works, or a new one cannot be made.
-        stale_allowed = self._pool_size
+        stale_allowed = self._size
         while True:
             connected = False
             try:
@@ -142,7 +231,7 @@ class Database:
         pooled = await engine.connect()
         driver: Any = (await pooled.get_raw_connection()).driver_connection
         try:
-            yield Connection(driver, self.schema)
+            yield Connection(driver, self._schema)
         except asyncio.CancelledError:
             # In a task of its own, because the caller's time is up.
             task = asyncio.create_task(_abandon(pooled, driver))
@@ -161,7 +250,7 @@ class Database:
                 self._engine = create_async_engine(
                     "postgresql+asyncpg://",
                     connect_args=await _tuned(self._address.connect_args),
-                    pool_size=self._pool_size,
+                    pool_size=self._size,
                     max_overflow=0,
                     pool_use_lifo=True,
                     pool_reset_on_return=None,

@@ -6,37 +6,43 @@ import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from datetime import timedelta
+from typing import Protocol, TypeVar
 from uuid import UUID
 
 from temporalio import activity
 from temporalio.api.common.v1 import Payload
 from temporalio.converter import ActivitySerializationContext
 
+from stepstore._util.metrics import Metrics
+from stepstore._util.text import first_line
+from stepstore.database import Database, UnitOfWork
 from stepstore.errors import ErasedError, UnavailableError
-from stepstore.history_sink import rows
-from stepstore.history_sink.content import ActivityContent, describe_error
+from stepstore.history_sink import repository, rows
+from stepstore.history_sink.content import ActivityContent, NewContent, describe_error
 from stepstore.history_sink.nodes import Node
-from stepstore.history_sink.places import Place, RunRef
-from stepstore.history_sink.sink import Sink
-from stepstore.storage_driver.handoff import Handoff, retrieved_here
-from stepstore.text import first_line
+from stepstore.history_sink.records import StepStatus
+from stepstore.history_sink.values import Typed
+from stepstore.sessions.records import RunContext, RunRef
+from stepstore.sessions.registry import SessionRegistry
+from stepstore.storage_driver.handoff import Handoff, arrival
 
+T = TypeVar("T")
 logger = logging.getLogger("stepstore")
 
 _WRITE_SECONDS = 2.0
 _BYTES_PER_SECOND = 10e6
 
-# The share lock waits for a reconciler pass, so the row is stamped with the pass that is still to
-# judge it. A settled row has a lower stamp and stays as it is. A missing run fails the foreign key,
-# which sends the writer back to look for a tombstone.
-_UPSERT = f"""
-INSERT INTO stepstore._attempt AS old ({rows.COLUMNS}, pass)
-SELECT {rows.COLUMNS}, coalesce((SELECT passes FROM stepstore._run WHERE id = :run FOR SHARE), 0)
-FROM {rows.GIVEN}
-ON CONFLICT (run, key, attempt) DO UPDATE SET {rows.REPLACE}
-WHERE old.pass = excluded.pass AND (old.started_at < excluded.started_at
-    OR (old.started_at = excluded.started_at AND excluded.status <> 'running'))
-"""
+
+class CallStore(Protocol):
+    """Keeps what `once` records. A call has one name in its task and one in its activity."""
+
+    async def recall(self, run: RunContext, in_task: UUID, in_activity: UUID) -> Typed | None: ...
+
+    async def record(
+        self, run: RunContext, name: UUID, value: Typed, in_task: bool, checkpoint: str | None
+    ) -> None: ...
+
+    async def with_retries(self, work: Callable[[], Awaitable[T]], seconds: float) -> T: ...
 
 
 def seconds_allowed(info: activity.Info) -> float:
@@ -48,21 +54,34 @@ def seconds_allowed(info: activity.Info) -> float:
 
 
 class Attempt:
-    def __init__(self, sink: Sink, info: activity.Info, node: Node | None) -> None:
+    def __init__(
+        self,
+        database: Database,
+        sessions: SessionRegistry,
+        new_content: NewContent,
+        metrics: Metrics,
+        calls: CallStore,
+        info: activity.Info,
+        node: Node | None,
+    ) -> None:
         assert info.workflow_id and info.workflow_run_id
-        self.sink = sink
+        self._database = database
+        self._sessions = sessions
+        self._new_content = new_content
+        self._metrics = metrics
+        self.calls = calls
         self.info = info
         self.node = node
-        self.is_step = node is not None or sink.record_activities
+        self.is_step = node is not None
         self.run = RunRef(info.workflow_id, info.workflow_run_id, info.workflow_type)
         self.key = rows.activity_key(info.activity_id, info.scheduled_time)
         self.loop = asyncio.get_running_loop()
         self.input: Payload | UUID | None = None
-        self._begun = retrieved_here().since  # Reading the input counts against the timeout.
+        self._begun = arrival().at  # Reading the input counts against the timeout.
         self.handoff = Handoff(info.workflow_id, self._begun + seconds_allowed(info))
 
-    async def place(self, session: str | None = None) -> Place:
-        return await self.sink.places.enter(
+    async def run_context(self, session: str | None = None) -> RunContext:
+        return await self._sessions.enter(
             self.info.namespace,
             session or (self.node.session(self.run.workflow_id) if self.node else None),
             self.run,
@@ -73,20 +92,20 @@ class Attempt:
     async def running(self) -> None:
         await self._write("running")
 
-    async def failed(self, error: BaseException, status: str) -> None:
+    async def failed(self, error: BaseException, status: StepStatus) -> None:
         await self._write(status, lambda content: content.set_error(*describe_error(error)))
 
     async def completed(self, payload: Payload, size: int) -> bool:
         """Write the row, with the result's blob if it needs one. False if that failed."""
 
         def fill(content: ActivityContent) -> Awaitable[None]:
-            return content.set_result(payload, size, self.node is not None, self.sink.threshold)
+            return content.set_result(payload, size, self.node is not None)
 
         return await self._write("completed", fill, size)
 
     async def _write(
         self,
-        status: str,
+        status: StepStatus,
         fill: Callable[[ActivityContent], Awaitable[None]] | None = None,
         size: int = 0,
     ) -> bool:
@@ -94,27 +113,29 @@ class Attempt:
         ended_at = info.started_time + timedelta(seconds=time.monotonic() - self._begun)
 
         async def write() -> None:
-            place = await self.place()
+            context = await self.run_context()
             row = rows.AttemptRow(
-                run=place.run,
+                run=context.run,
                 key=self.key,
                 attempt=info.attempt,
-                session=place.session.id,
+                session=context.session.id,
                 kind="activity",
                 status=status,
                 started_at=info.started_time,
                 ended_at=None if status == "running" else ended_at,
             ).of(self.node or Node(info.workflow_type, info.activity_type))
-            content = self.sink.content(row, place, self._context())
+            content = self._new_content(row, context, self._codec_context())
             if self.input is not None:
                 await content.set_input(self.input)
             if fill:
                 await fill(content)
-            await content.batch.commit(_UPSERT, {"run": place.run, "attempts": rows.as_json([row])})
+            work = UnitOfWork()
+            repository.report_attempt(work, row)
+            await content.commit(work)
             if row.result and content.result_content and not row.codec_context:
                 self.handoff.committed = content.result_content, row.result
 
-        with self.sink.blobs.metrics.timing("record"):
+        with self._metrics.timing("record"):
             return await self._try(write, size)
 
     async def _try(self, write: Callable[[], Awaitable[None]], size: int) -> bool:
@@ -127,11 +148,11 @@ class Attempt:
             seconds = _WRITE_SECONDS  # Temporal has given up on it; only the log can still gain.
         try:
             async with asyncio.timeout(seconds):
-                await self.sink.blobs.persist(write, 0)
+                await self._database.with_retries(write, 0)
         except ErasedError:
             return False
         except Exception as error:
-            self.sink.blobs.metrics.failed_step_writes.add(1)
+            self._metrics.failed_step_writes.add(1)
             logger.warning(
                 "Activity %s of run %s is left for the reconciler: %s.",
                 self.info.activity_id,
@@ -142,7 +163,7 @@ class Attempt:
             return False
         return True
 
-    def _context(self) -> ActivitySerializationContext:
+    def _codec_context(self) -> ActivitySerializationContext:
         info = self.info
         return ActivitySerializationContext(
             namespace=info.namespace,
@@ -156,3 +177,4 @@ class Attempt:
 
 
 current_attempt: ContextVar[Attempt | None] = ContextVar("stepstore_attempt", default=None)
+"""Lets `once`, which a node calls with no arguments of ours, find its activity."""

@@ -8,20 +8,23 @@ from typing import Any
 from uuid import UUID
 
 from temporalio.api.common.v1 import Payload
-from temporalio.converter import ActivitySerializationContext, WithSerializationContext
+from temporalio.converter import ActivitySerializationContext
 from temporalio.exceptions import ApplicationError
 
+from stepstore._util.concurrency import compute
+from stepstore._util.text import sql_safe
+from stepstore.database import UnitOfWork
 from stepstore.history_sink.nodes import outcome_of
 from stepstore.history_sink.rows import AttemptRow
 from stepstore.history_sink.sql_copy import copy_for_sql
 from stepstore.history_sink.usage import find_usage
 from stepstore.history_sink.values import json_payload, payload_value
-from stepstore.storage_driver import delta
-from stepstore.storage_driver.batch import BlobBatch
-from stepstore.storage_driver.blobs import Blobs
+from stepstore.sessions.namespaces import Namespaces
+from stepstore.sessions.records import RunContext
+from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.driver import to_content
-from stepstore.storage_driver.scopes import Scope
-from stepstore.text import sql_safe
+from stepstore.storage_driver.records import Scope
+from stepstore.storage_driver.writer import BlobWriter
 
 logger = logging.getLogger("stepstore")
 
@@ -37,13 +40,19 @@ class CopyPolicy:
     """Decides what SQL may see."""
 
     def __init__(
-        self, blobs: Blobs, plain_delta: bool | None, redact: Callable[[Any], Any] | None
+        self,
+        namespaces: Namespaces,
+        converters: Converters,
+        plain_delta: bool | None,
+        redact: Callable[[Any], Any] | None,
     ) -> None:
-        self._blobs = blobs
+        self._namespaces = namespaces
+        self._converters = converters
         self._plain_delta = plain_delta
         self._redact = redact
         self.keeps_copies = plain_delta is True
         """The user wants copies even beside a codec."""
+        self.restricts_copies = redact is not None or plain_delta is False
 
     async def copy_update(self, row: AttemptRow, session: Scope, update: Any, size: int) -> bool:
         """Set the row's delta and usage, and say whether the delta is the exact value."""
@@ -67,7 +76,7 @@ class CopyPolicy:
             row.delta, row.delta_complete = made.value, made.complete and unedited
             return made.exact and shown is update
 
-        return await delta.compute(size, copy)
+        return await compute(size, copy)
 
     async def copy_error(self, row: AttemptRow, namespace: str, kind: str, message: str) -> bool:
         """Set the row's error, and say whether that is the exact text."""
@@ -81,41 +90,47 @@ class CopyPolicy:
     async def is_plain(self, namespace: str) -> bool:
         if self._plain_delta is not None:
             return self._plain_delta
-        known = await self._blobs.scopes.admit(namespace, in_temporal=False)
-        if self._blobs.converters.codec(namespace):
+        known = await self._namespaces.rules_for_writing(namespace, in_temporal=False)
+        if self._converters.codec(namespace):
             return False
         # A process without the workers' `redact`, such as a cron job, must not undo it.
-        return self._redact is not None or not known["restricts_copy"]
+        return self._redact is not None or not known.restricts_copy
 
 
 class ActivityContent:
-    """Fills one activity's row. The blobs are written when `batch` is committed."""
+    """Fills one activity's row, and then writes the blobs that it needs."""
 
     def __init__(
         self,
-        blobs: Blobs,
+        writer: BlobWriter,
+        converters: Converters,
         policy: CopyPolicy,
+        threshold: int,
         row: AttemptRow,
-        scopes: tuple[Scope, Scope],
+        run: RunContext,
         context: ActivitySerializationContext,
     ) -> None:
-        self.batch: BlobBatch = blobs.batch()
+        assert run.workflow
         self.result_content: bytes | None = None
+        self._batch = writer.batch()
         self._policy = policy
+        self._threshold = threshold
         self._row = row
-        self._session, self._workflow = scopes
-        self._converter = blobs.converters.of(context.namespace).with_context(context)
-        codec = blobs.converters.codec(context.namespace)
-        if isinstance(codec, WithSerializationContext):
+        self._session, self._workflow = run.session, run.workflow
+        self._converter = converters.of(context.namespace).with_context(context)
+        if converters.needs_context(context.namespace):
             row.codec_context = dataclasses.asdict(context)
+
+    async def commit(self, work: UnitOfWork | None = None) -> None:
+        await self._batch.commit(work)
 
     async def set_input(self, given: Payload | UUID) -> None:
         self._row.input = given if isinstance(given, UUID) else (await self._add(given))[0]
 
-    async def set_result(self, payload: Payload, size: int, is_node: bool, threshold: int) -> None:
+    async def set_result(self, payload: Payload, size: int, is_node: bool) -> None:
         """The caller gives the `size` of the payload's data, since each look at that copies it."""
-        row = self._row
-        value = await delta.compute(size, payload_value, payload, self._converter.payload_converter)
+        row, threshold = self._row, self._threshold
+        value = await compute(size, payload_value, payload, self._converter.payload_converter)
         row.status, update, is_all = outcome_of(value) if is_node else ("completed", value, True)
         exact = await self._policy.copy_update(row, self._session, update, size)
         if not (exact and is_all) or size >= threshold or payload.ByteSize() >= threshold:
@@ -129,4 +144,9 @@ class ActivityContent:
         if self._row.codec_context and self._converter.payload_codec:
             (payload,) = await self._converter.payload_codec.encode([payload])
         content = await to_content(payload)
-        return await self.batch.add(self._workflow, content), content
+        ciphertext = bool(self._row.codec_context)
+        return await self._batch.add(self._workflow, content, ciphertext=ciphertext), content
+
+
+NewContent = Callable[[AttemptRow, RunContext, ActivitySerializationContext], ActivityContent]
+"""`ActivityContent`, with the store's own arguments given."""

@@ -9,17 +9,20 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from temporalio import activity
 from temporalio.api.common.v1 import Payload
 from temporalio.worker import ActivityOutboundInterceptor
 
+from stepstore._util.temporal import Namespace
+from stepstore._util.text import first_line
+from stepstore.database import Database
 from stepstore.errors import StepstoreError
 from stepstore.history_sink.attempt import Attempt, seconds_allowed
 from stepstore.storage_driver.driver import FITS_INLINE, to_content
-from stepstore.temporal import Namespace
-from stepstore.text import first_line
+from stepstore.storage_driver.writer import BlobWriter
 
 logger = logging.getLogger("stepstore")
 
@@ -60,47 +63,55 @@ class Heartbeats(ActivityOutboundInterceptor):
             self._timer.cancel()
 
 
-async def deliver(attempt: Attempt, payload: Payload, size: int, temporal: Namespace) -> None:
-    """Record the step and store its result, or else decide whether the result may go inline."""
-    handoff = attempt.handoff
-    stays_inline = size < attempt.sink.threshold
-    try:
-        if attempt.is_step and await attempt.completed(payload, size):
-            return
-        # Temporal refuses a late result, so storing it would only leave garbage.
-        if stays_inline or time.monotonic() > handoff.deadline:
-            handoff.keep_inline = True
-            return
-        if await _wait_for_store(attempt, payload):
-            return
-    except asyncio.CancelledError:
-        # The node is done, and losing its result to a shutdown would only run it again. The
-        # driver gets a short try, which must not hold the shutdown up.
-        handoff.deadline = min(handoff.deadline, time.monotonic() + _LAST_SECONDS)
-    handoff.keep_inline = stays_inline or await _history_has_room(temporal, attempt.info, size)
+class Delivery:
+    def __init__(
+        self, database: Database, writer: BlobWriter, temporal: Namespace, threshold: int
+    ) -> None:
+        self._database = database
+        self._writer = writer
+        self._temporal = temporal
+        self._threshold = threshold
 
-
-async def _wait_for_store(attempt: Attempt, payload: Payload) -> bool:
-    blobs, info = attempt.sink.blobs, attempt.info
-    # Some time is kept back, in which the result can still reach Temporal inline.
-    reserve = min(_LAST_SECONDS, seconds_allowed(info) / 4)
-    seconds = attempt.handoff.deadline - reserve - time.monotonic()
-    content = await to_content(payload)
-    try:
-        async with asyncio.timeout(seconds):
-            blob = await blobs.persist(
-                lambda: blobs.put(info.namespace, attempt.run.workflow_id, content), seconds
-            )
-    except Exception as error:
-        logger.warning(
-            "The result of activity %s of run %s is not stored: %s.",
-            info.activity_id,
-            attempt.run.run_id,
-            "no answer in time" if isinstance(error, TimeoutError) else first_line(error),
+    async def deliver(self, attempt: Attempt, payload: Payload, size: int) -> None:
+        """Record the step and store its result, or else decide whether the result may go inline."""
+        handoff = attempt.handoff
+        is_small = size < self._threshold
+        try:
+            if attempt.is_step and await attempt.completed(payload, size):
+                return
+            # Temporal refuses a late result, so storing it would only leave garbage.
+            if is_small or time.monotonic() > handoff.deadline:
+                handoff.keep_inline = True
+                return
+            if await self._wait_for_store(attempt, payload):
+                return
+        except asyncio.CancelledError:
+            # The node is done, and losing its result to a shutdown would only run it again. The
+            # driver gets a short try, which must not hold the shutdown up.
+            handoff.deadline = min(handoff.deadline, time.monotonic() + _LAST_SECONDS)
+        handoff.keep_inline = is_small or await _history_has_room(
+            self._temporal, attempt.info, size
         )
-        return False
-    attempt.handoff.committed = content, blob
-    return True
+
+    async def _wait_for_store(self, attempt: Attempt, payload: Payload) -> bool:
+        info, content = attempt.info, await to_content(payload)
+        # Some time is kept back, in which the result can still reach Temporal inline.
+        reserve = min(_LAST_SECONDS, seconds_allowed(info) / 4)
+        seconds = attempt.handoff.deadline - reserve - time.monotonic()
+        put = partial(self._writer.put, info.namespace, attempt.run.workflow_id, content)
+        try:
+            async with asyncio.timeout(seconds):
+                blob = await self._database.with_retries(put, seconds)
+        except Exception as error:
+            logger.warning(
+                "The result of activity %s of run %s is not stored: %s.",
+                info.activity_id,
+                attempt.run.run_id,
+                "no answer in time" if isinstance(error, TimeoutError) else first_line(error),
+            )
+            return False
+        attempt.handoff.committed = content, blob
+        return True
 
 
 async def _history_has_room(temporal: Namespace, info: activity.Info, size: int) -> bool:

@@ -1,4 +1,4 @@
-"""What a stretch of a run's history says about its activities and its end."""
+"""What a segment of a run's history says about its activities and its end."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,10 +8,12 @@ from typing import Any
 from temporalio.api.enums.v1 import WorkflowTaskFailedCause
 from temporalio.api.history.v1 import HistoryEvent
 
+from stepstore._util.temporal import attributes
+from stepstore.history_sink.records import StepStatus
 from stepstore.history_sink.rows import activity_key
-from stepstore.temporal import attributes
+from stepstore.sessions.records import RunStatus
 
-_ENDINGS = {
+_ENDINGS: dict[str, Any] = {
     "completed": "completed",
     "failed": "failed",
     "timed_out": "timed_out",
@@ -35,7 +37,7 @@ class Activity:
     scheduled_at: datetime
     started: Any = None
     started_at: datetime | None = None
-    status: str | None = None
+    status: StepStatus | None = None
     ended: Any = None
     ended_at: datetime | None = None
     inherited_from: str | None = None
@@ -46,17 +48,21 @@ class Activity:
 
 
 @dataclass(slots=True)
-class Stretch:
+class HistorySegment:
     activities: list[Activity] = field(default_factory=list)
     started_at: datetime | None = None
     workflow_type: str | None = None
-    status: str = "running"
+    status: RunStatus = "running"
     closed_at: datetime | None = None
     next_run_id: str | None = None
 
+    @property
+    def keys(self) -> list[str]:
+        return [activity.key for activity in self.activities]
 
-def read_stretch(events: Sequence[HistoryEvent]) -> Stretch:
-    stretch = Stretch()
+
+def read_segment(events: Sequence[HistoryEvent]) -> HistorySegment:
+    segment = HistorySegment()
     by_event: dict[int, Activity] = {}
     for event in events:
         kind = event.WhichOneof("attributes") or ""
@@ -71,17 +77,17 @@ def read_stretch(events: Sequence[HistoryEvent]) -> Stretch:
                 activity.status = _ACTIVITY_ENDS[kind]
                 activity.ended, activity.ended_at = attributes(event), time_of(event)
         elif kind == "workflow_execution_started_event_attributes":
-            stretch.started_at = time_of(event)
-            stretch.workflow_type = attributes(event).workflow_type.name
+            segment.started_at = time_of(event)
+            segment.workflow_type = attributes(event).workflow_type.name
         elif kind == "workflow_task_failed_event_attributes" and attributes(event).cause == _RESET:
             for activity in by_event.values():
                 if activity.status and not activity.inherited_from:
                     activity.inherited_from = attributes(event).base_run_id
         elif kind in _RUN_ENDS:
-            stretch.status, stretch.closed_at = _RUN_ENDS[kind], time_of(event)
-            stretch.next_run_id = getattr(attributes(event), "new_execution_run_id", None)
+            segment.status, segment.closed_at = _RUN_ENDS[kind], time_of(event)
+            segment.next_run_id = getattr(attributes(event), "new_execution_run_id", None)
             for activity in by_event.values():
                 if not activity.status:
-                    activity.status, activity.ended_at = "cancelled", stretch.closed_at
-    stretch.activities = list(by_event.values())
-    return stretch
+                    activity.status, activity.ended_at = "cancelled", segment.closed_at
+    segment.activities = list(by_event.values())
+    return segment

@@ -5,20 +5,22 @@ from uuid import UUID
 
 from temporalio.converter import ActivitySerializationContext
 
+from stepstore._util.concurrency import compute
 from stepstore.history_sink import values
 from stepstore.history_sink.nodes import member, outcome_of
 from stepstore.history_sink.records import Step
-from stepstore.storage_driver import delta
-from stepstore.storage_driver.blobs import Blobs
+from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.driver import from_content
+from stepstore.storage_driver.reader import BlobReader
 
 
 class ExactValues:
-    def __init__(self, blobs: Blobs) -> None:
-        self._blobs = blobs
+    def __init__(self, reader: BlobReader, converters: Converters) -> None:
+        self._reader = reader
+        self._converters = converters
 
     async def input(self, step: Step) -> Any:
-        """What the node received. None unless it ran as an activity; see `store.state_at`."""
+        """What a `step` received. None unless it ran as an activity; see `store.state_at`."""
         if not step._location.input:
             return None
         value = await self._value(step, step._location.input)
@@ -29,7 +31,7 @@ class ExactValues:
         return args[0] if len(args) == 1 and not kwargs else {"args": args, "kwargs": kwargs}
 
     async def delta(self, step: Step) -> Any:
-        """The exact update that the node returned, as plain data."""
+        """The exact update that a `step` returned, as plain data."""
         if not step._location.result or step.error:
             return step.delta
         if step.kind != "activity":
@@ -38,7 +40,7 @@ class ExactValues:
         return outcome_of(value)[1] if step._location.is_node else value
 
     async def interrupts(self, step: Step) -> list[Any]:
-        """What an interrupted node asked: each interrupt's `id` and `value`."""
+        """What an interrupted `step` asked: each interrupt's `id` and `value`."""
         if not step._location.result or step.error or not step._location.is_node:
             return []
         if step.kind != "activity":
@@ -48,34 +50,29 @@ class ExactValues:
         return list(member(value, "langgraph_interrupts") or [])
 
     async def error(self, step: Step) -> str | None:
-        """The exact error text, also where SQL shows only its type."""
+        """A `step`'s exact error text, also where SQL shows only its type."""
         return await self._error(step, step.error, step._location.result)
-
-    async def redacted_anywhere(self) -> bool:
-        """Whether a writer in any namespace keeps exact values out of SQL's copies."""
-        query = "SELECT FROM stepstore._namespace WHERE restricts_copy LIMIT 1"
-        return bool(await self._blobs.database.fetch(query))
 
     async def _error(self, step: Step, copy: str | None, blob: UUID | None) -> str | None:
         if not (copy and blob):
             return copy
         if step.kind == "activity":
             return str(await self._value(step, blob))
-        writes = values.unpack_writes(await self._blobs.reader.read(blob))[2]
+        writes = values.unpack_writes(await self._reader.read(blob))[2]
         return next((str(values.typed_value(v)) for name, v in writes if name == "__error__"), copy)
 
     async def _writes(self, step: Step) -> list[tuple[str, values.Typed]]:
         assert step._location.result
-        return values.unpack_writes(await self._blobs.reader.read(step._location.result))[2]
+        return values.unpack_writes(await self._reader.read(step._location.result))[2]
 
     async def _value(self, step: Step, blob: UUID) -> Any:
-        content = await self._blobs.reader.read(blob)
+        content = await self._reader.read(blob)
         payload = await from_content(content)
-        converter = self._blobs.converters.of(step.namespace)
+        converter = self._converters.of(step.namespace)
         if context := step._location.codec_context:
             converter = converter.with_context(ActivitySerializationContext(**context))
             if converter.payload_codec:
                 (payload,) = await converter.payload_codec.decode([payload])
-        return await delta.compute(
+        return await compute(
             len(content), values.payload_value, payload, converter.payload_converter
         )

@@ -2,6 +2,9 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Any
 from uuid import UUID
 
@@ -20,37 +23,59 @@ from temporalio.worker import (
     WorkflowOutboundInterceptor,
 )
 
+from stepstore._util.settings import MAINTENANCE
 from stepstore.history_sink import oversize
 from stepstore.history_sink.attempt import Attempt, current_attempt
-from stepstore.history_sink.background import Background
-from stepstore.history_sink.delivery import Heartbeats, deliver
-from stepstore.history_sink.nodes import node_of
-from stepstore.history_sink.places import RunRef
-from stepstore.history_sink.sink import Sink
+from stepstore.history_sink.delivery import Delivery, Heartbeats
+from stepstore.history_sink.nodes import Node, node_of
+from stepstore.history_sink.reconciler_loop import ReconcilerLoop
+from stepstore.history_sink.records import StepStatus
 from stepstore.history_sink.values import join_arguments
-from stepstore.settings import MAINTENANCE
-from stepstore.storage_driver.handoff import handoff, retrieved_here
+from stepstore.sessions.hints import SessionHints
+from stepstore.sessions.records import RunRef
+from stepstore.storage_driver.codecs import Converters
+from stepstore.storage_driver.handoff import arrival, handoff
 
 # A step that ends sooner costs one write and not two.
 _SHOW_RUNNING_AFTER = 0.25
 
 
 class HistoryInterceptor(Interceptor):
-    def __init__(self, sink: Sink, background: Background) -> None:
-        self._sink = sink
-        self.background = background
+    """Serves the workers of one namespace."""
+
+    def __init__(
+        self,
+        new_attempt: Callable[[activity.Info, Node | None], Attempt],
+        delivery: Delivery,
+        reconciler: ReconcilerLoop,
+        hints: SessionHints,
+        converters: Converters,
+        *,
+        record_activities: bool,
+        max_payload_size: int,
+    ) -> None:
+        self._reconciler = reconciler
+        settings = record_activities, max_payload_size
+        self._new_watcher = partial(_RunWatcher, reconciler, hints, *settings)
+        self._new_recorder = partial(
+            _ActivityRecorder, new_attempt, delivery, reconciler, converters, *settings
+        )
+
+    def reconciling(self) -> AbstractAsyncContextManager[None]:
+        """Keeps the reconciler running beside a worker."""
+        return self._reconciler.running()
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
-        return _ActivityRecorder(next, self._sink, self.background)
+        return self._new_recorder(next)
 
     def workflow_interceptor_class(
         self, input: WorkflowInterceptorClassInput
     ) -> type[WorkflowInboundInterceptor]:
-        sink, background = self._sink, self.background
+        new_watcher, reconciler = self._new_watcher, self._reconciler
 
         class Inbound(WorkflowInboundInterceptor):
             def init(self, outbound: WorkflowOutboundInterceptor) -> None:
-                self._watcher = _RunWatcher(outbound, sink, background)
+                self._watcher = new_watcher(outbound)
                 super().init(self._watcher)
 
             async def execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
@@ -59,7 +84,7 @@ class HistoryInterceptor(Interceptor):
                 finally:
                     # Also reached on eviction and in garbage collection, where no workflow API
                     # may be called. A needless prompt costs one look at the history.
-                    background.from_thread(background.prompt, self._watcher.run.run_id)
+                    reconciler.from_thread(reconciler.prompt, self._watcher.run.run_id)
 
         return Inbound
 
@@ -67,37 +92,59 @@ class HistoryInterceptor(Interceptor):
 class _RunWatcher(WorkflowOutboundInterceptor):
     """Issues no command, so it can be added while runs are in flight."""
 
-    def __init__(self, next: WorkflowOutboundInterceptor, sink: Sink, background: Background):
+    def __init__(
+        self,
+        reconciler: ReconcilerLoop,
+        hints: SessionHints,
+        record_activities: bool,
+        max_payload_size: int,
+        next: WorkflowOutboundInterceptor,
+    ) -> None:
         super().__init__(next)
         info = next.info()
         self.run = RunRef(info.workflow_id, info.run_id, info.workflow_type)
         self._namespace = info.namespace
-        self._sink = sink
-        self._background = background
+        self._reconciler = reconciler
+        self._hints = hints
+        self._record_activities = record_activities
+        self._limit = max_payload_size
         self._session: str | None = None
 
     def start_activity(self, input: StartActivityInput) -> workflow.ActivityHandle[Any]:
         node = node_of(input.activity, input.args[0]) if len(input.args) == 1 else None
-        if node or self._sink.record_activities:
+        if node or self._record_activities:
             session = (node and node.thread_id) or self._session or self.run.workflow_id
             if session != self._session:
                 self._session = session
-                self._background.from_thread(self._announce, session)
+                self._reconciler.from_thread(self._announce, session)
         if node:
-            input = oversize.guard_input(input, self._sink.blobs.max_payload_size)
+            input = oversize.guard_input(input, self._limit)
         return super().start_activity(input)
 
     def _announce(self, session: str) -> None:
-        self._background.watch(self.run)
+        self._reconciler.watch(self.run)
         if session != self.run.workflow_id:
-            self._sink.blobs.hint(self._namespace, self.run.workflow_id, session)
+            self._hints.add(self._namespace, self.run.workflow_id, session)
 
 
 class _ActivityRecorder(ActivityInboundInterceptor):
-    def __init__(self, next: ActivityInboundInterceptor, sink: Sink, background: Background):
+    def __init__(
+        self,
+        new_attempt: Callable[[activity.Info, Node | None], Attempt],
+        delivery: Delivery,
+        reconciler: ReconcilerLoop,
+        converters: Converters,
+        record_activities: bool,
+        max_payload_size: int,
+        next: ActivityInboundInterceptor,
+    ) -> None:
         super().__init__(next)
-        self._sink = sink
-        self._background = background
+        self._new_attempt = new_attempt
+        self._delivery = delivery
+        self._reconciler = reconciler
+        self._converters = converters
+        self._record_activities = record_activities
+        self._limit = max_payload_size
 
     def init(self, outbound: ActivityOutboundInterceptor) -> None:
         self._heartbeats = Heartbeats(outbound)
@@ -108,15 +155,16 @@ class _ActivityRecorder(ActivityInboundInterceptor):
         if info.is_local or not info.workflow_id:
             return (await self._execute(input, None))[0]
         node = node_of(info.activity_type, input.args[0]) if len(input.args) == 1 else None
-        attempt = Attempt(self._sink, info, node)
-        attempt.is_step = attempt.is_step and not info.activity_type.startswith(MAINTENANCE)
+        attempt = self._new_attempt(info, node)
+        if self._record_activities and not info.activity_type.startswith(MAINTENANCE):
+            attempt.is_step = True
         # Never reset: the SDK stores the result in this task, after we have returned.
         handoff.set(attempt.handoff)
         current_attempt.set(attempt)
         announcer = None
         if attempt.is_step:
-            self._background.watch(attempt.run)
-            attempt.input = _input_of(input, info)
+            self._reconciler.watch(attempt.run)
+            attempt.input = _input_of(input)
             announcer = _Announcer(attempt)
         try:
             result, payload, size = await self._execute(input, attempt)
@@ -130,14 +178,14 @@ class _ActivityRecorder(ActivityInboundInterceptor):
                 announcer.stop()
         attempt.handoff.node_ended = True
         with self._heartbeats.continued():
-            await deliver(attempt, payload, size, self._background.temporal)
+            await self._delivery.deliver(attempt, payload, size)
         return result
 
     async def _execute(
         self, input: ExecuteActivityInput, attempt: Attempt | None
     ) -> tuple[Any, Payload, int]:
         """Run the activity. Returns what to hand the SDK, and the result's payload and size."""
-        blobs, converter = self._sink.blobs, activity.payload_converter()
+        converter = activity.payload_converter()
         if attempt and attempt.node:
             oversize.check_input(input.args[0])
         try:
@@ -148,12 +196,12 @@ class _ActivityRecorder(ActivityInboundInterceptor):
                 raise oversize.final_failure(f"A heartbeat is too large. {refusal}") from None
             raise
         except Exception as error:
-            of_namespace = blobs.converters.of(activity.info().namespace)
-            if failure := oversize.oversized_error(error, of_namespace, blobs.max_payload_size):
+            of_namespace = self._converters.of(activity.info().namespace)
+            if failure := oversize.oversized_error(error, of_namespace, self._limit):
                 raise failure from None
             raise
         (payload,) = converter.to_payloads([result])
-        size = oversize.check_result(payload, blobs.max_payload_size)
+        size = oversize.check_result(payload, self._limit)
         return oversize.converted(converter, payload, result), payload, size
 
 
@@ -176,20 +224,18 @@ class _Announcer:
 _announcements: set[asyncio.Task[None]] = set()
 
 
-def _input_of(input: ExecuteActivityInput, info: activity.Info) -> Payload | UUID | None:
+def _input_of(input: ExecuteActivityInput) -> Payload | UUID | None:
     """The blob that the input came from, or else the input as it is before the node changes it."""
-    retrieved = retrieved_here().blobs
-    if len(input.args) == 1 and len(retrieved) == 1 and not info.heartbeat_details:
-        blob, size = retrieved[0]
-        if not any(header.ByteSize() == size for header in input.headers.values()):
-            return blob
+    # A dynamic activity gets its arguments as one list, which may be empty.
+    if len(input.args) == 1 and input.args != [[]] and (blob := arrival().blob):
+        return blob
     try:
         return join_arguments(activity.payload_converter().to_payloads(input.args))
     except Exception:  # A converter need not be able to write what it can read.
         return None
 
 
-def _status_of(error: BaseException, attempt: Attempt) -> str:
+def _status_of(error: BaseException, attempt: Attempt) -> StepStatus:
     if not isinstance(error, asyncio.CancelledError | CancelledError):
         return "failed"
     details = activity.cancellation_details()

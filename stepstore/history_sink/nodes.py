@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
 
+from stepstore.history_sink.records import StepStatus
+
 
 @dataclass(frozen=True, slots=True)
 class Node:
@@ -49,7 +51,7 @@ def node_of(activity_type: str, argument: Any) -> Node | None:
     )
 
 
-def outcome_of(output: Any) -> tuple[str, Any, bool]:
+def outcome_of(output: Any) -> tuple[StepStatus, Any, bool]:
     """A node's status and update, and whether the update is all that it returned."""
     if member(output, "langgraph_interrupts") is not None:
         return "interrupted", None, False

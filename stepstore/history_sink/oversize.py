@@ -20,8 +20,8 @@ from temporalio.worker import StartActivityInput
 from stepstore.errors import TooLargeError
 from stepstore.history_sink.content import describe_error
 from stepstore.history_sink.nodes import member
-from stepstore.storage_driver.batch import check_size
 from stepstore.storage_driver.driver import FITS_INLINE
+from stepstore.storage_driver.writer import check_size
 
 _REFUSAL = "stepstore_refusal"
 """The keyword argument that stands in for a node's input, and says why."""

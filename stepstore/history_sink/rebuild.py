@@ -11,22 +11,32 @@ from temporalio.api.failure.v1 import Failure
 from temporalio.common import RawValue
 from temporalio.converter import ActivitySerializationContext, DataConverter
 
+from stepstore._util.settings import MAINTENANCE
+from stepstore._util.text import first_line
 from stepstore.errors import ConfigurationError, StepstoreError
-from stepstore.history_sink.content import describe_error
+from stepstore.history_sink.content import CopyPolicy, NewContent, describe_error
 from stepstore.history_sink.events import Activity
 from stepstore.history_sink.nodes import Node, node_of
-from stepstore.history_sink.places import Place, RunRef
+from stepstore.history_sink.records import StepStatus
 from stepstore.history_sink.rows import AttemptRow
-from stepstore.history_sink.sink import Sink
 from stepstore.history_sink.values import join_arguments, payload_value
-from stepstore.settings import MAINTENANCE
-from stepstore.storage_driver.sealing import CODEC_SETTING
-from stepstore.text import first_line, name_digest
+from stepstore.sessions.records import RunContext, RunRef
+from stepstore.sessions.registry import SessionRegistry
+from stepstore.storage_driver.codecs import CODEC_SETTING
 
 
 class Rebuilder:
-    def __init__(self, sink: Sink, namespace: str, converter: Callable[[], DataConverter]) -> None:
-        self._sink = sink
+    def __init__(
+        self,
+        sessions: SessionRegistry,
+        new_content: NewContent,
+        policy: CopyPolicy,
+        namespace: str,
+        converter: Callable[[], DataConverter],
+    ) -> None:
+        self._sessions = sessions
+        self._new_content = new_content
+        self._policy = policy
         self._namespace = namespace
         self._converter = converter
         self._ordinary_types: LRUCache[str, bool] = LRUCache(1000)
@@ -49,23 +59,15 @@ class Rebuilder:
             self._ordinary_types[name] = True
         return (node, join_arguments(arguments)) if node or all_activities else None
 
-    async def enter(self, run: RunRef, node: Node | None, begun: datetime) -> Place:
+    async def enter(self, run: RunRef, node: Node | None, begun: datetime) -> RunContext:
         session = node.session(run.workflow_id) if node else None
-        return await self._sink.places.enter(self._namespace, session, run, begun=begun, at=begun)
+        return await self._sessions.enter(self._namespace, session, run, begun=begun, at=begun)
 
     async def was_removed(self, run: RunRef, activity: Activity, node: Node | None) -> bool:
         """Whether the activity's session was pruned or erased after it had been scheduled."""
-        return bool(
-            await self._sink.blobs.database.fetch(
-                "SELECT FROM stepstore._tombstone WHERE removed_at > :begun AND digest = coalesce("
-                ":digest, (SELECT s.digest FROM stepstore._run r "
-                "JOIN stepstore._scope s ON s.id = r.session WHERE r.id = :run))",
-                {
-                    "begun": activity.scheduled_at,
-                    "digest": node and name_digest(self._namespace, node.session(run.workflow_id)),
-                    "run": run.run_id,
-                },
-            )
+        session = node.session(run.workflow_id) if node else None
+        return await self._sessions.was_removed(
+            self._namespace, session, run, activity.scheduled_at
         )
 
     async def accepted(
@@ -73,12 +75,12 @@ class Rebuilder:
     ) -> AttemptRow:
         """The row of the attempt that ended an activity. Its blobs are stored on return."""
         assert activity.status
-        place = await self.enter(run, node, activity.scheduled_at)
+        run_context = await self.enter(run, node, activity.scheduled_at)
         row = AttemptRow(
-            run=place.run,
+            run=run_context.run,
             key=activity.key,
             attempt=attempt,
-            session=place.session.id,
+            session=run_context.session.id,
             kind="activity",
             status=activity.status,
             started_at=activity.started_at or activity.scheduled_at,
@@ -87,18 +89,18 @@ class Rebuilder:
         ).of(node or Node(run.workflow_type, activity.scheduled.activity_type.name))
         context = self._context(run, activity)
         converter = self._converter().with_context(context)
-        content = self._sink.content(row, place, context)
+        content = self._new_content(row, run_context, context)
         await content.set_input(given)
         if activity.status == "completed":
             for result in await _decode(converter, activity.ended.result.payloads[:1]):
                 size = len(result.data)
-                await content.set_result(result, size, node is not None, self._sink.threshold)
+                await content.set_result(result, size, node is not None)
         elif failure := getattr(activity.ended, "failure", None):
             await content.set_error(*await _describe(converter, failure))
-        await content.batch.commit()
+        await content.commit()
         return row
 
-    async def unrecorded(
+    async def missing(
         self, run: RunRef, activity: Activity, accepted: AttemptRow, recorded: Collection[int]
     ) -> list[AttemptRow]:
         """Rows for earlier attempts that left none. History tells only how the last one failed."""
@@ -123,7 +125,7 @@ class Rebuilder:
                 converter = self._converter().with_context(self._context(run, activity))
                 row.status = status_of(failure)
                 kind, message = await _describe(converter, failure)
-                await self._sink.policy.copy_error(row, self._namespace, kind, message)
+                await self._policy.copy_error(row, self._namespace, kind, message)
             made.append(row)
         return made
 
@@ -140,7 +142,7 @@ class Rebuilder:
         )
 
 
-def status_of(failure: Failure) -> str:
+def status_of(failure: Failure) -> StepStatus:
     return "timed_out" if failure.HasField("timeout_failure_info") else "failed"
 
 

@@ -2,15 +2,24 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, Literal
 from uuid import UUID
+
+from stepstore.sessions.records import RunStatus, SessionStatus
+
+StepStatus = Literal[
+    "running", "reported", "completed", "interrupted", "failed", "timed_out", "cancelled"
+]
+StepKind = Literal["activity", "workflow", "cached", "update", "graph"]
 
 
 @dataclass(frozen=True, slots=True)
 class Session:
+    """A thread, or a workflow without one: a row of the `sessions` view."""
+
     namespace: str
     session_id: str
-    status: str
+    status: SessionStatus
     graphs: list[str]
     started_at: datetime
     last_active_at: datetime
@@ -24,12 +33,14 @@ class Session:
 
 @dataclass(frozen=True, slots=True)
 class Run:
+    """A workflow run that served a session: a row of the `runs` view."""
+
     namespace: str
     session_id: str
     workflow_id: str
     run_id: str
     workflow_type: str | None
-    status: str
+    status: RunStatus
     started_at: datetime
     closed_at: datetime | None
     steps: int
@@ -39,9 +50,11 @@ class Run:
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
+    """One try at a step: a row of the `attempts` view, with the exact `error`."""
+
     attempt: int
     is_final: bool
-    status: str
+    status: StepStatus
     started_at: datetime
     ended_at: datetime | None
     error: str | None
@@ -61,6 +74,8 @@ class Location:
 
 @dataclass(frozen=True, slots=True)
 class Step:
+    """One execution of a node: a row of the `steps` view."""
+
     number: int
     """Its place in the session, from 1."""
     namespace: str
@@ -68,7 +83,7 @@ class Step:
     workflow_id: str | None
     run_id: str | None
     activity_id: str
-    kind: str
+    kind: StepKind
     graph: str | None
     node: str
     step: int | None
@@ -76,7 +91,7 @@ class Step:
     checkpoint_ns: str
     checkpoint_id: str | None
     attempt: int
-    status: str
+    status: StepStatus
     started_at: datetime
     ended_at: datetime | None
     delta: Any
@@ -89,3 +104,17 @@ class Step:
     @property
     def duration(self) -> timedelta | None:
         return self.ended_at - self.started_at if self.ended_at else None
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """Figures across the sessions of a namespace."""
+
+    nodes: list[dict[str, Any]]
+    """Each node's row of `node_stats`, the slowest first."""
+    tokens: list[dict[str, Any]]
+    """`token_usage` by day and model."""
+    storage: dict[str, int]
+    """The totals of `storage_usage`."""
+    largest: list[dict[str, Any]]
+    """The ten sessions that take the most space."""

@@ -1,14 +1,13 @@
 """One row of the attempt table, as every writer builds it."""
 
-import json
-from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Self
 from uuid import UUID
 
+from stepstore._util.text import sql_safe
 from stepstore.history_sink.nodes import Node
-from stepstore.text import sql_safe
+from stepstore.history_sink.records import StepKind, StepStatus
 
 
 @dataclass(slots=True)
@@ -17,8 +16,8 @@ class AttemptRow:
     key: str
     attempt: int
     session: int
-    kind: str
-    status: str
+    kind: StepKind
+    status: StepStatus
     started_at: datetime
     ended_at: datetime | None = None
     graph: str | None = None
@@ -35,7 +34,7 @@ class AttemptRow:
     usage: list[dict[str, Any]] | None = None
     error: str | None = None
     codec_context: dict[str, Any] | None = None
-    mirror_number: int | None = None
+    write_sequence: int | None = None
 
     def of(self, node: Node) -> Self:
         self.graph = node.graph and sql_safe(node.graph)
@@ -45,15 +44,31 @@ class AttemptRow:
         return self
 
 
-NAMES = [field.name for field in fields(AttemptRow)]
-COLUMNS = ", ".join(NAMES)
-GIVEN = "jsonb_populate_recordset(CAST(NULL AS stepstore._attempt), CAST(:attempts AS jsonb))"
-"""The rows that `as_json` made, as a table."""
-REPLACE = ", ".join(f"{name} = excluded.{name}" for name in NAMES[3:])
+@dataclass(frozen=True, slots=True)
+class AttemptKey:
+    run: UUID
+    key: str
+    attempt: int
 
 
-def as_json(rows: Iterable[AttemptRow]) -> str:
-    return json.dumps([{name: getattr(row, name) for name in NAMES} for row in rows], default=str)
+@dataclass(frozen=True, slots=True)
+class RecordedAttempt:
+    """What the reconciler compares with Temporal's history."""
+
+    status: StepStatus
+    started_at: datetime
+    is_settled: bool
+
+
+@dataclass(slots=True)
+class Verdicts:
+    """What one pass of the reconciler has decided about a run's attempts."""
+
+    accepted: dict[str, tuple[int, StepStatus]] = field(default_factory=dict)
+    """By activity: the attempt that Temporal accepted, and how the one before it ended."""
+    corrected: list[AttemptRow] = field(default_factory=list)
+    missing: list[AttemptRow] = field(default_factory=list)
+    """Earlier attempts that left no row."""
 
 
 def activity_key(activity_id: str, scheduled_at: datetime) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stepstore.json_text import as_text
-from stepstore.text import sql_safe, to_bytes
+from stepstore._util.json_text import as_text
+from stepstore._util.text import sql_safe, to_bytes
 
 LONGEST_STRING = 16 * 1024
 PREVIEW = 1024

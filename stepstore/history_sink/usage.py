@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from uuid import UUID
 
+from stepstore._util.text import sql_safe, to_bytes
 from stepstore.history_sink.sql_copy import DEEPEST
-from stepstore.text import sql_safe, to_bytes
 
 # A message often has its counts in several of these; the first that is found counts.
 _PLACES = (

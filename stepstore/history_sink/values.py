@@ -7,11 +7,11 @@ import ormsgpack
 from temporalio.api.common.v1 import Payload, Payloads
 from temporalio.converter import PayloadConverter
 
+from stepstore._util.concurrency import LARGE
+from stepstore._util.text import first_line
 from stepstore.errors import ConfigurationError, StepstoreError
 from stepstore.history_sink.nodes import as_update
-from stepstore.storage_driver.delta import LARGE
-from stepstore.storage_driver.sealing import CODEC_SETTING
-from stepstore.text import first_line
+from stepstore.storage_driver.codecs import CODEC_SETTING
 
 _ARGUMENTS = b"json/stepstore-arguments"
 _WRITES_FORMAT = 1

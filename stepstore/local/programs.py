@@ -9,9 +9,9 @@ from pathlib import Path
 import filelock
 import platformdirs
 
+from stepstore._util.concurrency import Progress, silent
+from stepstore._util.text import first_line
 from stepstore.errors import UnavailableError
-from stepstore.text import first_line
-from stepstore.work import Progress, silent
 
 # The major version of Postgres is fixed, because a data folder opens only under its own.
 POSTGRES = "postgresql 18.*"

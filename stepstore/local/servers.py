@@ -9,11 +9,11 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from stepstore._util.concurrency import Progress
+from stepstore._util.text import first_line
 from stepstore.errors import ConfigurationError
 from stepstore.local import programs
 from stepstore.local.process import HOST, ServerProcess, free_ports, listening
-from stepstore.text import first_line
-from stepstore.work import Progress
 
 
 def unprivileged() -> dict[str, Any]:

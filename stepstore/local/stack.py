@@ -10,11 +10,11 @@ from typing import Any, Self
 
 import filelock
 
+from stepstore._util.concurrency import Progress, silent
+from stepstore._util.settings import variable
 from stepstore.local import programs, s3
 from stepstore.local.process import HOST, free_ports
 from stepstore.local.servers import Postgres, SeaweedFS, Temporal
-from stepstore.settings import variable
-from stepstore.work import Progress, silent
 
 BUCKET = "stepstore"
 _USUAL_PORTS = {"postgres": 54329, "temporal": 7233, "ui": 8233, "s3": 8333}

@@ -3,13 +3,15 @@
 import io
 from pathlib import Path
 
-from stepstore.database import LONG, Connection, Database
+from sqlalchemy import select
+
+from stepstore.database import LONG, Connection, Database, tables
 from stepstore.database.pool import check_schema_name
 from stepstore.errors import ConfigurationError
 
 REVISIONS = ("0001", "0002")
 """Oldest first. Listed here so that the check at start-up need not import Alembic."""
-VERSION_TABLE = "_stepstore_version"
+VERSION_TABLE = tables.version.name
 
 # CREATE SCHEMA IF NOT EXISTS needs the right to create schemas even when this one exists.
 _CREATE_SCHEMA = """DO $$ BEGIN
@@ -39,14 +41,14 @@ async def migrate(database: Database) -> str | None:
     async def upgrade(connection: Connection) -> str | None:
         await connection.fetch(
             "SELECT pg_advisory_xact_lock(hashtext('stepstore migrate'), hashtext(:schema))",
-            {"schema": database.schema},
+            schema=database.schema,
         )
         revision = await _revision(connection, database)
         if _is_behind(revision):
             await connection.script(migration_sql(database.schema, revision))
         return revision
 
-    return await database.transact(upgrade, LONG)
+    return await database.with_timeout(LONG).transact(upgrade)
 
 
 async def require_current(database: Database) -> str:
@@ -65,7 +67,7 @@ def _is_behind(revision: str | None) -> bool:
 
 
 async def _revision(connection: Connection, database: Database) -> str | None:
-    ((encoding,),) = await connection.fetch("SELECT current_setting('server_encoding')")
+    encoding = await connection.value("SELECT current_setting('server_encoding')")
     if encoding != "UTF8":  # jsonb would refuse a step, and text an id, with other characters.
         raise ConfigurationError(
             f"{database.label} has the encoding {encoding}, which cannot hold all text. "
@@ -73,15 +75,13 @@ async def _revision(connection: Connection, database: Database) -> str | None:
         )
     if not await connection.fetch(
         "SELECT FROM pg_tables WHERE schemaname = :schema AND tablename = :table",
-        {"schema": database.schema, "table": VERSION_TABLE},
+        schema=database.schema,
+        table=VERSION_TABLE,
     ):
         return None
-    rows = await connection.fetch(f"SELECT version_num FROM stepstore.{VERSION_TABLE}")
-    revision: str | None = rows[0][0] if rows else None
+    revision: str | None = await connection.value(select(tables.version.c.version_num))
     if revision and revision not in REVISIONS:
-        ((oldest,),) = await connection.fetch(
-            "SELECT oldest_revision FROM stepstore._compatibility"
-        )
+        oldest = await connection.value(select(tables.compatibility.c.oldest_revision))
         if oldest not in REVISIONS:
             raise ConfigurationError(
                 f"The schema {database.schema!r} in {database.label} is at revision {revision}, "

@@ -2,11 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, field
 
-from stepstore.database import Connection, Row
+from stepstore._util.concurrency import Progress
+from stepstore._util.temporal import FindNamespace, Namespace
+from stepstore._util.text import escape_id, name_digest, sql_safe
+from stepstore.database import LONG, Connection, Database
 from stepstore.errors import (
     ConfigurationError,
     NotFoundError,
@@ -14,91 +16,30 @@ from stepstore.errors import (
     StepstoreError,
     UnavailableError,
 )
-from stepstore.retention import sessions
-from stepstore.retention.job import Job, LogDetails
-from stepstore.retention.marks import Holder, Marker
+from stepstore.retention import queries, repository
+from stepstore.retention.lease import lease
+from stepstore.retention.log import LogDetails, logged
+from stepstore.retention.marks import Marker
+from stepstore.retention.records import Erased, Holder
 from stepstore.retention.relatives import Family
-from stepstore.retention.rewrite import TRASH_OBJECTS, Rewriter, empty_trash
-from stepstore.retention.survey import mark_all
-from stepstore.storage_driver.scopes import exact_name
-from stepstore.text import escape_id, name_digest
+from stepstore.retention.removal import delete_history
+from stepstore.retention.survey import Survey
+from stepstore.sessions import repository as sessions
+from stepstore.sessions.records import SessionRef
+from stepstore.sessions.registry import unknown_session
+from stepstore.storage_driver import repository as storage
+from stepstore.storage_driver.bodies import Bodies
+from stepstore.storage_driver.rewriter import Rewriter
 
 _DELETION_SECONDS = 300
 _MOST_NAMED = 20
 _FAILURES = (RefusedError, UnavailableError, ConfigurationError, StepstoreError)
 
-_SERVED = "ARRAY(SELECT run FROM stepstore._session_run WHERE session = ANY (:sessions))"
-_SCOPES = f"""
-SELECT * FROM stepstore._scope WHERE id = ANY (
-    :sessions || ARRAY(SELECT workflow FROM stepstore._run WHERE id = ANY ({_SERVED}))
-    || ARRAY(SELECT workflow FROM stepstore._pruned_workflow WHERE session = ANY (:sessions))
-    || ARRAY(SELECT workflow FROM stepstore._reader WHERE session = ANY (:digests)))
-"""
-_RUNS = """
-SELECT r.id, w.name, w.exact_name FROM stepstore._run r JOIN stepstore._scope w ON w.id = r.workflow
-WHERE r.workflow = ANY (:scopes)
-"""
-_SHARED = """
-SELECT s.name, s.exact_name, w.name AS workflow, r.id AS run
-FROM stepstore._run r JOIN stepstore._scope w ON w.id = r.workflow,
-    LATERAL (SELECT session FROM stepstore._session_run WHERE run = r.id OFFSET 0) served
-    JOIN stepstore._scope s ON s.id = served.session
-WHERE r.workflow = ANY (:scopes) AND s.id <> ALL (:sessions)
-UNION SELECT name, exact_name, name, NULL FROM stepstore._scope
-WHERE id = ANY (:scopes) AND id <> ALL (:sessions) AND active_at IS NOT NULL
-UNION SELECT s.name, s.exact_name, w.name, NULL FROM stepstore._pruned_workflow pruned
-    JOIN stepstore._scope s ON s.id = pruned.session JOIN stepstore._scope w ON w.id = pruned.workflow
-WHERE w.id = ANY (:scopes) AND s.id <> ALL (:sessions)
-"""
-# A session's own workflow may load any thread. One that served no session belongs to all it loaded.
-_LOADED_OTHERS = f"""
-SELECT s.name, s.exact_name, w.name AS workflow FROM stepstore._reader reader
-JOIN stepstore._scope s ON s.digest = reader.session JOIN stepstore._scope w ON w.id = reader.workflow
-WHERE w.id = ANY (:scopes) AND s.id <> ALL (:sessions) AND s.active_at IS NOT NULL
-    AND w.id <> ALL (:sessions)
-    AND w.id NOT IN (SELECT workflow FROM stepstore._pruned_workflow WHERE session = ANY (:sessions))
-    AND NOT EXISTS (SELECT FROM stepstore._run WHERE workflow = w.id AND id = ANY ({_SERVED}))
-"""
-_REMEMBER = """
-INSERT INTO stepstore._reader
-SELECT digest, workflow FROM unnest(CAST(:digests AS uuid[])) digest,
-    unnest(CAST(:workflows AS bigint[])) workflow
-ON CONFLICT DO NOTHING
-"""
-_HELD = """
-SELECT name, exact_name FROM stepstore._hold h JOIN stepstore._scope s ON s.id = h.session
-WHERE s.id = ANY (:scopes)
-"""
-_OWNED = "ARRAY(SELECT id FROM stepstore._blob WHERE scope = ANY (:scopes))"
-_HOLDERS = f"""
-SELECT * FROM stepstore._holder
-WHERE id IN (SELECT holder FROM stepstore._mark WHERE blob = ANY ({_OWNED}))
-"""
-_SURVIVORS = f"""
-SELECT DISTINCT b.id FROM stepstore._lean lean JOIN stepstore._blob b ON b.id = lean.blob
-WHERE lean.base = ANY ({_OWNED}) AND b.scope <> ALL (:scopes)
-"""
-_BORROWERS = f"""
-SELECT name, exact_name FROM stepstore._scope WHERE id <> ALL (:scopes)
-    AND id IN (SELECT session FROM stepstore._pin WHERE blob = ANY ({_OWNED}))
-"""
-_UNFINISHED = """
-SELECT FROM stepstore._trash
-WHERE CAST(:digests AS uuid[]) <@ ARRAY(
-        SELECT digest FROM stepstore._tombstone WHERE digest = ANY (:digests))
-    AND NOT EXISTS (SELECT FROM stepstore._scope WHERE digest = ANY (:digests))
-LIMIT 1
-"""
-_MEASURE = """
-SELECT count(*) AS blobs, coalesce(sum(stored_size), 0) AS bytes,
-    (SELECT count(*) FROM stepstore._judged WHERE session = ANY (:sessions) AND counts) AS steps,
-    (SELECT count(*) FROM stepstore._checkpoint WHERE session = ANY (:sessions)) AS checkpoints
-FROM stepstore._sized_blob WHERE scope = ANY (:scopes)
-"""
-
 
 @dataclass
 class ErasePlan:
+    """What `store.erase` did or, unless it was `applied`, would do."""
+
     applied: bool
     namespace: str
     steps: int = 0
@@ -106,7 +47,7 @@ class ErasePlan:
     blobs: int = 0
     bytes: int = 0
     rewritten: int = 0
-    """Blobs of others that leaned on these, and are encoded again."""
+    """Blobs of others that depended on these, and are stored again without them."""
     workflows: list[str] = field(default_factory=list)
     """The runs that are deleted from Temporal."""
     kept_workflows: list[str] = field(default_factory=list)
@@ -115,51 +56,63 @@ class ErasePlan:
     """What stands in the way. With `apply`, any of these raises RefusedError."""
 
 
-async def erase(
-    job: Job, namespace: str, names: Sequence[str], delete_workflows: bool, apply: bool
-) -> ErasePlan:
-    plan = ErasePlan(apply, namespace)
-    async with job.logged("erase", apply) as details:
-        erasure = _Erasure(job, plan, list(dict.fromkeys(names)), details)
-        try:
-            async with job.lease():
-                await erasure.run(delete_workflows)
-        except StepstoreError as error:
-            if not details.get("partly_done"):
-                raise
-            kind = next(k for k in _FAILURES if isinstance(error, k))
-            raise kind(f"{error} {erasure.what_was_done()} To finish, erase again.") from error
-        details.pop("partly_done", None)
-    return plan
+class Erasure:
+    """One call of `store.erase`."""
 
-
-class _Erasure:
-    def __init__(self, job: Job, plan: ErasePlan, names: list[str], log: LogDetails) -> None:
-        self._job = job
+    def __init__(
+        self,
+        database: Database,
+        survey: Survey,
+        temporal: FindNamespace,
+        new_rewriter: Callable[[], Rewriter],
+        bodies: Bodies,
+        progress: Progress,
+        plan: ErasePlan,
+        names: Sequence[str],
+    ) -> None:
+        self._database = database.with_timeout(LONG)
+        self._survey = survey
+        self._temporal = temporal
+        self._new_rewriter = new_rewriter
+        self._bodies = bodies
+        self._progress = progress
         self._plan = plan
         self._namespace = plan.namespace
-        self._names = names
-        self._log = log
-        log["sessions"] = [name_digest(plan.namespace, name) for name in names]
-        self._ids: dict[str, Any] = {"digests": log["sessions"]}
-        self._scopes: list[Row] = []
+        self._names = list(dict.fromkeys(names))
+        self._erased = Erased([name_digest(plan.namespace, name) for name in self._names], [], [])
+        self._scopes: list[SessionRef] = []
         self._deleted: list[Holder] = []
+        self._log: LogDetails
 
-    async def run(self, delete_workflows: bool) -> None:
+    async def run(self, delete_workflows: bool) -> ErasePlan:
+        async with logged(self._database, "erase", self._plan.applied) as self._log:
+            self._log["sessions"] = self._erased.digests
+            try:
+                async with lease(self._database):
+                    await self._run(delete_workflows)
+            except StepstoreError as error:
+                if not self._log.get("partly_done"):
+                    raise
+                kind = next(k for k in _FAILURES if isinstance(error, k))
+                raise kind(f"{error} {self._what_was_done()} To finish, erase again.") from error
+            self._log.pop("partly_done", None)
+        return self._plan
+
+    async def _run(self, delete_workflows: bool) -> None:
         try:
-            self._ids["sessions"] = await self._find_sessions()
+            await self._find_sessions()
         except NotFoundError:
             # An earlier erase may have ended before its objects were gone.
-            if not await self._job.fetch(_UNFINISHED, **self._ids):
+            if not await queries.is_unfinished(self._database, self._erased):
                 raise
         else:
             await self._erase(delete_workflows)
-        if self._plan.applied and (failures := (await empty_trash(self._job))[1]):
+        if self._plan.applied and (failures := await self._bodies.empty_trash(self._progress)):
             self._log["partly_done"] = True
             url, reason = next(iter(failures.items()))
             raise UnavailableError(f"{len(failures)} S3 objects remain, such as {url}: {reason}.")
 
-    def what_was_done(self) -> str:
+    def _what_was_done(self) -> str:
         done = []
         if self._deleted:
             runs = ", ".join(map(str, self._deleted[:_MOST_NAMED]))
@@ -174,55 +127,47 @@ class _Erasure:
     def _note_done(self, **counts: int) -> None:
         self._log.update(counts, partly_done=True)
 
-    async def _find_sessions(self) -> list[int]:
-        found = []
-        for name, digest in zip(self._names, self._ids["digests"], strict=True):
-            try:
-                found.append((await sessions.find(self._job, self._namespace, name))["id"])
-            except NotFoundError:
-                # Nothing may be left of it but what the workflows that loaded it have.
-                if not await self._job.fetch(
-                    "SELECT FROM stepstore._reader WHERE session = :digest LIMIT 1", digest=digest
-                ):
-                    raise
-        return found
+    async def _find_sessions(self) -> None:
+        for name, digest in zip(self._names, self._erased.digests, strict=True):
+            if found := await sessions.find(self._database, self._namespace, name):
+                self._erased.sessions.append(found.id)
+            # Nothing may be left of it but what the workflows that loaded it have.
+            elif not await sessions.has_readers(self._database, digest):
+                raise unknown_session(name, self._namespace)
 
     async def _erase(self, delete_workflows: bool) -> None:
-        job, plan = self._job, self._plan
-        await self._include(await job.fetch(_SCOPES, **self._ids))
+        database, plan = self._database, self._plan
+        await self._include(await queries.scopes_to_erase(database, self._erased))
         self._refuse_if_blocked()
-        for row in await job.fetch(_SHARED, **self._ids):
-            plan.obstacles.append(
-                f"{Holder('run', row['workflow'], str(row['run'] or 'any'))} also served session "
-                f"{escape_id(exact_name(row))}; erase both in one command"
-            )
+        plan.obstacles += [
+            f"{run} also served session {escape_id(other)}; erase both in one command"
+            for run, other in await queries.others_served(database, self._erased)
+        ]
         # Claims can travel anywhere, but only from a namespace that Temporal uses.
-        if await job.fetch(
-            "SELECT FROM stepstore._namespace WHERE name = :name AND in_temporal",
-            name=self._namespace,
-        ):
+        known = await sessions.get_namespace(database, self._namespace)
+        if known and known.in_temporal:
             await self._clear_temporal(delete_workflows)
         else:
             await self._check_borrowers()
         self._refuse_if_blocked()
         if plan.applied:
-            await job.blobs.persist(self._remove, 10)
-            job.blobs.forget()
+            await database.with_retries(self._remove, 10)
+            database.clear_caches()
             self._note_done(**{name: n for name, n in vars(plan).items() if type(n) is int})
             self._log["workflows"] = len(self._deleted)
 
-    async def _include(self, scopes: Sequence[Row]) -> None:
+    async def _include(self, scopes: Sequence[SessionRef]) -> None:
         """Add scopes to those that go, and measure them all."""
-        job, plan = self._job, self._plan
-        self._scopes = list({scope["id"]: scope for scope in (*self._scopes, *scopes)}.values())
-        self._ids["scopes"] = [scope["id"] for scope in self._scopes]
-        (size,) = await job.fetch(_MEASURE, **self._ids)
-        plan.blobs, plan.bytes, plan.steps, plan.checkpoints = size
-        plan.rewritten = len(await job.fetch(_SURVIVORS, **self._ids))
+        database, plan = self._database, self._plan
+        self._scopes = list({scope.id: scope for scope in (*self._scopes, *scopes)}.values())
+        self._erased.scopes[:] = [scope.id for scope in self._scopes]
+        size = await queries.measure(database, self._erased)
+        plan.blobs, plan.bytes, plan.steps, plan.checkpoints = astuple(size)
+        plan.rewritten = len(await queries.surviving_dependents(database, self._erased))
         plan.obstacles += [
-            f"session {escape_id(exact_name(row))} is held; release it with "
+            f"session {escape_id(hold.session_id)} is held; release it with "
             "`stepstore hold --release`"
-            for row in await job.fetch(_HELD, scopes=[scope["id"] for scope in scopes])
+            for hold in await sessions.holds(database, [scope.id for scope in scopes])
         ]
 
     def _refuse_if_blocked(self) -> None:
@@ -236,16 +181,16 @@ class _Erasure:
     async def _check_borrowers(self) -> None:
         if not self._plan.obstacles:
             self._plan.obstacles += [
-                f"session {escape_id(exact_name(row))} needs its blobs; erase both in one command"
-                for row in await self._job.fetch(_BORROWERS, **self._ids)
+                f"session {escape_id(other)} needs its blobs; erase both in one command"
+                for other in await queries.borrowers(self._database, self._erased)
             ]
 
     async def _clear_temporal(self, delete_workflows: bool) -> None:
         """Find what Temporal has of the sessions, and if asked delete it."""
-        job, plan = self._job, self._plan
-        markers = await mark_all(job, deleting=True)
-        marker = markers[self._namespace]
-        family = Family(job, marker.temporal, self._ids["sessions"], not delete_workflows)
+        database, plan = self._database, self._plan
+        markers = await self._survey.mark_all(deleting=True)
+        marker, temporal = markers[self._namespace], await self._temporal(self._namespace)
+        family = Family(database, temporal, self._erased.sessions, not delete_workflows)
         await family.gather(await self._known_runs())
         await marker.mark_runs(family.is_closed)
         if family.scopes:
@@ -263,55 +208,57 @@ class _Erasure:
         (plan.workflows if delete_workflows else plan.kept_workflows).extend(sorted(map(str, own)))
         doomed = {run.name for run in deletable}
         plan.obstacles += [
-            f"workflow {escape_id(row['workflow'])} also loaded session "
-            f"{escape_id(exact_name(row))}; erase both in one command, or delete it from Temporal"
-            for row in await job.fetch(_LOADED_OTHERS, **self._ids)
-            if row["workflow"] in doomed
+            f"workflow {escape_id(workflow)} also loaded session "
+            f"{escape_id(other)}; erase both in one command, or delete it from Temporal"
+            for workflow, other in await queries.others_loaded(database, self._erased)
+            if workflow in doomed
         ]
         await self._check_claims(markers, own, deletable)
         self._refuse_if_blocked()
         if plan.applied and deletable:
             # Once the runs are gone, only these rows can lead a second attempt to their blobs.
-            with_blobs = [scope["id"] for scope in family.scopes if scope["has_blobs"]]
-            await job.fetch(_REMEMBER, workflows=with_blobs, **self._ids)
-            await self._delete_runs(marker, deletable)
+            with_blobs = [s.id for s in family.scopes if await storage.has_blobs(database, s.id)]
+            await sessions.add_readers(database, self._erased.digests, with_blobs)
+            await self._delete_runs(temporal, marker, deletable)
             await self._check_claims(markers, own, [])
 
     async def _known_runs(self) -> set[Holder]:
-        rows = await self._job.fetch(_RUNS, **self._ids)
         # A scope that is no session was pruned, or never recorded: it may still be a workflow's.
-        return {Holder("run", exact_name(row), str(row["id"])) for row in rows} | {
-            Holder("run", scope["name"])
+        return await queries.runs_to_erase(self._database, self._erased) | {
+            Holder("run", scope.name)
             for scope in self._scopes
-            if scope["active_at"] is None and not scope["exact_name"]
+            if not scope.is_session and sql_safe(scope.name) == scope.name
         }
 
     async def _check_claims(
         self, markers: dict[str, Marker], own: Sequence[Holder], excused: Sequence[Holder]
     ) -> None:
-        for row in await self._job.fetch(_HOLDERS, **self._ids):
-            await markers[row["namespace"]].recheck(row)  # Visibility may list a deleted run.
-        for row in await self._job.fetch(_HOLDERS, **self._ids):
-            holder = Holder.from_row(row)
+        owned = await storage.blob_ids(self._database, self._erased.scopes)
+        for stored in await repository.holders_of(self._database, owned):
+            await markers[stored.namespace].recheck(stored)  # Visibility may list a deleted run.
+        for stored in await repository.holders_of(self._database, owned):
+            holder = stored.holder
             if holder in excused or any(str(holder) in each for each in self._plan.obstacles):
                 continue
             remedy = "delete it from Temporal, or wait until it expires"
-            if row["schedule"]:
+            if stored.reading.schedule:
                 remedy += "; its schedule keeps its result until it has fired again"
             elif holder in own:
                 remedy = "add --delete-workflows, or wait until it expires"
             self._plan.obstacles.append(f"{holder} still holds claims on its blobs; {remedy}")
 
-    async def _delete_runs(self, marker: Marker, runs: Sequence[Holder]) -> None:
+    async def _delete_runs(
+        self, temporal: Namespace, marker: Marker, runs: Sequence[Holder]
+    ) -> None:
         for run in runs:
-            await marker.temporal.delete_run(run.name, run.run_id)
+            await temporal.delete_run(run.name, run.run_id)
             self._deleted.append(run)
             self._note_done(workflows=len(self._deleted))
             await self._log.save()  # The process, or Postgres, may be gone by the end.
         deadline = time.monotonic() + _DELETION_SECONDS
         for done, run in enumerate(runs):
-            self._job.progress(f"Waiting for Temporal to delete {len(runs) - done:,} runs")
-            while await marker.temporal.describe_run(run.name, run.run_id):
+            self._progress(f"Waiting for Temporal to delete {len(runs) - done:,} runs")
+            while await temporal.describe_run(run.name, run.run_id):
                 if time.monotonic() > deadline:
                     raise self._refusal(f"Temporal has not yet deleted {run}")
                 await asyncio.sleep(0.25)
@@ -319,37 +266,29 @@ class _Erasure:
             await marker.forget(run)
 
     async def _remove(self) -> None:
-        """If a writer leans on one of these blobs meanwhile, a foreign key has this repeated."""
-        job = self._job
-        owned = {row[0] for row in await job.fetch(f"SELECT unnest({_OWNED})", **self._ids)}
-        rewriter = Rewriter(job)
-        for row in await job.fetch(_SURVIVORS, **self._ids):
-            await rewriter.save(await rewriter.without(row["id"], owned))
+        """If a new blob comes to depend on one of these meanwhile, a foreign key has this repeated."""
+        owned = set(await storage.blob_ids(self._database, self._erased.scopes))
+        rewriter = self._new_rewriter()
+        for blob in await queries.surviving_dependents(self._database, self._erased):
+            await rewriter.save(await rewriter.without(blob, owned))
             self._note_done(rewritten=self._log.get("rewritten", 0) + 1)
-        job.progress(f"Deleting {len(owned):,} blobs")
-        await job.database.transact(self._delete, 600)
+        self._progress(f"Deleting {len(owned):,} blobs")
+        await self._database.transact(self._delete)
 
     async def _delete(self, connection: Connection) -> None:
-        for scope in sorted(self._ids["scopes"]):
-            await sessions.lock(connection, scope)
-        scopes = {row["id"] for row in await connection.fetch(_SCOPES, self._ids)}
-        (state,) = await connection.fetch(_MEASURE, self._ids)
+        erased = self._erased
+        for scope_id in sorted(erased.scopes):
+            await storage.lock_scope(connection, scope_id)
+        now_involved = {scope.id for scope in await queries.scopes_to_erase(connection, erased)}
         if (
-            not scopes.issubset(self._ids["scopes"])
-            or state["blobs"] > self._plan.blobs
-            or await connection.fetch(_SHARED, self._ids)
-            or await connection.fetch(_HELD, self._ids)
+            not now_involved.issubset(erased.scopes)
+            or (await queries.measure(connection, erased)).blobs > self._plan.blobs
+            or await queries.others_served(connection, erased)
+            or await sessions.holds(connection, erased.scopes)
         ):
             raise self._refusal("the session was used or held meanwhile")
-        await connection.fetch(
-            "DELETE FROM stepstore._run WHERE only_loaded AND workflow = ANY (:scopes)", self._ids
-        )
+        await sessions.delete_loading_runs(connection, erased.scopes)
         # The workflows get tombstones too, since their ids stand in for sessions.
-        for scope_row in self._scopes:
-            await sessions.delete_history(connection, scope_row["id"], scope_row["digest"])
-        await connection.fetch("DELETE FROM stepstore._blob WHERE scope = ANY (:scopes)", self._ids)
-        objects = await connection.fetch(
-            "SELECT url FROM stepstore._object WHERE scope = ANY (:scopes)", self._ids
-        )
-        await connection.fetch(TRASH_OBJECTS, {"urls": [row["url"] for row in objects]})
-        await connection.fetch("DELETE FROM stepstore._scope WHERE id = ANY (:scopes)", self._ids)
+        for scope in self._scopes:
+            await delete_history(connection, scope)
+        await storage.delete_scopes(connection, erased.scopes)

@@ -9,8 +9,8 @@ from uuid import uuid4
 
 import temporalio.api.workflowservice.v1 as api
 
+from stepstore._util.temporal import DeniedError, Namespace
 from stepstore.errors import UnavailableError
-from stepstore.temporal import DeniedError, Namespace
 
 KINDS = {"schedules": "schedule", "activities": "activity", "nexus-operations": "operation"}
 """The holders that have no history, by the word with which a user says that they are unused."""

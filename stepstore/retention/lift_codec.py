@@ -2,70 +2,75 @@
 
 from functools import partial
 
-from temporalio.converter import WithSerializationContext
-
-from stepstore.database import Connection
+from stepstore._util.concurrency import Progress
+from stepstore.database import LONG, Connection, Database
 from stepstore.errors import RefusedError, UnavailableError
-from stepstore.retention.job import Job
-from stepstore.retention.rekey import pass_bodies_again, scopes_of
-from stepstore.retention.rewrite import empty_trash
-from stepstore.storage_driver.sealing import CODEC_SETTING
-
-_ENCODED = """
-SELECT count(*) FROM stepstore._blob b JOIN stepstore._scope s ON s.id = b.scope
-WHERE s.namespace = :name AND (b.sealed OR s.key_sealed)
-"""
-_SET_RULE = "UPDATE stepstore._namespace SET has_codec = :needed WHERE name = :name"
-_IN_TEMPORAL = "SELECT FROM stepstore._namespace WHERE name = :name AND in_temporal"
+from stepstore.retention.lease import lease
+from stepstore.retention.queries import count_encoded
+from stepstore.sessions.repository import get_namespace, set_namespace
+from stepstore.storage_driver.bodies import Bodies
+from stepstore.storage_driver.codecs import CODEC_SETTING, Converters
+from stepstore.storage_driver.repository import scopes_in, wait_for_blob_writes
+from stepstore.storage_driver.rewriter import Rewriter
+from stepstore.storage_driver.scopes import Scopes
 
 
-async def lift_codec(job: Job, name: str, decode: bool) -> int:
+async def lift_codec(
+    database: Database,
+    converters: Converters,
+    scopes: Scopes,
+    rewriter: Rewriter,
+    bodies: Bodies,
+    progress: Progress,
+    name: str,
+    decode: bool,
+) -> int:
     """Returns how many blobs had to be decoded."""
-    async with job.lease():
-        ((encoded,),) = await job.fetch(_ENCODED, name=name)
-        if encoded:
-            await _check_decodable(job, name, encoded, decode)
-            async for row in scopes_of(job, [name]):
-                scope = await job.blobs.scopes.from_row(row)
-                await pass_bodies_again(job, scope, sealed=False)
-                await job.blobs.scopes.unseal_key(scope)
-        await job.database.transact(partial(_lift, name))
-        if (await job.fetch(_ENCODED, name=name))[0][0]:
-            await job.fetch(_SET_RULE, name=name, needed=True)
+    patient = database.with_timeout(LONG)
+    async with lease(database):
+        if encoded := await count_encoded(patient, name):
+            await _check_decodable(database, converters, name, encoded, decode)
+            await bodies.require_s3_url()
+            async for scope in scopes_in(patient, [name]):
+                await rewriter.store_again(scope, encoded=False)
+        await database.transact(partial(_lift, name))
+        if await count_encoded(patient, name):
+            await set_namespace(database, name, has_codec=True)
             raise RefusedError(
                 f"A process with the codec is still writing to {name!r}, so the rule stays. "
                 "Stop it, and run this again."
             )
-        async for row in scopes_of(job, [name]):
-            if row["key_sealed"]:
-                await job.blobs.scopes.replace_unused_key(row["scope"])
-        job.blobs.forget()
-        if encoded and (failures := (await empty_trash(job))[1]):
+        async for scope in scopes_in(patient, [name]):
+            if scope.key_encoded:
+                await scopes.replace_unused_key(scope)
+        database.clear_caches()
+        if encoded and (failures := await bodies.empty_trash(progress)):
             raise UnavailableError(
                 f"The rule is lifted, but {len(failures):,} replaced objects are still in S3 "
                 f"({next(iter(failures.values()))}). `stepstore gc` tries them again."
             )
-    return int(encoded)
+    return encoded
 
 
-async def _check_decodable(job: Job, name: str, encoded: int, decode: bool) -> None:
-    codec = job.blobs.converters.codec(name)
-    if not (codec and decode):
+async def _check_decodable(
+    database: Database, converters: Converters, name: str, encoded: int, decode: bool
+) -> None:
+    if not (converters.codec(name) and decode):
         raise RefusedError(
             f"Namespace {name!r} has {encoded:,} blobs that only its codec can read, so the rule "
             f"stays. To store them unencoded, set {CODEC_SETTING} and add --decode. Or prune "
             "them, and let gc delete them."
         )
-    if isinstance(codec, WithSerializationContext) and await job.fetch(_IN_TEMPORAL, name=name):
+    known = await get_namespace(database, name)
+    if converters.needs_context(name) and known and known.in_temporal:
         raise RefusedError(
             f"The codec of {name!r} uses a serialization context, so its payloads are stored as "
             "it encoded them and cannot be decoded here. Prune them, and let gc delete them."
         )
-    await job.require_s3_url()
 
 
 async def _lift(name: str, connection: Connection) -> None:
-    # This waits for the writes under way, so the count that follows sees them. A later write of
-    # encoded content finds the rule lifted, and sets it again.
-    await connection.fetch("LOCK TABLE stepstore._blob IN SHARE MODE")
-    await connection.fetch(_SET_RULE, {"name": name, "needed": False})
+    # The count that follows then sees every earlier write. A later write of encoded content finds
+    # the rule lifted, and sets it again.
+    await wait_for_blob_writes(connection)
+    await set_namespace(connection, name, has_codec=False)

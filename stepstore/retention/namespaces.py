@@ -1,33 +1,24 @@
 """Shows and changes what the store knows of a namespace: its rules, and the user's statements."""
 
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import asdict, dataclass
 from shlex import quote
 
-from stepstore.database import Row
+from stepstore._util.temporal import Namespace
+from stepstore._util.text import sql_safe
+from stepstore.database import Database
 from stepstore.errors import ConfigurationError
 from stepstore.retention.holders import KINDS, WORDS
-from stepstore.retention.job import Job
-from stepstore.retention.lift_codec import lift_codec
-from stepstore.storage_driver.sealing import CODEC_SETTING
-from stepstore.temporal import Namespace
-from stepstore.text import sql_safe
-
-_UPDATE = """
-INSERT INTO stepstore._namespace AS n
-    (name, in_temporal, has_codec, restricts_copy, has_export, unused)
-VALUES (:name, false, :needs_codec, coalesce(:redact, false), :export, :unused)
-ON CONFLICT (name) DO UPDATE SET has_codec = n.has_codec OR excluded.has_codec,
-    restricts_copy = coalesce(:redact, n.restricts_copy),
-    has_export = coalesce(excluded.has_export, n.has_export),
-    unused = ARRAY(SELECT unnest(n.unused || excluded.unused)
-        EXCEPT SELECT unnest(CAST(:used AS text[])))
-RETURNING *
-"""
+from stepstore.retention.log import logged
+from stepstore.sessions import repository as sessions
+from stepstore.sessions.records import StoredNamespace
+from stepstore.storage_driver.codecs import CODEC_SETTING, Converters
 
 
 @dataclass(frozen=True, slots=True)
 class NamespaceInfo:
+    """What the store knows of a namespace."""
+
     name: str
     in_temporal: bool
     """Temporal may hold claims there, so gc has to see it."""
@@ -64,53 +55,51 @@ class Change:
             raise ConfigurationError("--decode goes with --no-codec.")
 
 
-async def list_all(job: Job) -> list[NamespaceInfo]:
-    return [_info(row) for row in await job.fetch("SELECT * FROM stepstore._namespace ORDER BY 1")]
+async def list_all(database: Database) -> list[NamespaceInfo]:
+    return list(map(_info, await sessions.list_namespaces(database)))
 
 
-async def known_of(job: Job, name: str) -> Row:
-    """A namespace's row, or None."""
-    return await job.database.one(
-        "SELECT * FROM stepstore._namespace WHERE name = :name", {"name": name}
-    )
-
-
-async def update(job: Job, name: str, change: Change) -> NamespaceInfo:
+async def update(
+    database: Database,
+    converters: Converters,
+    lift_codec: Callable[[str, bool], Awaitable[int]],
+    name: str,
+    change: Change,
+) -> NamespaceInfo:
     if not name or sql_safe(name) != name:
         raise ConfigurationError(f"{name!r} is not the name of a namespace.")
-    if False in (change.codec, change.redact) and not await known_of(job, name):
+    known = await sessions.get_namespace(database, name)
+    if False in (change.codec, change.redact) and not known:
         raise ConfigurationError(
             f"This store has no namespace {name!r}. `stepstore namespace` lists those that it has."
         )
-    if change.codec and not job.blobs.converters.codec(name):
+    if change.codec and not converters.codec(name):
         raise ConfigurationError(f"Set {CODEC_SETTING} to the codec that {name!r} is to need.")
-    async with job.logged("namespace") as details:
+    async with logged(database, "namespace") as details:
         details |= asdict(change) | {"namespace": name}
         details |= {"unused": list(change.unused), "used": list(change.used)}
         if change.codec is False:
-            details["decoded"] = await lift_codec(job, name, change.decode)
-        (row,) = await job.fetch(
-            _UPDATE,
-            name=name,
-            needs_codec=bool(change.codec),
-            redact=change.redact,
-            export=change.export,
-            unused=[KINDS[word] for word in set(change.unused)],
-            used=[KINDS[word] for word in change.used],
-        )
-    job.blobs.scopes.forget_rules(name)
-    return _info(row)
+            details["decoded"] = await lift_codec(name, change.decode)
+        unused = {*(known.unused if known else ()), *map(KINDS.__getitem__, change.unused)}
+        columns = {
+            "has_codec": change.codec or None,
+            "restricts_copy": change.redact,
+            "has_export": change.export,
+            "unused": list(unused.difference(map(KINDS.get, change.used))),
+        }
+        given = {column: value for column, value in columns.items() if value is not None}
+        return _info(await sessions.set_namespace(database, name, **given))
 
 
-def export_in_the_way(temporal: Namespace, known: Row) -> str | None:
+def export_in_the_way(temporal: Namespace, known: StoredNamespace | None) -> str | None:
     """Why a History Export, whose claims cannot be seen, keeps gc from deleting, if it does."""
-    has_export = known["has_export"] if known else None
+    has_export = known.has_export if known else None
     command = f"`stepstore namespace -n {quote(temporal.name)} --no-export`"
     if has_export:
         return (
             f"A History Export of {temporal.name!r} needs its blobs. When none does, run {command}."
         )
-    if has_export is None and (temporal.on_cloud or (known and known["on_cloud"])):
+    if has_export is None and (temporal.on_cloud or (known and known.on_cloud)):
         return (
             f"Namespace {temporal.name!r} is on Temporal Cloud, where a History Export can hold "
             f"claims that cannot be seen. If no export needs the blobs, run {command} once. "
@@ -119,14 +108,14 @@ def export_in_the_way(temporal: Namespace, known: Row) -> str | None:
     return None
 
 
-def _info(row: Row) -> NamespaceInfo:
+def _info(known: StoredNamespace) -> NamespaceInfo:
     return NamespaceInfo(
-        name=row["name"],
-        in_temporal=row["in_temporal"],
-        codec=row["has_codec"],
-        redact=row["restricts_copy"],
-        on_cloud=row["on_cloud"],
-        export=row["has_export"],
-        unused=sorted(WORDS[kind] for kind in row["unused"]),
-        identities=sorted(row["identities"]),
+        name=known.name,
+        in_temporal=known.in_temporal,
+        codec=known.has_codec,
+        redact=known.restricts_copy,
+        on_cloud=known.on_cloud,
+        export=known.has_export,
+        unused=sorted(WORDS[kind] for kind in known.unused),
+        identities=sorted(known.identities),
     )

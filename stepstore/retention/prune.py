@@ -4,55 +4,21 @@ from dataclasses import asdict, dataclass, field
 from datetime import datetime, timedelta
 from functools import partial
 
-from stepstore.checkpoints import trim
-from stepstore.database import Connection, Row
+from stepstore._util.concurrency import Progress
+from stepstore._util.text import sql_safe
+from stepstore.checkpoints import repository as checkpoints
+from stepstore.database import Connection, Database
 from stepstore.errors import BlobError, ConfigurationError
-from stepstore.retention import sessions
-from stepstore.retention.job import Job
-from stepstore.retention.rewrite import fresh_reader
+from stepstore.history_sink.repository import clear_content
+from stepstore.retention import queries
+from stepstore.retention.log import logged
+from stepstore.retention.removal import delete_history
 from stepstore.retention.waiting import is_waiting
-from stepstore.storage_driver.scopes import exact_name
-from stepstore.text import sql_safe
+from stepstore.sessions import repository as sessions
+from stepstore.storage_driver.reader import BlobReader
+from stepstore.storage_driver.repository import lock_scope
 
 _EXAMPLES = 20
-
-_SESSIONS = """
-SELECT id, digest, greatest(active_at, loaded_at) AS used_at FROM stepstore._scope
-WHERE id > :after AND active_at IS NOT NULL
-    AND (CAST(:namespace AS text) IS NULL OR namespace = :namespace)
-ORDER BY id LIMIT 1000
-"""
-_INSPECT = """
-SELECT s.*,
-    EXISTS (
-        SELECT FROM stepstore._run WHERE due_at IS NOT NULL
-            AND id = ANY (ARRAY(SELECT run FROM stepstore._session_run WHERE session = :session))
-    ) OR EXISTS (
-        SELECT FROM stepstore._reader reader JOIN stepstore._run r USING (workflow)
-        WHERE reader.session = s.digest AND r.due_at IS NOT NULL
-    ) AS is_open,
-    greatest(s.last_active_at, (SELECT loaded_at FROM stepstore._scope WHERE id = :session))
-        AS used_at,
-    (SELECT count(*) FROM stepstore._judged WHERE session = :session AND counts
-        AND (delta IS NOT NULL OR input IS NOT NULL OR result IS NOT NULL OR error LIKE '%: %')
-    ) AS steps_with_content,
-    (SELECT coalesce(sum(pg_column_size(delta)), 0) FROM stepstore._attempt WHERE session = :session)
-        + (SELECT coalesce(sum(stored_size), 0) FROM stepstore._sized_blob
-            WHERE id = ANY (ARRAY(SELECT blob FROM stepstore._pin WHERE session = :session))) AS bytes
-FROM stepstore._session s WHERE id = :session
-"""
-_DROP_CONTENT = """
-UPDATE stepstore._attempt SET delta = NULL, delta_complete = false, input = NULL, result = NULL,
-    error = split_part(error, ': ', 1)
-WHERE session = :session
-"""
-# No session owns these rows, so none takes them along.
-_DROP_LOADING_RUNS = """
-DELETE FROM stepstore._run r USING stepstore._scope w
-WHERE r.only_loaded AND r.due_at IS NULL AND r.closed_at <= :cutoff
-    AND w.id = r.workflow AND w.namespace = ANY (:namespaces)
-    AND NOT EXISTS (SELECT FROM stepstore._session_run WHERE run = r.id OFFSET 0)
-"""
 
 
 class UnknownNamespaceError(ConfigurationError):
@@ -90,6 +56,8 @@ class Policy:
 
 @dataclass
 class PrunePlan:
+    """What `store.prune` did or, unless it was `applied`, would do."""
+
     applied: bool
     namespaces: list[str] = field(default_factory=list)
     sessions: int = 0
@@ -110,17 +78,19 @@ class PrunePlan:
     kept_other_graph: int = 0
 
 
-async def prune(job: Job, policy: Policy, apply: bool) -> PrunePlan:
-    plan = PrunePlan(apply, await _namespaces(job, policy.namespace))
-    cutoff = (await job.fetch("SELECT clock_timestamp()"))[0][0] - policy.older_than
-    reader = fresh_reader(job)
+async def prune(
+    database: Database, reader: BlobReader, policy: Policy, apply: bool, progress: Progress
+) -> PrunePlan:
+    database = database.with_timeout(600)
+    plan = PrunePlan(apply, await _namespaces(database, policy.namespace))
+    cutoff = await database.now() - policy.older_than
 
-    async def judge(session: Row) -> PrunePlan:
-        if session["used_at"] > cutoff:
+    async def judge(session: int, used_at: datetime) -> PrunePlan:
+        if used_at > cutoff:
             return PrunePlan(apply, kept_active=1)
         # This is read before the lock is taken. A write in between makes the session active.
         try:
-            waiting = policy.spares_waiting and await is_waiting(job, reader, session["id"])
+            waiting = policy.spares_waiting and await is_waiting(database, reader, session)
         except BlobError as error:
             if not isinstance(error.__cause__, ConfigurationError):
                 return PrunePlan(apply, kept_unreadable=1)
@@ -129,24 +99,23 @@ async def prune(job: Job, policy: Policy, apply: bool) -> PrunePlan:
                 f"next one waits for approval. {error.__cause__} Or add --include-waiting."
             ) from error
         expire = partial(_expire, policy, session, waiting, cutoff, apply)
-        return await job.database.transact(expire, 600)
+        return await database.transact(expire)
 
-    async with job.logged("prune", apply) as details:
+    async with logged(database, "prune", apply) as details:
         try:
-            async for page in job.pages(_SESSIONS, -1, namespace=policy.namespace):
-                for session in page:
-                    _count(plan, await judge(session))
-                    job.progress(f"{plan.sessions:,} sessions")
+            async for session, used_at in queries.last_uses(database, policy.namespace):
+                _count(plan, await judge(session, used_at))
+                progress(f"{plan.sessions:,} sessions")
             if apply and policy.removes_session:
-                await job.fetch(_DROP_LOADING_RUNS, cutoff=cutoff, namespaces=plan.namespaces)
+                await sessions.expire_loading_runs(database, plan.namespaces, cutoff)
         finally:
             details |= asdict(policy) | asdict(plan)
             del details["examples"]
     return plan
 
 
-async def _namespaces(job: Job, wanted: str | None) -> list[str]:
-    known = [row[0] for row in await job.fetch("SELECT name FROM stepstore._namespace ORDER BY 1")]
+async def _namespaces(database: Database, wanted: str | None) -> list[str]:
+    known = [each.name for each in await sessions.list_namespaces(database)]
     if wanted is None or not known:
         return known
     if wanted not in known:
@@ -166,46 +135,48 @@ def _count(plan: PrunePlan, one: PrunePlan) -> None:
 
 async def _expire(
     policy: Policy,
-    session: Row,
+    session: int,
     waiting: bool | None,
     cutoff: datetime,
     apply: bool,
     connection: Connection,
 ) -> PrunePlan:
     """The plan for one session, which is judged and changed under one lock."""
-    params = {"session": session["id"], "keep": policy.keep_checkpoints or 0}
     if apply:
-        await sessions.lock(connection, session["id"])
-    found = await connection.fetch(_INSPECT, params)
-    if not found:
+        await lock_scope(connection, session)
+    if not (state := await queries.session_use(connection, session)):
         return PrunePlan(apply)
-    (state,) = found
     # A session that other graphs also used is theirs as well.
-    if policy.graph and state["graphs"] != [sql_safe(policy.graph)]:
+    if policy.graph and state.graphs != [sql_safe(policy.graph)]:
         return PrunePlan(apply, kept_other_graph=1)
-    if state["held"]:
+    if state.held:
         return PrunePlan(apply, kept_held=1)
-    if state["is_open"]:
+    if state.is_open:
         return PrunePlan(apply, kept_open=1)
-    if state["used_at"] > cutoff:
+    if state.used_at > cutoff:
         return PrunePlan(apply, kept_active=1)
-    if policy.spares_waiting and (state["status"] == "waiting" if waiting is None else waiting):
+    if policy.spares_waiting and (state.status == "waiting" if waiting is None else waiting):
         return PrunePlan(apply, kept_waiting=1)
 
-    plan = PrunePlan(apply, sessions=1, examples=[exact_name(state, "session_id")])
-    ((plan.checkpoints, plan.bytes),) = await connection.fetch(trim.MEASURE, params)
+    plan, keep = (
+        PrunePlan(apply, sessions=1, examples=[state.session.name]),
+        policy.keep_checkpoints,
+    )
+    plan.checkpoints, plan.bytes = await checkpoints.measure_trim(connection, session, keep or 0)
     if policy.removes_session:
-        plan.steps, plan.bytes = state["steps"], state["bytes"]
+        plan.steps, plan.bytes = state.steps, state.bytes
         if apply:
-            await sessions.delete_history(connection, session["id"], session["digest"])
+            await delete_history(connection, state.session)
         return plan
-    statements = [trim.KEEP_LAST] if policy.keep_checkpoints else list(sessions.DELETE_CHECKPOINTS)
-    if policy.content_only and state["steps_with_content"]:
-        plan.steps, plan.bytes = state["steps_with_content"], state["bytes"]
-    if policy.content_only:
-        statements += [_DROP_CONTENT, sessions.DELETE_CALLS]
+    if policy.content_only and state.steps_with_content:
+        plan.steps, plan.bytes = state.steps_with_content, state.bytes
     if not (plan.steps or plan.checkpoints):
         return PrunePlan(apply)
-    for statement in statements if apply else ():
-        await connection.fetch(statement, params)
+    if apply and keep:
+        await checkpoints.trim(connection, session, keep=keep)
+    elif apply:
+        await checkpoints.delete_checkpoints(connection, session)
+    if apply and policy.content_only:
+        await clear_content(connection, session)
+        await checkpoints.delete_calls(connection, session)
     return plan

@@ -10,18 +10,13 @@ from dataclasses import dataclass, field
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 
-from stepstore.database import Row
-from stepstore.retention import sessions
-from stepstore.retention.job import Job
-from stepstore.retention.marks import Holder
-from stepstore.storage_driver.scopes import exact_name
-from stepstore.temporal import Namespace, attributes, quoted
-from stepstore.text import escape_id, name_digest
-
-_SCOPE = """
-SELECT *, EXISTS (SELECT FROM stepstore._blob WHERE scope = s.id) AS has_blobs
-FROM stepstore._scope s WHERE digest = :digest
-"""
+from stepstore._util.temporal import Namespace, attributes, quoted
+from stepstore._util.text import escape_id
+from stepstore.database import Database
+from stepstore.retention.records import Holder
+from stepstore.sessions import repository as sessions
+from stepstore.sessions.records import SessionRef
+from stepstore.storage_driver.repository import has_blobs
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +29,7 @@ class _Link:
 
 @dataclass
 class Family:
-    job: Job
+    database: Database
     temporal: Namespace
     erased: Collection[int]
     """The ids of the sessions that are to go."""
@@ -42,7 +37,7 @@ class Family:
     """Temporal keeps its histories, so a relative matters only if it has blobs in the store."""
     is_closed: dict[Holder, bool] = field(default_factory=dict)
     """Each run that Temporal still has, the session's own first and the most distant last."""
-    scopes: list[Row] = field(default_factory=list)
+    scopes: list[SessionRef] = field(default_factory=list)
     """Those of the relatives."""
     obstacles: list[str] = field(default_factory=list)
 
@@ -59,9 +54,9 @@ class Family:
                 continue
             scope = None
             if link.through:
-                digest = name_digest(self.temporal.name, link.run.name)
-                scope = next(iter(await self.job.fetch(_SCOPE, digest=digest)), None)
-            counts = not (link.through and self.blobs_only) or bool(scope and scope["has_blobs"])
+                scope = await sessions.find(self.database, self.temporal.name, link.run.name)
+            owns_blobs = scope is not None and await has_blobs(self.database, scope.id)
+            counts = not (link.through and self.blobs_only) or owns_blobs
             if scope and (others := await self._other_sessions(scope)):
                 seen.add(link.run)
                 self.obstacles += [_shared(link, other) for other in others if counts]
@@ -76,9 +71,9 @@ class Family:
                     pending += await self._links(link, run, info)
             seen.add(link.run)
 
-    async def _other_sessions(self, scope: Row) -> list[Row]:
-        served = await sessions.served_by(self.job, scope["id"])
-        return [session for session in served if session["id"] not in self.erased]
+    async def _other_sessions(self, scope: SessionRef) -> list[SessionRef]:
+        served = await sessions.served_by(self.database, scope.id)
+        return [session for session in served if session.id not in self.erased]
 
     async def _runs(
         self, link: _Link, listed: dict[str, dict[Holder, WorkflowExecutionInfo]]
@@ -122,11 +117,11 @@ class Family:
         return links
 
 
-def _shared(link: _Link, session: Row) -> str:
+def _shared(link: _Link, session: SessionRef) -> str:
     line = f"workflow {escape_id(link.through[-1])}"
     if earlier := [escape_id(name) for name in link.through[:-1]]:
         line += f" (reached through {', '.join(earlier)})"
     return (
         f"{link.run}, {'the parent' if link.is_parent else 'a child'} of {line}, also served "
-        f"session {escape_id(exact_name(session))}; erase both in one command"
+        f"session {escape_id(session.name)}; erase both in one command"
     )

@@ -9,13 +9,13 @@ from temporalio.api.common.v1 import Payload
 from temporalio.api.sdk.v1 import ExternalStorageReference
 from temporalio.converter import PayloadCodec, WithSerializationContext
 
-from stepstore import upstream
+from stepstore._util.text import first_line
 from stepstore.errors import ClaimError
 from stepstore.storage_driver.claims import DRIVER_NAME, REFERENCE_TYPE, Claim, marked_reference
-from stepstore.storage_driver.sealing import CODEC_SETTING
-from stepstore.text import first_line
+from stepstore.storage_driver.codecs import CODEC_SETTING
+from stepstore.upstream import temporal as upstream
 
-_SIGNS = (REFERENCE_TYPE, upstream.REFERENCE_MARKER.encode(), upstream.LEGACY_REFERENCE_ENCODING)
+_SIGNS = (REFERENCE_TYPE, upstream.REFERENCE_MARKER.encode())
 
 
 async def claims_in(message: Message, store_id: str, codec: PayloadCodec | None) -> set[UUID]:
@@ -62,9 +62,7 @@ async def _reference(
             return json_format.Parse(
                 payload.data, ExternalStorageReference(), ignore_unknown_fields=True
             )
-        # The SDK stopped writing this form before stepstore existed.
-        legacy = payload.metadata.get("encoding") == upstream.LEGACY_REFERENCE_ENCODING
-        if marked or (legacy and DRIVER_NAME.encode() in payload.data):
+        if marked:
             raise ValueError("its form is unknown")
     except Exception as error:
         raise ClaimError(f"A storage reference cannot be read: {first_line(error)}.") from error

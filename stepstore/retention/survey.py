@@ -1,41 +1,102 @@
 """Marks every namespace of a store, and refuses to delete unless all of them can be seen."""
 
+from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 
-from stepstore.database import Row
+from stepstore._util.concurrency import Progress
+from stepstore._util.temporal import FindNamespace, Namespace
+from stepstore.database import LONG, Database
 from stepstore.errors import ConfigurationError, RefusedError, StepstoreError
-from stepstore.retention import holders
-from stepstore.retention.job import Job
+from stepstore.retention import holders, repository
 from stepstore.retention.marks import Marker
-from stepstore.storage_driver import identity
-from stepstore.temporal import Namespace
-
-# No claim exists anywhere until some namespace has stored a payload for Temporal.
-_NAMESPACES = """
-SELECT * FROM stepstore._namespace WHERE (in_temporal OR visitors <> '{}')
-    AND EXISTS (SELECT FROM stepstore._namespace WHERE in_temporal)
-ORDER BY name
-"""
-_READ_AGAIN = "UPDATE stepstore._holder SET read_event = 0 WHERE namespace = :name"
-_HOLDS_CLAIMS = "SELECT FROM stepstore._holder WHERE namespace = :name AND name IS NOT NULL LIMIT 1"
+from stepstore.retention.scan import claims_in
+from stepstore.sessions import identity
+from stepstore.sessions.records import StoredNamespace
+from stepstore.sessions.repository import list_namespaces, set_namespace
+from stepstore.storage_driver.codecs import Converters
+from stepstore.storage_driver.repository import store_id
 
 
-async def mark_all(job: Job, *, deleting: bool, adopt: bool = False) -> dict[str, Marker]:
-    """Mark every namespace that uses the store. If `deleting`, refuse unless all can be seen."""
-    markers = {}
-    try:
-        for row in await job.fetch(_NAMESPACES):
-            temporal = await job.temporal(row["name"])
-            if row["in_temporal"] or await _has_received_claims(job, temporal):
-                markers[temporal.name] = await _mark(job, temporal, row, deleting, adopt)
-    except StepstoreError as error:
+class Survey:
+    def __init__(
+        self,
+        database: Database,
+        converters: Converters,
+        temporal: FindNamespace,
+        progress: Progress,
+    ) -> None:
+        self._database = database.with_timeout(LONG)
+        self._converters = converters
+        self._temporal = temporal
+        self._progress = progress
+
+    async def mark_all(self, *, deleting: bool, adopt: bool = False) -> dict[str, Marker]:
+        """Mark every namespace that uses the store. If `deleting`, refuse unless all can be seen."""
+        markers = {}
+        try:
+            namespaces = await list_namespaces(self._database)
+            # No claim exists anywhere until some namespace has stored a payload for Temporal.
+            if not any(known.in_temporal for known in namespaces):
+                return {}
+            for known in namespaces:
+                if known.in_temporal or (known.visitors and await self._has_received_claims(known)):
+                    markers[known.name] = await self._mark(known, deleting, adopt)
+        except StepstoreError as error:
+            if not deleting:
+                raise
+            raise RefusedError(f"Nothing was deleted. {error}") from error
+        return markers
+
+    async def _mark(self, known: StoredNamespace, deleting: bool, adopt: bool) -> Marker:
+        temporal = await self._temporal(known.name)
+        if deleting and (problem := await blind_spot(temporal, known)):
+            raise RefusedError(problem)
+        if adopt:
+            await identity.record(self._database, temporal, replace=True)
+            await repository.read_holders_again(self._database, known.name)
+        is_recorded = await identity.confirm(self._database, temporal)
+        lags = not deleting and await _standby(temporal, known) is not None
+        marker = await self._marked(temporal, known.unused, lags)
         if not deleting:
-            raise
-        raise RefusedError(f"Nothing was deleted. {error}") from error
-    return markers
+            return marker
+        if problem := await _standby(temporal, known):  # It failed over meanwhile.
+            raise RefusedError(problem)
+        if marker.unread_schedules:
+            raise RefusedError(
+                f"Temporal dropped the last run of schedule {marker.unread_schedules[0]!r} "
+                "before its result was read, and that result may be a claim. Let the schedule "
+                "fire again or delete it, and run gc more often than the namespace's retention."
+            )
+        # A bare driver cannot record its cluster, so a claim found there has to vouch for it.
+        if not (is_recorded or await repository.holds_claims(self._database, known.name)):
+            raise RefusedError(
+                f"Namespace {known.name!r} holds no claim of this store, and no client with "
+                "store.plugin() has recorded its cluster. If TEMPORAL_ADDRESS is right, run "
+                "`stepstore gc --adopt --apply` once."
+            )
+        await identity.record(self._database, temporal)
+        return marker
+
+    async def _has_received_claims(self, known: StoredNamespace) -> bool:
+        """Look at a namespace that has stored nothing. It counts only once a claim turns up there."""
+        temporal = await self._temporal(known.name)
+        with suppress(ConfigurationError):  # It is gone, or closed to this login.
+            await temporal.describe()
+            await self._marked(temporal, holders.KINDS.values(), lags=False)
+        if found := await repository.holds_claims(self._database, known.name):
+            await set_namespace(self._database, known.name, in_temporal=True)
+        return found
+
+    async def _marked(self, temporal: Namespace, unused: Collection[str], lags: bool) -> Marker:
+        codec = self._converters.codec(temporal.name)
+        scan = partial(claims_in, store_id=await store_id(self._database), codec=codec)
+        marker = Marker(self._database, temporal, scan, self._progress, unused, lags)
+        await marker.mark_everything()
+        return marker
 
 
-async def blind_spot(temporal: Namespace, known: Row) -> str | None:
+async def blind_spot(temporal: Namespace, known: StoredNamespace | None) -> str | None:
     """Why some of a namespace's claims cannot be seen from here, if that is so."""
     if await temporal.archives():
         return (
@@ -45,7 +106,7 @@ async def blind_spot(temporal: Namespace, known: Row) -> str | None:
     return await _standby(temporal, known)
 
 
-async def _standby(temporal: Namespace, known: Row) -> str | None:
+async def _standby(temporal: Namespace, known: StoredNamespace | None) -> str | None:
     active = await temporal.active_elsewhere()
     if active is None:
         return None
@@ -53,56 +114,6 @@ async def _standby(temporal: Namespace, known: Row) -> str | None:
     if not await temporal.hides_cluster():
         return f"{problem} Point TEMPORAL_ADDRESS at the active cluster."
     # Temporal Cloud names its clusters to nobody, and routes a namespace to the active one.
-    if temporal.on_cloud or (known and known["on_cloud"]):
+    if temporal.on_cloud or (known and known.on_cloud):
         return None
     return f"{problem} Allow this login GetClusterInfo, which shows which cluster answers."
-
-
-async def _mark(job: Job, temporal: Namespace, known: Row, deleting: bool, adopt: bool) -> Marker:
-    if deleting and (problem := await blind_spot(temporal, known)):
-        raise RefusedError(problem)
-    if adopt:
-        await identity.record(job.database, temporal, replace=True)
-        await job.fetch(_READ_AGAIN, name=temporal.name)
-    is_recorded = await identity.confirm(job.database, temporal)
-    lags = not deleting and await _standby(temporal, known) is not None
-    marker = Marker(job, temporal, known["unused"], lags)
-    await marker.mark_everything()
-    if not deleting:
-        return marker
-    if problem := await _standby(temporal, known):  # It failed over meanwhile.
-        raise RefusedError(problem)
-    if marker.unread_schedules:
-        raise RefusedError(
-            f"Temporal dropped the last run of schedule {marker.unread_schedules[0]!r} "
-            "before its result was read, and that result may be a claim. Let the schedule "
-            "fire again or delete it, and run gc more often than the namespace's retention."
-        )
-    if not is_recorded:
-        await _require_a_claim(job, temporal)
-    await identity.record(job.database, temporal)
-    return marker
-
-
-async def _has_received_claims(job: Job, temporal: Namespace) -> bool:
-    """Look at a namespace that has stored nothing. It counts only once a claim turns up there."""
-    with suppress(ConfigurationError):  # It is gone, or closed to this login.
-        await temporal.describe()
-        await Marker(job, temporal, holders.KINDS.values()).mark_everything()
-    return bool(
-        await job.fetch(
-            "UPDATE stepstore._namespace SET in_temporal = true "
-            f"WHERE name = :name AND EXISTS ({_HOLDS_CLAIMS}) RETURNING name",
-            name=temporal.name,
-        )
-    )
-
-
-async def _require_a_claim(job: Job, temporal: Namespace) -> None:
-    """A bare driver cannot record its cluster, so a claim found there has to vouch for it."""
-    if not await job.fetch(_HOLDS_CLAIMS, name=temporal.name):
-        raise RefusedError(
-            f"Namespace {temporal.name!r} holds no claim of this store, and no client with "
-            "store.plugin() has recorded its cluster. If TEMPORAL_ADDRESS is right, run "
-            "`stepstore gc --adopt --apply` once."
-        )

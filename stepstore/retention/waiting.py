@@ -4,42 +4,28 @@ from typing import Any
 from uuid import UUID
 
 from stepstore.checkpoints.records import Document, unpack_value
+from stepstore.database import Database
 from stepstore.history_sink.values import Typed, typed_value, unpack_writes
-from stepstore.retention.job import Job
+from stepstore.retention import queries
 from stepstore.storage_driver.reader import BlobReader
-
-# A subgraph's pause shows in the root graph's checkpoint too, and its own ids are later ones.
-_HEAD = """
-SELECT c.document, ARRAY(
-    SELECT blob FROM stepstore._checkpoint_write
-    WHERE session = :session AND checkpoint = c.ref ORDER BY position
-) AS writes, EXISTS (
-    SELECT FROM stepstore._judged WHERE session = :session AND counts
-        AND CAST(checkpoint_id AS text) >= c.id AND status IN ('failed', 'timed_out', 'cancelled')
-) AS cut_short
-FROM (
-    SELECT * FROM stepstore._checkpoint WHERE session = :session AND ns = '' ORDER BY id DESC LIMIT 1
-) c
-"""
+from stepstore.upstream.langgraph import SENDS_CHANNEL
 
 
-async def is_waiting(job: Job, reader: BlobReader, session: int) -> bool | None:
+async def is_waiting(database: Database, reader: BlobReader, session: int) -> bool | None:
     """None if the session has no checkpoint. Its steps cannot tell: a breakpoint leaves none."""
-    found = await job.fetch(_HEAD, session=session)
-    if not found:
+    if not (head := await queries.thread_head(database, session)):
         return None
-    (head,) = found
-    blobs = await reader.read_many([head["document"], *head["writes"]])
+    blobs = await reader.read_many([head.document, *head.writes])
     last_written = {}
-    for blob in head["writes"]:
+    for blob in head.writes:
         task_id, _, writes = unpack_writes(blobs[blob].content)
         last_written[task_id] = {channel for channel, _ in writes}
     channels = set().union(*last_written.values())
     if "__interrupt__" in channels:
         return True
-    if "__error__" in channels or head["cut_short"]:
+    if "__error__" in channels or head.cut_short:
         return False
-    return await _has_next_node(reader, Document.unpack(blobs[head["document"]].content))
+    return await _has_next_node(reader, Document.unpack(blobs[head.document].content))
 
 
 async def _has_next_node(reader: BlobReader, document: Document) -> bool:
@@ -56,7 +42,7 @@ async def _has_next_node(reader: BlobReader, document: Document) -> bool:
             continue
         if name.startswith("branch:"):
             return True
-        if name == "__pregel_tasks" and await value_of(stored):
+        if name == SENDS_CHANNEL and await value_of(stored):
             return True
         # The channel `join:a+b:c` holds the names of the nodes that have arrived.
         if name.startswith("join:") and (arrived := await value_of(stored)):

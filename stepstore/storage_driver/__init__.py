@@ -1,1 +1,1 @@
-"""Blobs: payloads stored as deltas in Postgres or S3, and the StorageDriver over them."""
+"""Blobs: payloads stored as diffs in Postgres or S3, and the StorageDriver over them."""

@@ -6,7 +6,7 @@ from uuid import UUID
 
 from cachetools import LRUCache
 
-from stepstore.storage_driver.lineage import Blob, Shape
+from stepstore.storage_driver.chains import Blob, DiffChain
 
 _RECENT_IN_A_SCOPE = 256
 _RECENT_IN_ALL = 50_000
@@ -40,19 +40,19 @@ class BlobCache:
         return blob
 
     def add(self, blob: Blob) -> None:
-        if blob.shape.id.int in self._blobs or blob.shape.size > self._capacity:
+        if blob.chain.id.int in self._blobs or blob.chain.size > self._capacity:
             return
-        self._blobs[blob.shape.id.int] = blob
-        self._used += blob.shape.size + _ENTRY_OVERHEAD
+        self._blobs[blob.chain.id.int] = blob
+        self._used += blob.chain.size + _ENTRY_OVERHEAD
         while self._used > self._capacity:
             self._drop_oldest()
 
-    def retire(self, shapes: Iterable[Shape]) -> None:
-        """No later version will lean on these. A slow branch or a retry may still read one, so
+    def retire(self, chains: Iterable[DiffChain]) -> None:
+        """No later version will depend on these. A slow branch or a retry may still read one, so
         they stay while the cache is under half full."""
-        for shape in shapes:
-            if shape.id.int in self._blobs:
-                self._blobs.move_to_end(shape.id.int, last=False)
+        for chain in chains:
+            if chain.id.int in self._blobs:
+                self._blobs.move_to_end(chain.id.int, last=False)
                 if self._used > self._capacity // 2:
                     self._drop_oldest()
 
@@ -60,8 +60,8 @@ class BlobCache:
         """Make this the newest blob seen in a scope."""
         lane = scope, is_json(blob.content)
         sizes = self._recent.pop(lane, {})
-        sizes.pop(blob.shape.id.int, None)
-        sizes[blob.shape.id.int] = blob.shape.size
+        sizes.pop(blob.chain.id.int, None)
+        sizes[blob.chain.id.int] = blob.chain.size
         if len(sizes) > _RECENT_IN_A_SCOPE:
             del sizes[next(iter(sizes))]
         self._recent[lane] = sizes
@@ -79,4 +79,4 @@ class BlobCache:
         self._used = 0
 
     def _drop_oldest(self) -> None:
-        self._used -= self._blobs.popitem(last=False)[1].shape.size + _ENTRY_OVERHEAD
+        self._used -= self._blobs.popitem(last=False)[1].chain.size + _ENTRY_OVERHEAD

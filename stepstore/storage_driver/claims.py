@@ -1,5 +1,6 @@
 """The claim that Temporal's history holds in place of a payload."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,8 +10,8 @@ from uuid import UUID
 from temporalio.api.common.v1 import Payload
 from temporalio.api.sdk.v1 import ExternalStorageReference
 
-from stepstore import upstream
 from stepstore.errors import ClaimError
+from stepstore.upstream.temporal import REFERENCE_MARKER
 
 DRIVER_NAME = "stepstore"
 REFERENCE_TYPE = ExternalStorageReference.DESCRIPTOR.full_name.encode()
@@ -20,9 +21,9 @@ _VERSION = "1"
 
 def marked_reference(payload: Payload) -> Payload | None:
     """A reference that may have passed through the codec, without the mark that says so."""
-    if payload.metadata.get(upstream.REFERENCE_MARKER) != b"true":
+    if payload.metadata.get(REFERENCE_MARKER) != b"true":
         return None
-    metadata = {k: v for k, v in payload.metadata.items() if k != upstream.REFERENCE_MARKER}
+    metadata = {k: v for k, v in payload.metadata.items() if k != REFERENCE_MARKER}
     return Payload(metadata=metadata, data=payload.data)
 
 
@@ -52,3 +53,11 @@ class Claim:
         ):
             raise ClaimError(f"The claim on blob {blob[:64]!r} is malformed.")
         return cls(data["store"], UUID(blob), "encoded" in data)
+
+
+def claimed_blob(reference: Payload) -> UUID | None:
+    """The blob that a reference names, if it is ours. The driver has accepted it already."""
+    if reference.metadata.get("messageType") != REFERENCE_TYPE:
+        return None
+    fields = json.loads(reference.data)
+    return UUID(fields["claimData"]["blob"]) if fields.get("driverName") == DRIVER_NAME else None

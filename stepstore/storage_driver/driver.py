@@ -1,7 +1,6 @@
 """The StorageDriver that Temporal's SDK calls."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
@@ -15,16 +14,18 @@ from temporalio.converter import (
     StorageDriverRetrieveContext,
     StorageDriverSelectContext,
     StorageDriverStoreContext,
-    WithSerializationContext,
 )
 
+from stepstore._util.concurrency import LARGE
+from stepstore._util.metrics import Metrics
+from stepstore.database import Database
 from stepstore.errors import ClaimError, TooLargeError
-from stepstore.storage_driver import delta
-from stepstore.storage_driver.batch import check_size
-from stepstore.storage_driver.blobs import Blobs
+from stepstore.storage_driver.bodies import Bodies
 from stepstore.storage_driver.claims import DRIVER_NAME, Claim
-from stepstore.storage_driver.handoff import handoff, note_retrieved, seconds_left
-from stepstore.storage_driver.sealing import missing_codec
+from stepstore.storage_driver.codecs import Converters, missing_codec
+from stepstore.storage_driver.handoff import handoff, seconds_left
+from stepstore.storage_driver.reader import BlobReader
+from stepstore.storage_driver.writer import BlobWriter
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -40,7 +41,7 @@ _DATA_TAG = b"\x12"
 async def to_content(payload: Payload) -> bytes:
     """A payload as the bytes of a blob."""
     data = payload.data
-    if len(data) <= delta.LARGE or payload.external_payloads or len(UnknownFieldSet(payload)):
+    if len(data) <= LARGE or payload.external_payloads or len(UnknownFieldSet(payload)):
         return payload.SerializeToString(deterministic=True)
     # The same bytes. Protobuf would copy them twice while holding the GIL, which `join` releases.
     head = Payload(metadata=payload.metadata).SerializeToString(deterministic=True)
@@ -59,12 +60,22 @@ async def _copy(size: int, work: Callable[[A], T], given: A) -> T:
 class Driver(StorageDriver):
     def __init__(
         self,
-        blobs: Blobs,
+        database: Database,
+        reader: BlobReader,
+        writer: BlobWriter,
+        bodies: Bodies,
+        converters: Converters,
+        metrics: Metrics,
         namespace: Callable[[], str],
         *,
         read_only: bool = False,
     ) -> None:
-        self._blobs = blobs
+        self._database = database
+        self._reader = reader
+        self._writer = writer
+        self._bodies = bodies
+        self._converters = converters
+        self._metrics = metrics
         self._namespace = namespace
         self._read_only = read_only
 
@@ -75,7 +86,7 @@ class Driver(StorageDriver):
         return DRIVER_NAME
 
     def select(self, context: StorageDriverSelectContext, payload: Payload) -> StorageDriver | None:
-        """A driver selector. A failed store would run a node again, so it avoids a likely one."""
+        """Keep a payload inline if the store is down, since a failed store runs the node again."""
         attempt = handoff.get()
         if not attempt:
             return self
@@ -91,7 +102,7 @@ class Driver(StorageDriver):
         if self._read_only or namespace == _REPLAY_NAMESPACE:
             # A Replayer throws its commands away, so nothing will present these claims.
             return [StorageDriverClaim({"replay": "1"}) for _ in payloads]
-        attempt = handoff.get()
+        attempt, opaque = handoff.get(), self._converters.needs_context(namespace)
         scope_name = (target and target.id) or ""
         if attempt and _is_heartbeat(target):
             scope_name = attempt.workflow_id  # Heartbeat details name only an activity id.
@@ -104,12 +115,14 @@ class Driver(StorageDriver):
                     blob = attempt.committed[1]
                     attempt.committed = None
                 else:
-                    blob = await self._blobs.put(namespace, scope_name, content)
-                return Claim(await self._blobs.bodies.store_id(), blob, encoded)
+                    blob = await self._writer.put(namespace, scope_name, content, ciphertext=opaque)
+                return Claim(await self._bodies.store_id(), blob, encoded)
 
-            return StorageDriverClaim((await self._blobs.persist(write, seconds_left())).to_data())
+            return StorageDriverClaim(
+                (await self._database.with_retries(write, seconds_left())).to_data()
+            )
 
-        with self._blobs.metrics.timing("store"):
+        with self._metrics.timing("store"):
             try:
                 plain = [await self._plain(namespace, payload) for payload in payloads]
             except TooLargeError as error:
@@ -122,48 +135,47 @@ class Driver(StorageDriver):
         self, context: StorageDriverRetrieveContext, claims: Sequence[StorageDriverClaim]
     ) -> list[Payload]:
         async def retrieve_one(claim: Claim) -> Payload:
-            since = time.monotonic()
-            content = await self._blobs.persist(lambda: self._read(claim), seconds_left())
-            note_retrieved(claim.blob, len(content), since)
+            content = await self._database.with_retries(lambda: self._read(claim), seconds_left())
             payload = await from_content(content)
             if not claim.encoded:
                 return payload
             # The codec of this driver's own client, which is the one about to decode it.
-            codec = self._blobs.converters.codec(self._namespace())
+            codec = self._converters.codec(self._namespace())
             if codec is None:
                 raise missing_codec(self._namespace())
             (encoded,) = await codec.encode([payload])
             return encoded
 
-        with self._blobs.metrics.timing("retrieve"):
+        with self._metrics.timing("retrieve"):
             return await _each(retrieve_one, [Claim.from_data(c.claim_data) for c in claims])
 
     async def _read(self, claim: Claim) -> bytes:
-        store = await self._blobs.bodies.store_id()
+        store = await self._bodies.store_id()
         if claim.store != store:
             raise ClaimError(
                 f"Blob {claim.blob.hex} belongs to the store {claim.store}, but "
-                f"{self._blobs.database.label} is {store}. Check the database URL and the schema."
+                f"{self._database.label} is {store}. Check the database URL and the schema."
             )
-        return await self._blobs.reader.read(claim.blob)
+        return await self._reader.read(claim.blob)
 
     async def _plain(self, namespace: str, payload: Payload) -> tuple[bytes, bool]:
-        """The content to store, and whether the codec was taken off it. Ciphertext has no deltas."""
-        codec = self._blobs.converters.codec(namespace)
-        # Check the size before the codec decodes it, with room for what the codec has added.
-        # Without a codec, skip this: reading `data` copies it.
-        if codec and (size := len(payload.data)) > 2 * self._blobs.max_payload_size + 1024:
-            check_size(size, self._blobs.max_payload_size)
+        """The content to store, and whether the codec was taken off it. Ciphertext has no diffs."""
+        codec = self._converters.codec(namespace)
+        opaque = self._converters.needs_context(namespace)
+        # Check the size before the codec decodes it. Without a codec, skip this: reading `data`
+        # copies it.
+        if codec:
+            self._writer.check_size(len(payload.data), ciphertext=True)
         decoded = [payload]
         # Without its context, such a codec would encode again under the wrong key.
-        if codec and not isinstance(codec, WithSerializationContext):
+        if codec and not opaque:
             try:
                 decoded = await codec.decode([payload])
             except Exception:  # Headers arrive plain, and some codecs reject those.
                 decoded = [payload]
         encoded = len(decoded) == 1 and decoded[0] is not payload and decoded[0] != payload
         content = await to_content(decoded[0] if encoded else payload)
-        check_size(len(content), self._blobs.max_payload_size)
+        self._writer.check_size(len(content), ciphertext=opaque)
         return content, encoded
 
 
@@ -172,7 +184,6 @@ def _is_heartbeat(target: object) -> bool:
 
 
 async def _each(work: Callable[[A], Awaitable[T]], items: Sequence[A]) -> list[T]:
-    # A single item stays in the caller's task, where the handoff can see it.
     if len(items) == 1:
         return [await work(items[0])]
     tasks = [asyncio.ensure_future(work(item)) for item in items]

@@ -1,17 +1,37 @@
 """What the driver and the activity interceptor tell each other about one attempt.
 
-The SDK retrieves an activity's input, runs its interceptors and stores its result in one task,
-so context variables carry this from each to the next.
+The SDK retrieves an activity's input, runs its interceptors and stores its result in one asyncio
+task, and passes nothing of ours from one to the next. So an `Arrival` is kept by task, and the
+interceptor leaves a `Handoff` in the task's context.
 """
 
 import asyncio
 import time
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from uuid import UUID
+from weakref import WeakKeyDictionary
 
+from temporalio.api.common.v1 import Payload
+
+from stepstore.database.retries import RETRY_TIMEOUT
 from stepstore.errors import TooLargeError
-from stepstore.storage_driver.blobs import PATIENCE
+from stepstore.storage_driver.claims import claimed_blob
+
+
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    """The first payloads that the SDK resolved in a task. For an activity, they are its input."""
+
+    at: float
+    """On the monotonic clock."""
+    reference: Payload | None
+    """The payload, if there was only one and it was offloaded."""
+
+    @property
+    def blob(self) -> UUID | None:
+        return claimed_blob(self.reference) if self.reference else None
 
 
 @dataclass(slots=True)
@@ -28,32 +48,21 @@ class Handoff:
     """Why the driver refused the attempt's heartbeat details."""
 
 
-@dataclass(frozen=True, slots=True)
-class Retrieved:
-    task: int
-    since: float
-    """When the task's first retrieval began, on the monotonic clock."""
-    blobs: tuple[tuple[UUID, int], ...]
-
-
 handoff: ContextVar[Handoff | None] = ContextVar("stepstore_handoff", default=None)
-_retrieved: ContextVar[Retrieved | None] = ContextVar("stepstore_retrieved", default=None)
+_arrivals: "WeakKeyDictionary[asyncio.Task[object], Arrival]" = WeakKeyDictionary()
 
 
 def seconds_left() -> float:
     current = handoff.get()
-    return current.deadline - time.monotonic() if current else PATIENCE
+    return current.deadline - time.monotonic() if current else RETRY_TIMEOUT
 
 
-def note_retrieved(blob: UUID, size: int, since: float) -> None:
-    earlier = retrieved_here()
-    blobs = (*earlier.blobs[:1], (blob, size))
-    _retrieved.set(Retrieved(earlier.task, min(since, earlier.since), blobs))
+def note_arrival(payloads: Sequence[Payload]) -> None:
+    if (task := asyncio.current_task()) and task not in _arrivals:
+        offloaded = len(payloads) == 1 and payloads[0].external_payloads
+        _arrivals[task] = Arrival(time.monotonic(), payloads[0] if offloaded else None)
 
 
-def retrieved_here() -> Retrieved:
-    """The first and last blob that this very task retrieved, each with its payload's size."""
-    retrieved, task = _retrieved.get(), id(asyncio.current_task())
-    if retrieved and retrieved.task == task:
-        return retrieved
-    return Retrieved(task, time.monotonic(), ())
+def arrival() -> Arrival:
+    task = asyncio.current_task()
+    return (_arrivals.get(task) if task else None) or Arrival(time.monotonic(), None)

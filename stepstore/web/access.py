@@ -12,8 +12,8 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from stepstore._util.text import printable, to_bytes
 from stepstore.errors import ConfigurationError, StepstoreError
-from stepstore.text import printable, to_bytes
 from stepstore.web.statuses import explain
 
 SET_A_TOKEN = "Set STEPSTORE_TOKEN or --token, or in Python `token`."

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from stepstore.history_sink.stats import Stats
-from stepstore.text import escape_id, human_bytes
-from stepstore.times import human_duration
+from stepstore._util.text import escape_id, human_bytes
+from stepstore._util.times import human_duration
+from stepstore.history_sink.records import Stats
 
 _ROWS = 12
 _DAYS = 30

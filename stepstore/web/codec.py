@@ -20,12 +20,12 @@ from temporalio.converter import (
     WithSerializationContext,
 )
 
-from stepstore import upstream
+from stepstore._util.text import first_line, human_bytes, printable
 from stepstore.errors import ClaimError, ConfigurationError, StepstoreError, TooLargeError
 from stepstore.storage_driver.claims import REFERENCE_TYPE, marked_reference
-from stepstore.storage_driver.sealing import CODEC_SETTING
+from stepstore.storage_driver.codecs import CODEC_SETTING
 from stepstore.store import Stepstore
-from stepstore.text import first_line, human_bytes, printable
+from stepstore.upstream import temporal as upstream
 from stepstore.web.access import REVEALS
 from stepstore.web.statuses import explain
 
@@ -58,7 +58,7 @@ class CodecServer:
         converter, answer, size = self._store.data_converter, Payloads(), 0
         try:
             # A reference names no namespace, so it can lead to any namespace's content.
-            if not self._has_token and await self._store.history.redacted_anywhere():
+            if not self._has_token and any(n.redact for n in await self._store.namespaces()):
                 raise HTTPException(403, REVEALS)
             for payload in await _read(request):
                 if size > LARGEST_ANSWER:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from stepstore.text import human_bytes
+from stepstore._util.text import human_bytes
 from stepstore.web.messages import Message, as_message
 
 _FOLDED_TEXT = 700

@@ -16,12 +16,12 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, HTMLResponse, Response
 from starlette.routing import Route
 
+from stepstore._util.json_text import to_json
+from stepstore._util.text import escape_id, unescape_id
 from stepstore.errors import StepstoreError
 from stepstore.history_sink.reads import SESSION_STATUSES
 from stepstore.history_sink.records import Attempt, Run, Step
-from stepstore.json_text import to_json
 from stepstore.store import Stepstore
-from stepstore.text import escape_id, unescape_id
 from stepstore.web import charts, rendering, timeline
 from stepstore.web.outline import Node, outline
 from stepstore.web.statuses import explain

@@ -6,8 +6,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from stepstore.text import escape_id, printable
-from stepstore.times import human_duration
+from stepstore._util.text import escape_id, printable
+from stepstore._util.times import human_duration
 
 # Besides line breaks, the spaces and joiners that ordinary text and emoji need.
 _HARMLESS = "\n\r\t\u00a0\u200c\u200d\u202f\u3000"

@@ -5,8 +5,8 @@ import socket
 import uvicorn
 from starlette.types import ASGIApp
 
+from stepstore._util.text import first_line
 from stepstore.errors import ConfigurationError
-from stepstore.text import first_line
 
 
 def listen(host: str, port: int) -> socket.socket:

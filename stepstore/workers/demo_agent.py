@@ -16,7 +16,7 @@ from langgraph.types import Send
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from stepstore.text import human_bytes, printable
+from stepstore._util.text import human_bytes, printable
 
 BYTES_TO_READ = 6_000_000
 LARGEST_FILE = 1_000_000

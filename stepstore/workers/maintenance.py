@@ -16,14 +16,14 @@ with workflow.unsafe.imports_passed_through():
     from temporalio.service import RPCError, RPCStatusCode
     from temporalio.worker import Worker
 
+    from stepstore._util.concurrency import Progress
+    from stepstore._util.settings import MAINTENANCE
+    from stepstore._util.temporal import Namespace
+    from stepstore._util.text import first_line
+    from stepstore._util.times import parse_duration
     from stepstore.errors import ConfigurationError, NotFoundError, StepstoreError, UnavailableError
-    from stepstore.retention.job import BusyError
+    from stepstore.retention.lease import BusyError
     from stepstore.retention.prune import Policy, PrunePlan, UnknownNamespaceError
-    from stepstore.settings import MAINTENANCE
-    from stepstore.temporal import Namespace
-    from stepstore.text import first_line
-    from stepstore.times import parse_duration
-    from stepstore.work import Progress
 
 if TYPE_CHECKING:
     from stepstore.store import Stepstore

@@ -7,7 +7,7 @@ from tests.chaos import worker
 # Forked from a process that has done the imports, a replacement is at work within a second.
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
-    ["tests.chaos.worker", "stepstore.checkpoints.mirror", "aioboto3"]
+    ["tests.chaos.worker", "stepstore.checkpoints.activity", "aioboto3"]
 )
 
 

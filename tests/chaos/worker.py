@@ -20,7 +20,7 @@ from stepstore.errors import UnavailableError
 from stepstore.history_sink.attempt import Attempt
 from stepstore.history_sink.reconciler import Reconciler
 from stepstore.storage_driver.driver import Driver
-from stepstore.storage_driver.objects import Objects
+from stepstore.storage_driver.s3 import S3Bodies
 from tests.chaos.agent import QUEUE, ChaosAgent, langgraph_plugin
 from tests.chaos.fan_out import FanOut
 from tests.chaos.journal import note
@@ -148,8 +148,8 @@ def _set_probes(journal):
             if time.monotonic() - begun > S3_DELAY:
                 trouble("s3")
 
-    _wrap(Objects, "put")(call_s3)
-    _wrap(Objects, "get")(call_s3)
+    _wrap(S3Bodies, "put")(call_s3)
+    _wrap(S3Bodies, "get")(call_s3)
 
     class Inbound(ActivityInboundInterceptor):
         async def execute_activity(self, input):

@@ -17,7 +17,8 @@ from langgraph.types import Command, Send, interrupt
 from temporalio import workflow
 
 import stepstore
-from stepstore.checkpoints import mirror, sends
+from stepstore.checkpoints import activity, sends
+from stepstore.checkpoints.activity import current_run
 from stepstore.checkpoints.records import Put
 from stepstore.checkpoints.writer import ThreadWriter
 from tests.checkpoints.scenarios import Log, ask_left, count
@@ -162,13 +163,13 @@ class Delegating:
         asked = (await app.ainvoke({"log": []}, T))["__interrupt__"]
         await workflow.sleep(0.001)
         result = await app.ainvoke(Command(resume={each.id: "yes" for each in asked}), T)
-        return result["log"], len(mirror.current_run().memory._heads)
+        return result["log"], len(current_run().memory._heads)
 
 
 @pytest.mark.parametrize(("release", "heads"), [("this", 17), ("first", 41)])
 async def test_a_run_keeps_few_subgraph_heads(client, monkeypatch, release, heads):
     if release == "first":  # Its runs must not read what they used to have in memory.
-        monkeypatch.setattr(mirror, "pack_saved", in_format_1)
+        monkeypatch.setattr(activity, "pack_saved", in_format_1)
     async with serving(client, workflows=[Delegating], max_cached_workflows=0) as queue:
         log, kept = await client.execute_workflow(Delegating.run, id="w", task_queue=queue)
     assert log == [entry for n in range(20) for entry in (n, "yes")]

@@ -13,7 +13,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
 import stepstore
-from stepstore.checkpoints import mirror
+from stepstore.checkpoints import activity as checkpoint_activity
 from stepstore.checkpoints.records import pack_saved
 from tests.checkpoints.scenarios import Log, count, history_of
 from tests.checkpoints.workflows import graph, thread
@@ -208,7 +208,7 @@ async def test_a_run_begun_on_the_first_release_finishes(visit, app, monkeypatch
 
     await app.ainvoke({"log": ["a"]}, thread("1"))
     with monkeypatch.context() as released:
-        released.setattr(mirror, "pack_saved", in_format_1)
+        released.setattr(checkpoint_activity, "pack_saved", in_format_1)
         released.setitem(deployed, "memory", True)
         handle = await visit(Visit("b", waits=True))
         await eventually(answered)

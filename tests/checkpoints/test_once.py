@@ -23,10 +23,10 @@ from temporalio.langgraph import graph
 from temporalio.testing import ActivityEnvironment
 
 import stepstore
+from stepstore._util.text import name_digest
 from stepstore.errors import ConfigurationError, UnavailableError
 from stepstore.history_sink.attempt import current_attempt
-from stepstore.storage_driver.batch import BlobBatch
-from stepstore.text import name_digest
+from stepstore.storage_driver.writer import BlobBatch
 from tests.checkpoints.scenarios import Log
 from tests.checkpoints.workflows import OneActivity, thread
 from tests.support.agents import Agent, Job, chain, run_agent, serving
@@ -140,10 +140,10 @@ async def test_results_obey_the_codec(open_store, connect, sql):
 async def test_a_result_that_cannot_be_recorded_does_not_fail_the_node(client, monkeypatch, caplog):
     commit = BlobBatch.commit
 
-    async def refuse_calls(self, statement=None, *args, **kwargs):
-        if "INTO stepstore._call" in (statement or ""):
+    async def refuse_calls(self, work=None):
+        if work and "recorded" in work._parts:
             raise UnavailableError("Postgres is down.")
-        return await commit(self, statement, *args, **kwargs)
+        return await commit(self, work)
 
     monkeypatch.setattr(BlobBatch, "commit", refuse_calls)
     monkeypatch.setattr("stepstore.checkpoints.calls._RECORD_SECONDS", 0.1)

@@ -115,8 +115,11 @@ async def test_runs_undo_the_lost_timeline_and_refuse_its_workers(
             await tell(client, 1)
         await restore_temporal(private)
         await sql(
-            "UPDATE stepstore._run SET mirror_task_at = NULL, original_run = NULL WHERE session = "
-            "(SELECT id FROM stepstore._scope WHERE name = 'from the first release')"
+            # As the migration leaves the fence of a run that the first release began.
+            "UPDATE stepstore._fence f SET original_run = NULL, task_at = "
+            "(SELECT max(written_at) FROM stepstore._checkpoint WHERE run = f.run) WHERE run IN "
+            "(SELECT run FROM stepstore._checkpoint c JOIN stepstore._scope s ON s.id = c.session "
+            "WHERE name = 'from the first release')"
         )
         async with worker() as client:
             await tell(client, 2)

@@ -7,8 +7,8 @@ from datetime import UTC, date, datetime, timedelta
 
 import pytest
 
+from stepstore._util.times import parse_duration, parse_time
 from stepstore.errors import ConfigurationError
-from stepstore.times import parse_duration, parse_time
 from tests.support.agents import Job, chain, chat, chat_graph, run_agent
 from tests.support.commands import stepstore_command
 

@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel
 from temporalio.contrib.pydantic import pydantic_data_converter
 
-from stepstore.text import escape_id
+from stepstore._util.text import escape_id
 from tests.support.agents import Job, chain, chat, chat_graph, run_agent
 from tests.support.commands import stepstore_command
 from tests.support.servers import appears_in, eventually

@@ -11,8 +11,8 @@ from langgraph.types import Send
 from temporalio import activity
 from temporalio.common import RetryPolicy
 
-from stepstore.history_sink.background import Background
 from stepstore.history_sink.delivery import HISTORY_BUDGET
+from stepstore.history_sink.reconciler_loop import ReconcilerLoop
 from tests.support.agents import ACTIVITY, Agent, Job, State, prose, serving
 from tests.support.servers import eventually
 
@@ -130,8 +130,8 @@ async def test_at_its_deadline_a_result_goes_inline_only_within_the_budget(
 
 
 async def test_clients_of_one_namespace_share_one_reconciler(store, connect, monkeypatch):
-    made, init = [], Background.__init__
-    monkeypatch.setattr(Background, "__init__", lambda *args: made.append(init(*args)))
+    made, init = [], ReconcilerLoop.__init__
+    monkeypatch.setattr(ReconcilerLoop, "__init__", lambda *args: made.append(init(*args)))
     for _ in range(20):
         await connect(store)
     await connect(store, namespace="default")

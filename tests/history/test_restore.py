@@ -14,7 +14,7 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.client import Client
 
-from stepstore.history_sink.background import Background
+from stepstore.history_sink.reconciler_loop import ReconcilerLoop
 from stepstore.local import LocalStack, programs
 from tests.history.turns import Signalled, improvise
 from tests.support.agents import chain, serving
@@ -171,7 +171,7 @@ async def test_a_run_that_is_reset_after_a_prune_is_reconciled(
 
     with monkeypatch.context() as patch:
         if not by_workers:
-            patch.setattr(Background, "_reconcile", lambda *_: asyncio.sleep(0))
+            patch.setattr(ReconcilerLoop, "_reconcile", lambda *_: asyncio.sleep(0))
         async with worker(client):
             await client.workflow_service.reset_workflow_execution(
                 ResetWorkflowExecutionRequest(

@@ -124,7 +124,9 @@ class Measuring:
         return len(await execute(produce, size, start_to_close_timeout=timedelta(seconds=60)))
 
 
-@pytest.mark.parametrize("codec", [None, AesCodec()], ids=lambda c: type(c).__name__)
+@pytest.mark.parametrize(
+    "codec", [None, AesCodec(), ContextCodec()], ids=lambda c: type(c).__name__
+)
 @pytest.mark.parametrize("local", [False, True])
 async def test_the_limit_is_exact_for_any_activity(open_store, connect, local, codec):
     store = await open_store(max_payload_size=LIMIT)

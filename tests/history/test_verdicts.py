@@ -10,7 +10,7 @@ from temporalio.client import WorkflowFailureError
 from temporalio.common import RetryPolicy
 
 from stepstore.errors import ConfigurationError, UnavailableError
-from stepstore.storage_driver.batch import BlobBatch
+from stepstore.storage_driver.writer import BlobBatch
 from tests.support.agents import Agent, Job, chain, chat, chat_graph, prose, run_agent, serving
 from tests.support.codecs import ENCRYPTING
 from tests.support.payloads import put, text_payload

@@ -63,7 +63,7 @@ async def test_a_silent_connection_times_out_and_is_replaced(database, proxy):
     (first,) = await database.one("SELECT pg_backend_pid()")
     proxy.silence()
     with pytest.raises(UnavailableError, match="no answer in time"):
-        await database.one("SELECT 1", seconds=0.3)
+        await database.with_timeout(0.3).one("SELECT 1")
     assert (await database.one("SELECT pg_backend_pid()"))[0] != first
 
 
@@ -90,7 +90,7 @@ async def test_a_cancelled_task_leaves_no_transaction(database, sql, in_statemen
         return not await sql(f"SELECT pid {OURS} AND xact_start IS NOT NULL")
 
     waiting = "wait_event = 'PgSleep'" if in_statement else "backend_xid IS NOT NULL"
-    task = asyncio.create_task(database.transact(work, 600))
+    task = asyncio.create_task(database.with_timeout(600).transact(work))
     await eventually(lambda: sql(f"SELECT pid {OURS} AND {waiting}"))
     task.cancel()
     with pytest.raises(asyncio.CancelledError):
@@ -101,14 +101,14 @@ async def test_a_cancelled_task_leaves_no_transaction(database, sql, in_statemen
 
 
 async def test_more_ids_than_a_statement_has_parameters(store, client, open_store, sql):
-    scope = await store._blobs.scopes.open(client.namespace, "many")
+    scope = await store._scopes.open(client.namespace, "many")
     contents = {}
     for start in range(0, 33_000, 1000):
-        batch = store._blobs.batch()
+        batch = store._writer.batch()
         for content in (b"%d" % number for number in range(start, start + 1000)):
             contents[await batch.add(scope, content, near=[])] = content
         await batch.commit()
-    read = await (await open_store())._blobs.reader.read_many(list(contents))
+    read = await (await open_store())._reader.read_many(list(contents))
     assert {key: blob.content for key, blob in read.items()} == contents
     await store.gc(client, grace="0s", apply=True)
     assert (await store.gc(client, grace="0s", apply=True)).deleted.count == len(contents)

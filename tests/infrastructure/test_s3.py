@@ -12,7 +12,7 @@ from aiohttp import web
 
 from stepstore.errors import BlobError, ConfigurationError, StepstoreError, UnavailableError
 from stepstore.local.process import HOST
-from stepstore.storage_driver.objects import Objects
+from stepstore.storage_driver.s3 import S3Bodies
 from tests.infrastructure.usage import assert_round_trip, discard, load, refusal, save
 from tests.support.proxy import S3Proxy, s3_error
 from tests.support.servers import bucket_contents
@@ -156,7 +156,7 @@ async def test_an_archived_object_names_its_storage_class(s3, store, open_store)
 
 
 async def test_more_than_a_thousand_deletes_are_batched(s3):
-    objects, deletes = Objects(s3.url), []
+    objects, deletes = S3Bodies(s3.url), []
 
     async def count(request):
         if request.method != "PUT":

@@ -15,7 +15,7 @@ from temporalio.worker import Replayer
 
 from stepstore import Stepstore
 from stepstore.local import programs
-from stepstore.storage_driver import delta
+from stepstore.storage_driver import diff
 from tests.support.agents import Agent, chat_graph
 from tests.support.codecs import ENCRYPTING
 
@@ -66,4 +66,4 @@ def test_a_released_body_that_shares_its_start_decodes():
         "530005004028b52ffd60ae5bcd0000486e65772067726f776e0300770c3db1c3fa63e07c20bf6486"
     )
     assert body.startswith(b"S")
-    assert delta.decode(body, [base], len(base) + 6) == b"new" + base[3:] + b" grown"
+    assert diff.decode(body, [base], len(base) + 6) == b"new" + base[3:] + b" grown"

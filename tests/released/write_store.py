@@ -18,7 +18,7 @@ from temporalio.converter import DataConverter
 
 from stepstore import Stepstore
 from stepstore.local import LocalStack, programs
-from stepstore.storage_driver import bodies, pieces
+from stepstore.storage_driver import bodies, postgres
 from tests.support.agents import chat, chat_graph, run_agent
 from tests.support.codecs import ENCRYPTING
 from tests.support.servers import bucket_contents, create_namespace, isolate_environment
@@ -71,5 +71,5 @@ if __name__ == "__main__":
             local.start_s3()
             os.environ.update(local.aws_environment)
             # So that a small store holds bodies of every kind. Reading does not depend on it.
-            bodies.PIECE_SIZE = pieces.PIECE_SIZE = 400
+            bodies.PIECE_SIZE = postgres.PIECE_SIZE = 400
             asyncio.run(write(local, Path(__file__).with_name(f"store-{sys.argv[1]}.json.gz")))

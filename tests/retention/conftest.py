@@ -46,14 +46,14 @@ def barrier_before(monkeypatch):
     """Stops the first statement that contains some text, until the barrier is opened."""
 
     def place(text):
-        barrier, fetch = Barrier(), Connection.fetch
+        barrier, send = Barrier(), Connection.send
 
-        async def stopping(self, sql, params=None):
+        async def stopping(self, sql, values):
             if text in sql:
                 await barrier.stop_once()
-            return await fetch(self, sql, params)
+            return await send(self, sql, values)
 
-        monkeypatch.setattr(Connection, "fetch", stopping)
+        monkeypatch.setattr(Connection, "send", stopping)
         return barrier
 
     return place

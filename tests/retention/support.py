@@ -87,7 +87,7 @@ async def saved(store, thread, **options):
 
 async def backdate(sql):
     for table, columns in {
-        "_scope": ["active_at", "loaded_at"],
+        "_session": ["active_at", "loaded_at"],
         "_checkpoint": ["written_at"],
         "_attempt": ["started_at", "ended_at"],
         "_run": ["started_at", "closed_at"],

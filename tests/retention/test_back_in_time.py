@@ -6,8 +6,8 @@ import temporalio.api.workflowservice.v1 as api
 from temporalio.api.common.v1 import Payload, Payloads, WorkflowExecution
 from temporalio.client import Client
 
+from stepstore._util.temporal import Namespace
 from stepstore.local import LocalStack
-from stepstore.temporal import Namespace
 from tests.retention.support import blob_ids, put, reference, start_holding, sweep
 from tests.support.servers import eventually
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from stepstore.settings import MAINTENANCE
+from stepstore._util.settings import MAINTENANCE
 from tests.retention.support import (
     blob_ids,
     put,

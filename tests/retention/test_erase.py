@@ -4,7 +4,7 @@ import pytest
 from temporalio.service import RPCError
 
 from stepstore.errors import NotFoundError, RefusedError, UnavailableError
-from stepstore.storage_driver.objects import Objects
+from stepstore.storage_driver.s3 import S3Bodies
 from tests.retention.support import (
     blob_ids,
     get,
@@ -90,7 +90,7 @@ async def test_reconcile_does_not_bring_it_back_and_its_id_can_be_reused(
 
 async def test_survivors_that_leaned_on_it_are_encoded_again(client, store, open_store, sql):
     await put(store, TEXT, "erased")
-    store._blobs.hint(client.namespace, "kept", "erased")
+    store._hints.add(client.namespace, "kept", "erased")
     survivor = await put(store, TEXT + "more", "kept")
     assert (await store.erase("erased", apply=True)).rewritten == 1
     assert await blob_ids(sql) == {survivor["blob"]}
@@ -166,7 +166,7 @@ async def test_erasing_again_finishes_after_an_s3_outage(open_store, in_s3, obje
     for thread in ("one", "two"):
         await save(store, thread, TEXT)
     with monkeypatch.context() as outage:
-        outage.setattr(Objects, "delete", failing)
+        outage.setattr(S3Bodies, "delete", failing)
         with pytest.raises(UnavailableError, match=r"objects remain.*erase again"):
             await store.erase("one", also=["two"], apply=True)
     assert objects()
@@ -187,7 +187,7 @@ async def test_old_versions_go_from_a_versioned_bucket(stack, open_store, bucket
 @pytest.mark.parametrize("interruption", ["write", "hold"])
 async def test_a_session_used_or_held_meanwhile_stays(store, barrier_before, interruption):
     head = await save(store, "thread", TEXT)
-    barrier = barrier_before("WHERE id = :session FOR UPDATE")
+    barrier = barrier_before("BIGINT FOR UPDATE")
     erasing = await barrier.behind(store.erase("thread", apply=True))
     await (save(store, "thread", "late", head) if interruption == "write" else store.hold("thread"))
     barrier.opened.set()

@@ -10,10 +10,10 @@ from temporalio.api.enums.v1 import ArchivalState
 from temporalio.client import Client
 
 from stepstore import upstream
+from stepstore._util.temporal import Namespace
 from stepstore.errors import ConfigurationError, RefusedError
 from stepstore.local import LocalStack
-from stepstore.storage_driver.batch import BlobBatch
-from stepstore.temporal import Namespace
+from stepstore.storage_driver.writer import BlobBatch
 from tests.retention.support import (
     blob_ids,
     get,
@@ -90,9 +90,9 @@ async def test_adopting_reads_every_history_again(client, store, sql):
 
 async def test_a_base_is_released_by_encoding_its_survivor_again(client, store, open_store, sql):
     base = await put(store, TEXT, "old")
-    store._blobs.hint(client.namespace, "new", "old")
+    store._hints.add(client.namespace, "new", "old")
     survivor = await put(store, TEXT + "more", "new")
-    assert (await sql.value("SELECT base FROM stepstore._lean")).hex == base["blob"]
+    assert (await sql.value("SELECT base FROM stepstore._blob_dependency")).hex == base["blob"]
     await start_holding(client, "new", reference(survivor))
     await sweep(store)
     assert await blob_ids(sql) == {survivor["blob"]}
@@ -227,7 +227,7 @@ async def test_refuses_a_reference_that_it_cannot_read(client, refuses, payload,
 
 
 async def test_refuses_beside_another_sweep(refuses, store, barrier_before):
-    barrier = barrier_before("WHERE in_temporal")
+    barrier = barrier_before("ORDER BY stepstore._namespace.name")
     first = await barrier.behind(sweep(store, 1))
     await refuses("Another gc, erase or rekey is running")
     barrier.opened.set()

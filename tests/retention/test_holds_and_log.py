@@ -7,8 +7,8 @@ import asyncpg
 import pytest
 
 from stepstore import Stepstore, migrations
+from stepstore._util.text import name_digest
 from stepstore.errors import RefusedError
-from stepstore.text import name_digest
 from tests.retention.support import put, save
 from tests.support.agents import chat
 from tests.support.commands import ROOT

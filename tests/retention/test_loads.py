@@ -4,11 +4,11 @@ from uuid import uuid4
 
 import pytest
 from sqlalchemy import make_url
+from stepstore.history_sessions import RunRef
 from temporalio.api.common.v1 import Payload
 
 from stepstore.database.pool import Connection
 from stepstore.errors import ErasedError
-from stepstore.history_sink.places import RunRef
 from tests.retention.support import backdate, save, saved, session_ids, start_holding, sweep, talk
 from tests.support.agents import chat, chat_graph
 
@@ -34,7 +34,7 @@ async def test_a_checkpointers_load_counts_and_a_look_at_the_history_does_not(
 
 async def test_a_load_that_gets_in_first_saves_its_thread(store, barrier_before):
     await save(store, "profile", "text")
-    barrier = barrier_before("WHERE id = :session FOR UPDATE")
+    barrier = barrier_before("BIGINT FOR UPDATE")
     pruning = await barrier.behind(store.prune(older_than="0s", apply=True))
     await saved(store, "profile")
     barrier.opened.set()
@@ -67,7 +67,7 @@ async def test_a_run_belongs_to_the_thread_that_it_writes(send_courier, store, s
 
 async def test_a_load_of_an_empty_thread_makes_no_session_and_can_be_erased(client, store, sql):
     run_id = await start_holding(client, "turn", Payload(data=b"The first message"))
-    await store._sink.places.note_load(client.namespace, "chat", RunRef("turn", run_id))
+    await store._sessions.note_load(client.namespace, "chat", RunRef("turn", run_id))
     await store.reconcile()
     assert await session_ids(sql) == []
     plan = await store.erase("chat", delete_workflows=True, apply=True)
@@ -75,24 +75,24 @@ async def test_a_load_of_an_empty_thread_makes_no_session_and_can_be_erased(clie
 
 
 async def test_noting_a_load_adds_no_statement_to_a_turn(store, open_store, monkeypatch):
-    statements, fetch = [], Connection.fetch
+    statements, send = [], Connection.send
 
-    async def counting(self, sql, params=None):
+    async def counting(self, sql, values):
         statements.append(sql)
-        return await fetch(self, sql, params)
+        return await send(self, sql, values)
 
     async def count(thread, *, noting):
         await talk(store, thread)
         cold = await open_store()
         if not noting:
-            cold._sink.places._read_only_until = float("inf")
-        cold._sink.places._loaded = {}  # It must not expire on a slow machine.
+            cold._sessions._read_only_until = float("inf")
+        cold._sessions._loaded = {}  # It must not expire on a slow machine.
         statements.clear()
         head = await cold.checkpointer().aget_tuple({"configurable": {"thread_id": thread}})
         await save(cold, thread, "text", head.config)
         return len(statements)
 
-    monkeypatch.setattr(Connection, "fetch", counting)
+    monkeypatch.setattr(Connection, "send", counting)
     assert await count("one", noting=True) == await count("two", noting=False)
 
 

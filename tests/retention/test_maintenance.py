@@ -1,8 +1,8 @@
 import pytest
 from temporalio.client import WorkflowFailureError
 
+from stepstore._util.settings import MAINTENANCE
 from stepstore.errors import ConfigurationError
-from stepstore.settings import MAINTENANCE
 from stepstore.workers.maintenance import (
     Chores,
     Maintenance,

@@ -10,7 +10,7 @@ import pytest
 from stepstore import Stepstore
 from stepstore.database.pool import Connection
 from stepstore.errors import NotFoundError, RefusedError
-from stepstore.storage_driver.objects import Objects
+from stepstore.storage_driver.s3 import S3Bodies
 from tests.retention.support import blob_ids, get, put, reference, save, saved, start_holding, sweep
 from tests.support.agents import prose
 from tests.support.servers import delete_run
@@ -57,10 +57,10 @@ def mortal(monkeypatch):
 
         monkeypatch.setattr(owner, name, dying)
 
-    for name in ("fetch", "script"):
+    for name in ("send", "script"):
         wrap(Connection, name)
     for name in ("put", "delete"):
-        wrap(Objects, name)
+        wrap(S3Bodies, name)
 
 
 class World:

@@ -6,7 +6,7 @@ import pytest
 from temporalio.converter import DataConverter
 
 from stepstore.errors import BlobError
-from stepstore.storage_driver.pieces import PIECE_SIZE
+from stepstore.storage_driver.postgres import PIECE_SIZE
 from tests.retention.support import get, put, save, saved, sweep
 from tests.support.codecs import AesCodec
 

@@ -110,7 +110,7 @@ async def test_a_thread_used_after_its_prune_is_a_session_again(store, open_stor
 
 async def test_a_write_that_gets_in_first_saves_its_session(store, barrier_before):
     head = await save(store, "thread", TEXT)
-    barrier = barrier_before("WHERE id = :session FOR UPDATE")
+    barrier = barrier_before("BIGINT FOR UPDATE")
     pruning = await barrier.behind(store.prune(older_than="0s", apply=True))
     await save(store, "thread", "late", head)
     barrier.opened.set()

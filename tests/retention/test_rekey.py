@@ -123,7 +123,7 @@ async def test_a_codec_that_is_added_later_comes_to_cover_everything(
     assert (await encrypting.rekey()).copies == copies
 
     assert not appears_in(sql.dump(), SECRET)
-    assert await sql.value("SELECT bool_and(sealed) FROM stepstore._blob")
+    assert await sql.value("SELECT bool_and(encoded) FROM stepstore._blob")
     assert "Refusal" in await sql.column("SELECT error FROM stepstore.steps")
     await sweep(encrypting)
     cold = await open_store(data_converter=ENCRYPTING)

@@ -3,7 +3,7 @@
 import pytest
 from temporalio.service import RPCError
 
-from stepstore.database.pool import Connection
+from stepstore.database.pool import Connection, Database
 from stepstore.errors import RefusedError, UnavailableError
 from tests.retention.support import blob_ids, session_ids
 from tests.support.agents import chat, prose
@@ -88,19 +88,19 @@ async def test_a_failure_says_what_was_done_and_a_second_try_finishes(
     send_courier, store, sql, monkeypatch, fault
 ):
     await send_courier("parent", children={"child": {"job": turn()}})
-    fetch = Connection.fetch
+    send = Connection.send
 
-    async def failing(self, sql, params=None):
+    async def failing(self, sql, values):
         if "DELETE FROM stepstore._blob" in sql:
             raise fault("It failed.")
-        return await fetch(self, sql, params)
+        return await send(self, sql, values)
 
-    async def once(work, seconds=0):
+    async def once(self, work, seconds=0):
         return await work()
 
     with monkeypatch.context() as outage:
-        outage.setattr(Connection, "fetch", failing)
-        outage.setattr(store._blobs, "persist", once)
+        outage.setattr(Connection, "send", failing)
+        outage.setattr(Database, "with_retries", once)
         with pytest.raises(fault, match=r"to delete workflow parent.*child.*may all remain"):
             await store.erase("patient-7", delete_workflows=True, apply=True)
     (entry,) = await sql("SELECT outcome, details FROM stepstore.retention_log")
@@ -114,7 +114,7 @@ async def test_a_hold_that_comes_too_late_for_the_workflows_says_so(
     send_courier, store, barrier_before
 ):
     await send_courier("turn", job=turn())
-    barrier = barrier_before("WHERE id = :session FOR UPDATE")
+    barrier = barrier_before("BIGINT FOR UPDATE")
     erasing = await barrier.behind(store.erase("patient-7", delete_workflows=True, apply=True))
     await store.hold("patient-7")
     barrier.opened.set()

@@ -12,8 +12,8 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
+from stepstore._util.temporal import Namespace
 from stepstore.errors import RefusedError
-from stepstore.temporal import Namespace
 from tests.retention.support import (
     blob_ids,
     claims_in,

@@ -7,7 +7,7 @@ import pytest
 from temporalio.converter import DataConverter
 
 from stepstore.errors import ConfigurationError, RefusedError, StepstoreError, TooLargeError
-from stepstore.storage_driver.batch import BlobBatch
+from stepstore.storage_driver.writer import BlobBatch
 from tests.retention.support import get, put, save, saved, talk
 from tests.support.agents import chat, chat_graph, prose, run_agent
 from tests.support.codecs import ENCRYPTING, ContextCodec
@@ -60,7 +60,7 @@ async def test_a_writer_whose_unused_key_was_replaced_takes_the_new_one(open_sto
 
 async def test_the_first_encoded_write_sets_the_rule_and_leaves_nothing_plain(open_store, sql):
     await talk(await open_store(data_converter=ENCRYPTING), "thread")
-    assert await sql.value("SELECT bool_and(key_sealed) FROM stepstore._scope")
+    assert await sql.value("SELECT bool_and(key_encoded) FROM stepstore._scope")
     assert await sql.column("SELECT delta FROM stepstore.steps") == [None]
     with pytest.raises(ConfigurationError, match="this process has none"):
         await save(await open_store(), "other", "text")
@@ -83,7 +83,7 @@ async def test_the_command_frees_a_namespace_that_has_no_encoded_content(
 
     assert lifted.code == 0, lifted.err
     assert "default" in lifted.out
-    assert not await sql.value("SELECT bool_or(key_sealed) FROM stepstore._scope")
+    assert not await sql.value("SELECT bool_or(key_encoded) FROM stepstore._scope")
     await talk(locked_out, "new")
     assert await saved(locked_out, "old") == [TEXT]
     assert await sql.value("SELECT delta IS NOT NULL FROM stepstore.steps")

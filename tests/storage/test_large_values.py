@@ -3,14 +3,15 @@ import random
 import pytest
 from temporalio.api.common.v1 import Payload
 
-from stepstore.storage_driver import delta
+from stepstore._util.concurrency import LARGE
+from stepstore.storage_driver import diff
 from stepstore.storage_driver.driver import to_content
 
 
 @pytest.mark.parametrize("unknown_field", [b"", b"\x78\x01"])
 @pytest.mark.parametrize("metadata", [{}, {"encoding": b"binary/plain", "a": b"", "z": b"1"}])
 async def test_large_content_is_what_protobuf_would_write(metadata, unknown_field):
-    payload = Payload(metadata=metadata, data=b"x" * (delta.LARGE + 1))
+    payload = Payload(metadata=metadata, data=b"x" * (LARGE + 1))
     payload.MergeFromString(unknown_field)
     assert await to_content(payload) == payload.SerializeToString(deterministic=True)
 
@@ -18,10 +19,10 @@ async def test_large_content_is_what_protobuf_would_write(metadata, unknown_fiel
 def test_a_value_that_goes_in_pieces_leans_on_its_base_and_shows_damage():
     base = random.Random(0).randbytes(17_000_000)
     content = base + b"more"
-    whole, small = delta.encode(content, []), delta.encode(content, [base])
+    whole, small = diff.encode(content, []), diff.encode(content, [base])
     assert len(small) < 10_000
-    assert delta.decode(whole, [], len(content)) == content
-    assert delta.decode(small, [base], len(content)) == content
+    assert diff.decode(whole, [], len(content)) == content
+    assert diff.decode(small, [base], len(content)) == content
     for body, size in [(whole[:-9], 0), (b"", 0), (whole, -1), (whole, 1)]:
         with pytest.raises(ValueError):
-            delta.decode(body, [], len(content) + size)
+            diff.decode(body, [], len(content) + size)

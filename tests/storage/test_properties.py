@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stepstore._util.text import escape_id, unescape_id
 from stepstore.errors import ClaimError
 from stepstore.history_sink.sql_copy import LARGEST_COPY, LONGEST_STRING, copy_for_sql
-from stepstore.storage_driver import delta, lineage
+from stepstore.storage_driver import chains, diff
 from stepstore.storage_driver.claims import Claim
-from stepstore.text import escape_id, unescape_id
 
 any_text = st.text(st.characters() | st.sampled_from("\x00\ud83d\\u0x\x1b"))
 json_values = st.recursive(
@@ -25,7 +25,7 @@ json_values = st.recursive(
 def test_a_delta_decodes_to_its_content(bases, new, data):
     pieces = data.draw(st.lists(st.sampled_from([*bases, new]), max_size=6))
     content = b"".join(pieces)
-    assert delta.decode(delta.encode(content, bases), bases, len(content)) == content
+    assert diff.decode(diff.encode(content, bases), bases, len(content)) == content
 
 
 LARGE_BASE = random.Random(0).randbytes(700_000)
@@ -35,21 +35,21 @@ LARGE_BASE = random.Random(0).randbytes(700_000)
 def test_an_edit_anywhere_in_a_large_value_decodes(start, removed, new, head):
     content = LARGE_BASE[:start] + new + LARGE_BASE[start + removed :]
     content = head + content[len(head) :]
-    body = delta.encode(content, [LARGE_BASE, b"a part"])
-    assert delta.decode(body, [LARGE_BASE, b"a part"], len(content)) == content
+    body = diff.encode(content, [LARGE_BASE, b"a part"])
+    assert diff.decode(body, [LARGE_BASE, b"a part"], len(content)) == content
     assert len(body) < len(new) + 2000
 
 
 @pytest.mark.parametrize("bases", [[], [LARGE_BASE[:300_000]]], ids=["no base", "short base"])
 def test_a_body_that_shares_more_than_its_base_holds_is_refused(bases):
     with pytest.raises(ValueError, match="shares more"):
-        delta.decode(delta.encode(LARGE_BASE, [LARGE_BASE]), bases, len(LARGE_BASE))
+        diff.decode(diff.encode(LARGE_BASE, [LARGE_BASE]), bases, len(LARGE_BASE))
 
 
 @given(st.binary(), st.lists(st.binary(), max_size=2), st.integers(0, 100))
 def test_any_bytes_decode_to_the_stated_size_or_raise(body, bases, size):
     try:
-        content = delta.decode(b"\x28\xb5\x2f\xfd" + body, bases, size)
+        content = diff.decode(b"\x28\xb5\x2f\xfd" + body, bases, size)
     except ValueError:
         return
     assert len(content) == size
@@ -59,17 +59,17 @@ def test_any_bytes_decode_to_the_stated_size_or_raise(body, bases, size):
 def test_no_line_of_versions_is_too_much_work_to_read(steps):
     previous = None
     for size, part_size in steps:
-        parts = [lineage.Shape(uuid4(), part_size)] if part_size else []
-        previous = lineage.plan(uuid4(), size, previous, parts)
+        parts = [chains.DiffChain(uuid4(), part_size)] if part_size else []
+        previous = chains.plan(uuid4(), size, previous, parts)
         assert previous.cost <= 32 * size + 2**20
 
 
 def test_the_depth_of_a_line_grows_with_its_logarithm():
     shape = None
     for _ in range(5000):
-        shape = lineage.plan(uuid4(), 1000, shape, [])
-        digits = math.ceil(math.log(5000, lineage.RADIX))
-        assert len(list(shape.versions())) <= 1 + digits * (lineage.RADIX - 1)
+        shape = chains.plan(uuid4(), 1000, shape, [])
+        digits = math.ceil(math.log(5000, chains.RADIX))
+        assert len(list(shape.versions())) <= 1 + digits * (chains.RADIX - 1)
 
 
 @given(st.from_regex("[0-9a-f]{8}", fullmatch=True), st.uuids(), st.booleans())

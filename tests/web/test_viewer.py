@@ -8,7 +8,7 @@ from starlette.routing import Mount
 from temporalio.client import WorkflowFailureError
 from temporalio.converter import DataConverter
 
-from stepstore.text import escape_id
+from stepstore._util.text import escape_id
 from stepstore.web import create_app, pages
 from tests.checkpoints.test_updates import TWO, returning
 from tests.checkpoints.workflows import thread
@@ -195,7 +195,8 @@ async def test_encrypted_steps_need_the_codec(open_store, connect, ask, codec):
 
     keyed = await ask(writer, token="secret")
     shown = await keyed.get("/step?id=run&n=1", headers={"Authorization": "Bearer secret"})
-    hidden = await (await ask(await open_store())).get("/step?id=run&n=1")
+    keyless = await ask(await open_store(), token="secret")
+    hidden = await keyless.get("/step?id=run&n=1", headers={"Authorization": "Bearer secret"})
 
     assert "Let me look." in shown.text
     assert "Let me look." not in hidden.text

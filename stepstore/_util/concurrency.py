@@ -1,0 +1,46 @@
+"""Long work: in batches, a few items at a time, and with progress."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Progress = Callable[[str], None]
+
+LARGE = 512 * 1024
+"""Work on more bytes than this leaves the event loop."""
+
+
+async def compute(size: int, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Run `work` here if it handles few bytes, and otherwise in a thread."""
+    if size > LARGE:
+        return await asyncio.to_thread(work, *args, **kwargs)
+    return work(*args, **kwargs)
+
+
+def silent(message: str) -> None:
+    """Progress that nobody watches."""
+
+
+def chunks(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+async def concurrently(
+    work: Callable[[T], Awaitable[object]], items: Iterable[T], at_once: int = 8
+) -> None:
+    """The first error stops the rest, and is raised as it is."""
+    queue = iter(items)
+
+    async def drain() -> None:
+        for item in queue:
+            await work(item)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(at_once):
+                group.create_task(drain())
+    except ExceptionGroup as errors:
+        first = errors.exceptions[0]
+        raise first from first.__cause__

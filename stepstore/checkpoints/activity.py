@@ -1,0 +1,283 @@
+"""Carries a workflow's checkpoint operations out to the store, through a local activity."""
+
+import asyncio
+import json
+import weakref
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from itertools import groupby
+from typing import Any, NoReturn
+from uuid import UUID
+
+from temporalio import activity, workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError, ApplicationError, ApplicationErrorCategory
+from temporalio.worker import (
+    ContinueAsNewInput,
+    Interceptor,
+    StartActivityInput,
+    WorkflowInboundInterceptor,
+    WorkflowInterceptorClassInput,
+    WorkflowOutboundInterceptor,
+)
+
+from stepstore.checkpoints.fence import SupersededError
+from stepstore.checkpoints.memory import ThreadMemory
+from stepstore.checkpoints.own_runs import ThreadInUseError, require_own
+from stepstore.checkpoints.reader import ThreadReader
+from stepstore.checkpoints.records import Fence, Put, Query, Saved, Writes, pack_saved, unpack_saved
+from stepstore.checkpoints.stable_ids import StableIds
+from stepstore.checkpoints.writer import ThreadWriter
+from stepstore.database import Database
+from stepstore.errors import ErasedError, StepstoreError, TooLargeError
+from stepstore.history_sink.nodes import node_of
+from stepstore.history_sink.records import StepKind
+from stepstore.history_sink.values import json_payload
+from stepstore.sessions.records import RunRef
+from stepstore.sessions.registry import SessionRegistry
+from stepstore.upstream import langgraph, require
+from stepstore.upstream import temporal as upstream
+
+ACTIVITY = "stepstore_checkpoint"
+
+_HANDOVER = "stepstore-last-operation"
+"""A header with the id of the run that continued as new, and how many operations it made."""
+_ATTEMPT = timedelta(seconds=60)
+_FAIL_THE_TASK = (SupersededError.__name__, ThreadInUseError.__name__)
+_RETRIES = RetryPolicy(
+    initial_interval=timedelta(seconds=0.2), maximum_interval=timedelta(seconds=5)
+)
+
+
+@dataclass(eq=False)
+class _Operation:
+    run: workflow.Info
+    work: Query | list[Put | Writes]
+    only_own: bool
+
+
+# A local activity runs in its workflow's process, and no history keeps its input. So it is given
+# only a number, and finds its work here: nothing is converted, encrypted or stored on the way.
+# After an eviction, replay puts the work back before the activity can run again.
+_operations: "weakref.WeakValueDictionary[tuple[str, int], _Operation]" = (
+    weakref.WeakValueDictionary()
+)
+_runs: "weakref.WeakValueDictionary[int, RunCheckpoints]" = weakref.WeakValueDictionary()
+
+
+def current_run() -> "RunCheckpoints | None":
+    return _runs.get(id(workflow.info())) if workflow.in_workflow() else None
+
+
+def saves_checkpoints(workflow_id: str | None) -> bool:
+    """Whether this process is running a workflow of that id which uses WorkflowSaver."""
+    runs = (reference() for reference in _runs.valuerefs())
+    return any(run and run.in_use and run.workflow_id == workflow_id for run in runs)
+
+
+class RunCheckpoints(WorkflowOutboundInterceptor):
+    """The workflow's side, one for each run."""
+
+    def __init__(
+        self, next: WorkflowOutboundInterceptor, has_activity: bool, has_stable_ids: bool
+    ) -> None:
+        super().__init__(next)
+        self.has_activity = has_activity
+        self.has_stable_ids = has_stable_ids
+        """From its start under Temporal's LangGraph plugin, and otherwise from its first saver on.
+        So a replay draws the same ids, whether or not another run has had LangGraph patched."""
+        self.ids = StableIds()
+        self.memory = ThreadMemory()
+        self.kinds: dict[str, StepKind | None] = {}
+        """The kind of each unfinished task that is not workflow-side. None for an activity."""
+        self.in_use = False
+        self.began_on_first_release = False
+        """Such a run continues any thread, and must replay its commands in their old order."""
+        self._named_threads: set[str | None] = set()
+        self._info = next.info()
+        self.workflow_id = self._info.workflow_id
+        self._number = 0
+        self._turn = asyncio.Lock()
+        self._queued: list[Put | Writes] = []
+        self._flush: asyncio.Task[None] | None = None
+        _runs[id(self._info)] = self
+
+    def start_activity(self, input: StartActivityInput) -> workflow.ActivityHandle[Any]:
+        if self.in_use and len(input.args) == 1:
+            node = node_of(input.activity, input.args[0])
+            if node and node.task_id:
+                self.kinds[node.task_id] = None
+        return super().start_activity(input)
+
+    def continue_as_new(self, input: ContinueAsNewInput) -> NoReturn:
+        # After a restore, a run may end sooner than it once did. Only its successor can undo the rest.
+        if self.in_use or _HANDOVER in self._info.headers:
+            handover = json_payload([self._info.run_id, self._number])
+            input.headers = {**input.headers, _HANDOVER: handover}
+        super().continue_as_new(input)
+
+    async def write(self, change: Put | Writes) -> None:
+        self._queued.append(change)
+        if self._flush is None:
+            self._flush = asyncio.create_task(self._write_queued())
+        await asyncio.shield(self._flush)
+
+    async def read(self, query: Query, *, memory: bool) -> list[Saved]:
+        """Other runs' checkpoints take `memory`, or one of them having been asked for by id."""
+        if self._flush:
+            await asyncio.shield(self._flush)
+        async with self._turn:
+            chosen = memory or query.id or query.thread in self._named_threads
+            only_own = not (chosen or self.began_on_first_release)
+            version, found = unpack_saved(await self._perform(query, only_own))
+        if version == 1:
+            self.began_on_first_release = self.memory.keeps_all = True
+        for saved in found:
+            self.ids.order.follow(saved.newest_id)
+        if query.id and any(saved.saved_by != self._info.run_id for saved in found):
+            self._named_threads.add(query.thread)
+        return found
+
+    async def _write_queued(self) -> None:
+        async with self._turn:
+            # Conditions are checked once every other task has blocked, so a superstep's writes
+            # and its checkpoint share one activity.
+            await workflow.wait_condition(lambda: True)
+            queued, self._queued, self._flush = self._queued, [], None
+            by_thread = sorted(queued, key=lambda change: change.address.thread)
+            for _, changes in groupby(by_thread, key=lambda change: change.address.thread):
+                await self._perform(list(changes))
+
+    async def _perform(self, work: Query | list[Put | Writes], only_own: bool = False) -> bytes:
+        self._number += 1
+        operation = _Operation(self._info, work, only_own)
+        _operations[self._info.run_id, self._number] = operation
+        try:
+            result: bytes | None = await workflow.execute_local_activity(
+                ACTIVITY, self._number, start_to_close_timeout=_ATTEMPT, retry_policy=_RETRIES
+            )
+        except (ActivityError, ApplicationError) as error:
+            cause = error.cause if isinstance(error, ActivityError) else error
+            if isinstance(cause, ApplicationError) and cause.type in _FAIL_THE_TASK:
+                # A failed task leaves no trace of this activity, so the next one asks again.
+                upstream.fail_workflow_task(StepstoreError(cause.message))
+            raise
+        del operation
+        return result or b""
+
+
+class CheckpointInterceptor(Interceptor):
+    """Gives each run its RunCheckpoints. It imports no LangGraph, and adds no command by itself."""
+
+    def __init__(self, *, has_activity: bool, has_stable_ids: bool) -> None:
+        self._settings = has_activity, has_stable_ids
+
+    def workflow_interceptor_class(
+        self, input: WorkflowInterceptorClassInput
+    ) -> type[WorkflowInboundInterceptor]:
+        settings = self._settings
+
+        class Inbound(WorkflowInboundInterceptor):
+            def init(self, outbound: WorkflowOutboundInterceptor) -> None:
+                super().init(RunCheckpoints(outbound, *settings))
+
+        return Inbound
+
+
+class CheckpointActivity:
+    """The worker's side: the local activity."""
+
+    def __init__(
+        self,
+        database: Database,
+        sessions: SessionRegistry,
+        reader: ThreadReader,
+        writer: ThreadWriter,
+    ) -> None:
+        self._database = database
+        self._sessions = sessions
+        self._reader = reader
+        self._writer = writer
+
+    @activity.defn(name=ACTIVITY)
+    async def serve(self, number: int) -> bytes | None:
+        info = activity.info()
+        run = RunRef(info.workflow_id or "", info.workflow_run_id or "", info.workflow_type)
+        operation = _operations.get((run.run_id, number))
+        if operation is None:
+            raise ApplicationError("The workflow that asked for this has left the worker.")
+        fence = Fence(
+            run,
+            number,
+            *upstream.workflow_task_of(info),
+            previous_run=operation.run.continued_run_id or None,
+            original_run=operation.run.original_execution_run_id or None,
+            handover=_handover(operation.run),
+        )
+        work: Callable[[], Awaitable[bytes | None]]
+        if isinstance(operation.work, Query):
+            work = partial(self._read, operation, operation.work, fence)
+        else:
+            work = partial(self._writer.write, info.namespace, operation.work, run, fence)
+        try:
+            return await self._database.with_retries(work, _ATTEMPT.total_seconds() / 2)
+        except (SupersededError, ThreadInUseError) as error:
+            raise ApplicationError(
+                str(error),
+                type=type(error).__name__,
+                non_retryable=True,
+                category=ApplicationErrorCategory.BENIGN,
+            ) from None
+        except (ErasedError, TooLargeError) as error:
+            raise ApplicationError(
+                str(error), type=type(error).__name__, non_retryable=True
+            ) from None
+
+    async def _read(self, operation: _Operation, query: Query, fence: Fence) -> bytes:
+        namespace = operation.run.namespace
+        # A repeated workflow task must not read what its failed attempt went on to write.
+        await self._writer.rewind(fence)
+        found = await self._reader.page(namespace, query)
+        if operation.only_own:
+            await require_own(found, operation.run)
+        if query.thread is not None:
+            await self._sessions.note_load(namespace, query.thread, fence.run)
+        return pack_saved(found)
+
+
+def _handover(run: workflow.Info) -> tuple[str, int] | None:
+    header = run.headers.get(_HANDOVER)
+    # A worker that does not decode headers can meet one from a worker that encodes them.
+    if header and header.metadata.get("encoding") == b"json/plain":
+        run_id, last_number = json.loads(header.data)
+        return run_id, last_number
+    return None
+
+
+def _stable_ids() -> StableIds | None:
+    run = current_run()
+    return run.ids if run and run.has_stable_ids and not workflow.unsafe.is_read_only() else None
+
+
+def _random_id() -> UUID | None:
+    ids = _stable_ids()
+    return ids.random_id() if ids else None
+
+
+def _checkpoint_id() -> UUID | None:
+    ids = _stable_ids()
+    return ids.checkpoint_id() if ids else None
+
+
+def _note_cache_hit(task_id: str) -> None:
+    if (run := current_run()) and run.in_use:
+        run.kinds[task_id] = "cached"
+
+
+def prepare_langgraph() -> None:
+    """Patch LangGraph for WorkflowSaver. This may be called inside a workflow's sandbox."""
+    with workflow.unsafe.imports_passed_through():
+        require(upstream.PRIVATE_NAMES["workflow saver"])
+        langgraph.prepare_workflows(_random_id, _checkpoint_id, _note_cache_hit)

@@ -1,0 +1,47 @@
+"""Stores the results of calls that `once` and `StepCache` record."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+from uuid import UUID
+
+from stepstore.checkpoints import repository
+from stepstore.checkpoints.records import pack_value, unpack_value
+from stepstore.database import Database, UnitOfWork
+from stepstore.history_sink.values import Typed
+from stepstore.sessions.records import RunContext
+from stepstore.storage_driver.reader import BlobReader
+from stepstore.storage_driver.writer import BlobWriter
+
+T = TypeVar("T")
+
+
+class CallRecords:
+    """Names are stored as keyed digests, since they are made from the caller's keys and prompts."""
+
+    def __init__(self, database: Database, reader: BlobReader, writer: BlobWriter) -> None:
+        self._database = database
+        self._reader = reader
+        self._writer = writer
+
+    async def recall(self, run: RunContext, in_task: UUID, in_activity: UUID) -> Typed | None:
+        digest = run.session.digest
+        blob = await repository.find_call(
+            self._database,
+            run.session.id,
+            digest(in_task.bytes),
+            run.run,
+            digest(in_activity.bytes),
+        )
+        return unpack_value(await self._reader.read(blob)) if blob else None
+
+    async def record(
+        self, run: RunContext, name: UUID, value: Typed, in_task: bool, checkpoint: str | None
+    ) -> None:
+        batch, work, session = self._writer.batch(), UnitOfWork(), run.session
+        blob = await batch.add(session if in_task else run.workflow or session, pack_value(value))
+        owner = session.id if in_task else None
+        repository.add_call(work, run.run, session.digest(name.bytes), blob, owner, checkpoint)
+        await batch.commit(work)
+
+    async def with_retries(self, work: Callable[[], Awaitable[T]], seconds: float) -> T:
+        return await self._database.with_retries(work, seconds)

@@ -1,0 +1,428 @@
+"""SQL on checkpoints, pending writes, the fence and recorded calls."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+from uuid import UUID
+
+from sqlalchemy import delete, update
+from sqlalchemy.sql import literal_column
+
+from stepstore._util.text import name_digest, sql_safe
+from stepstore.checkpoints.records import (
+    Address,
+    Fence,
+    FenceState,
+    NewCheckpoint,
+    Query,
+    StoredCheckpoint,
+)
+from stepstore.database import Connection, Executor, Row, UnitOfWork, tables
+from stepstore.database.statements import among
+from stepstore.database.tables import call, checkpoint, checkpoint_write
+from stepstore.database.unit_of_work import IF_ALLOWED
+from stepstore.history_sink.records import Step
+from stepstore.storage_driver.repository import exact_name
+
+# Reading
+
+_SELECT = """
+SELECT c.*, s.name, s.exact_name, ARRAY(
+    SELECT blob FROM $_checkpoint_write
+    WHERE session = c.session AND checkpoint = c.ref ORDER BY position
+) AS writes, (SELECT max(id) FROM $_checkpoint WHERE session = c.session AND ns = c.ns) AS newest_id
+FROM $_checkpoint c JOIN $_scope s ON s.id = c.session
+"""
+_OF_THREAD = "c.session = (SELECT id FROM $_scope WHERE digest = :thread)"
+
+
+def _stored(row: Row) -> StoredCheckpoint:
+    return StoredCheckpoint(
+        row["ref"],
+        row["session"],
+        Address(exact_name(row), row["ns"], row["id"]),
+        row["parent_id"],
+        row["document"],
+        row["writes"],
+        row["ancestors_needed"],
+        row["write_sequence"] and str(row["run"]),
+        row["newest_id"],
+    )
+
+
+async def find(
+    db: Executor, namespace: str, query: Query, after: tuple[str, UUID] | None, limit: int
+) -> list[StoredCheckpoint]:
+    """Newest first, from `after` on, which is an id and a ref."""
+    conditions = {
+        "s.namespace = :namespace" if query.thread is None else _OF_THREAD: True,
+        "c.ns = :ns": query.ns is not None,
+        "c.id = :id": query.id,
+        "c.id < :before": query.before,
+        "c.id <= :after_id AND (c.id < :after_id OR c.ref < :after_ref)": after,
+    }
+    where = " AND ".join(condition for condition, applies in conditions.items() if applies)
+    # With a thread and a namespace, ids are unique and the index gives their order.
+    tie_break = ", c.ref DESC" if query.thread is None or query.ns is None else ""
+    rows = await db.fetch(
+        f"{_SELECT} WHERE {where} ORDER BY c.id DESC{tie_break} LIMIT :limit",
+        namespace=namespace,
+        thread=name_digest(namespace, query.thread or ""),
+        ns=query.ns and sql_safe(query.ns),
+        id=query.id and sql_safe(query.id),
+        before=query.before and sql_safe(query.before),
+        after_id=after and after[0],
+        after_ref=after and after[1],
+        limit=limit,
+    )
+    return list(map(_stored, rows))
+
+
+async def ancestors(db: Executor, ref: UUID, depth: int) -> list[StoredCheckpoint]:
+    rows = await db.fetch(
+        f"""
+        WITH RECURSIVE line (ref, session, ns, parent_id, depth) AS (
+            SELECT ref, session, ns, parent_id, 0 FROM $_checkpoint WHERE ref = :ref
+            UNION ALL
+            SELECT parent.ref, line.session, line.ns, parent.parent_id, line.depth + 1
+            FROM line JOIN $_checkpoint parent
+                ON (parent.session, parent.ns, parent.id) = (line.session, line.ns, line.parent_id)
+            WHERE line.depth < :depth
+        )
+        {_SELECT} JOIN line ON line.ref = c.ref WHERE line.depth > 0 ORDER BY line.depth
+        """,
+        ref=ref,
+        depth=depth,
+    )
+    return list(map(_stored, rows))
+
+
+async def addresses(db: Executor, namespace: str, thread: str) -> list[Address]:
+    """Those of all a thread's checkpoints, parents first."""
+    query = f"SELECT ns, id FROM $_checkpoint c WHERE {_OF_THREAD} ORDER BY ns, id"
+    rows = await db.fetch(query, thread=name_digest(namespace, thread))
+    return [Address(thread, *row) for row in rows]
+
+
+async def document_of(db: Executor, ref: UUID) -> UUID | None:
+    found: UUID | None = await db.value(
+        "SELECT document FROM $_checkpoint WHERE ref = :ref", ref=ref
+    )
+    return found
+
+
+async def checkpoint_after(db: Executor, step: Step) -> str | None:
+    """The id of the checkpoint that ended a step's superstep, or else of the one that began it."""
+    # Of several children, the step's own is the first that its run wrote, leaving aside the work of
+    # an update_state.
+    found: str | None = await db.value(
+        f"""
+        SELECT c.id FROM $_checkpoint c WHERE {_OF_THREAD} AND c.ns = :ns
+            AND (c.id = :id OR (:advanced AND c.parent_id = :id AND NOT EXISTS (
+                SELECT FROM $_attempt WHERE session = c.session AND kind = 'update'
+                    AND CAST(checkpoint_id AS text) = c.id)))
+        ORDER BY c.id = :id, c.run IS DISTINCT FROM :run, c.id LIMIT 1
+        """,
+        thread=name_digest(step.namespace, step.session_id),
+        ns=step.checkpoint_ns,
+        id=step.checkpoint_id or "",
+        advanced=step.kind != "update" and step.status in ("completed", "reported"),
+        run=step.inherited_from_run_id or step.run_id,
+    )
+    return found
+
+
+async def threads_of_graph_runs(db: Executor, namespace: str, runs: Sequence[UUID]) -> list[str]:
+    rows = await db.fetch(
+        "SELECT name, exact_name FROM $_scope WHERE namespace = :namespace AND id IN "
+        "(SELECT session FROM $_checkpoint WHERE graph_run = ANY (:runs))",
+        namespace=namespace,
+        runs=runs,
+    )
+    return list(map(exact_name, rows))
+
+
+# Writing
+
+
+def add_checkpoints(
+    work: UnitOfWork,
+    session: int,
+    run: UUID | None,
+    sequence: int | None,
+    rows: Sequence[NewCheckpoint],
+) -> None:
+    work.add(
+        "checkpoints",
+        f"""
+        INSERT INTO $_checkpoint (session, run, write_sequence,
+            ref, document, graph_run, written_at, ancestors_needed, ns, id, parent_id)
+        SELECT CAST(:session AS bigint), CAST(:run AS uuid), CAST(:sequence AS int), * FROM unnest(
+            CAST(:ref AS uuid[]), CAST(:document AS uuid[]), CAST(:graph_run AS uuid[]),
+            CAST(:written_at AS timestamptz[]), CAST(:ancestors_needed AS int[]),
+            CAST(:ns AS text[]), CAST(:id AS text[]), CAST(:parent_id AS text[]))
+        WHERE {IF_ALLOWED}
+        ON CONFLICT (ref) DO UPDATE SET document = excluded.document,
+            ancestors_needed = excluded.ancestors_needed
+        RETURNING *
+        """,
+        session=session,
+        run=run,
+        sequence=sequence,
+        **{name: [getattr(row, name) for row in rows] for name in NewCheckpoint.__slots__},
+    )
+    if sequence:
+        work.ask(
+            "forked",
+            """EXISTS (SELECT FROM checkpoints new, LATERAL (
+                SELECT FROM $_checkpoint other
+                WHERE (other.session, other.ns) = (new.session, new.ns) AND other.id <> new.id
+                    AND other.id > coalesce(new.parent_id, '')
+                    AND other.parent_id IS NOT DISTINCT FROM new.parent_id
+                    AND other.run IS DISTINCT FROM new.run
+                LIMIT 1
+            ) sibling)""",
+        )
+
+
+def pin_values(work: UnitOfWork, pins: Sequence[tuple[UUID, UUID]]) -> None:
+    """Each is a checkpoint's ref and a blob."""
+    work.add(
+        "pins",
+        f"""
+        INSERT INTO $_checkpoint_value (checkpoint, blob)
+        SELECT * FROM unnest(CAST(:refs AS uuid[]), CAST(:blobs AS uuid[]))
+        WHERE {IF_ALLOWED} ON CONFLICT DO NOTHING
+        """,
+        refs=[ref for ref, _ in pins],
+        blobs=[blob for _, blob in pins],
+    )
+
+
+def add_writes(
+    work: UnitOfWork,
+    session: int,
+    run: UUID | None,
+    sequence: int | None,
+    writes: Sequence[tuple[UUID, UUID]],
+) -> None:
+    """Each is a checkpoint's ref and a blob."""
+    work.add(
+        "writes",
+        f"""
+        INSERT INTO $_checkpoint_write (session, run, write_sequence, checkpoint, blob)
+        SELECT CAST(:session AS bigint), CAST(:run AS uuid), CAST(:sequence AS int), *
+        FROM unnest(CAST(:refs AS uuid[]), CAST(:blobs AS uuid[])) WHERE {IF_ALLOWED}
+        """,
+        session=session,
+        run=run,
+        sequence=sequence,
+        refs=[ref for ref, _ in writes],
+        blobs=[blob for _, blob in writes],
+    )
+
+
+# The fence
+
+# After a restore, a later task has lower event ids. So Temporal's clock decides which task is the
+# later one, and event order only breaks ties.
+_MOVE_FENCE = """
+INSERT INTO $_fence AS old (run, write_sequence, task, task_at, previous_run, original_run)
+VALUES (:run, :sequence, :task, :task_at, :previous_run, :original_run)
+ON CONFLICT (run) DO UPDATE SET write_sequence = :sequence, task = :task, task_at = :task_at,
+    previous_run = :previous_run, original_run = :original_run
+WHERE (:backwards OR old.write_sequence < :sequence)
+    AND CASE WHEN old.task_at <> :task_at THEN old.task_at < :task_at ELSE old.task <= :task END
+RETURNING run
+"""
+_CUT_SHORT = "run = :ended_run AND write_sequence > :ended_with AND task_at < :task_at"
+
+
+def _params(fence: Fence) -> dict[str, Any]:
+    ended_run, ended_with = fence.handover or (None, None)
+    return {
+        "run": fence.run.run_id,
+        "task": fence.task,
+        "task_at": fence.task_at,
+        "previous_run": fence.previous_run,
+        "original_run": fence.original_run,
+        "ended_run": ended_run,
+        "ended_with": ended_with,
+    }
+
+
+def advance_fence(work: UnitOfWork, fence: Fence) -> None:
+    """The work is allowed only if there is nothing to undo first."""
+    work.guard(_MOVE_FENCE, sequence=fence.sequence, backwards=False, **_params(fence))
+
+
+async def move_fence_back(connection: Connection, fence: Fence) -> bool:
+    """To just before this operation. False if a later workflow task has written."""
+    sequence = fence.sequence - 1
+    return await connection.exists(_MOVE_FENCE, sequence=sequence, backwards=True, **_params(fence))
+
+
+async def fence_state(db: Executor, fence: Fence) -> FenceState:
+    # An open run has no successor, and a closed one has only one, with its resets. Any other is
+    # from before a restore. The times keep a stale worker from taking the real one for a lost one.
+    (row,) = await db.fetch(
+        f"""
+        WITH RECURSIVE lost AS (
+            SELECT run FROM $_fence WHERE task_at < :task_at AND (previous_run = :run
+                OR (previous_run = :previous_run AND original_run <> :original_run))
+            UNION SELECT later.run FROM $_fence later JOIN lost ON later.previous_run = lost.run
+        )
+        SELECT coalesce((SELECT write_sequence FROM $_fence WHERE run = :run), 0),
+            EXISTS (SELECT FROM $_fence WHERE run = :run AND task_at = 'infinity'),
+            ARRAY(SELECT run FROM lost), EXISTS (SELECT FROM $_fence WHERE {_CUT_SHORT})
+        """,
+        **_params(fence),
+    )
+    return FenceState(*row)
+
+
+async def cut_predecessor_short(connection: Connection, fence: Fence) -> bool:
+    return await connection.exists(
+        "UPDATE $_fence SET write_sequence = :ended_with, task_at = :task_at "
+        f"WHERE {_CUT_SHORT} RETURNING run",
+        **_params(fence),
+    )
+
+
+async def undo_writes(connection: Connection, run: UUID, first_sequence: int) -> None:
+    for table in (checkpoint_write, checkpoint):
+        undone = table.c.write_sequence >= first_sequence
+        await connection.fetch(delete(table).where(table.c.run == run, undone))
+
+
+async def drop_lost_runs(connection: Connection, runs: Collection[UUID]) -> None:
+    """A lost run keeps its fence, which refuses any worker that is still running it."""
+    fences = update(tables.fence).where(among(tables.fence.c.run, runs))
+    await connection.fetch(fences.values(task_at=literal_column("'infinity'")))
+    for table in (call, checkpoint_write, checkpoint):
+        await connection.fetch(delete(table).where(among(table.c.run, runs)))
+
+
+# Deleting checkpoints
+
+# A DeltaChannel is rebuilt from the writes of earlier checkpoints, so those stay as well.
+_DROPPED = """
+WITH RECURSIVE kept (ref, ns, parent_id, ancestors) AS (
+    SELECT ref, ns, parent_id, ancestors_needed FROM (
+        SELECT *, row_number() OVER (PARTITION BY ns ORDER BY id DESC) AS age
+        FROM $_checkpoint WHERE session = :session
+    ) ranked WHERE age <= :keep AND (graph_run IS NULL OR graph_run <> ALL (:graph_runs))
+    UNION
+    SELECT parent.ref, parent.ns, parent.parent_id, kept.ancestors - 1
+    FROM kept JOIN $_checkpoint parent
+        ON (parent.session, parent.ns, parent.id) = (:session, kept.ns, kept.parent_id)
+    WHERE kept.ancestors > 0
+), dropped AS (
+    SELECT ref, document FROM $_checkpoint
+    WHERE session = :session AND ref NOT IN (SELECT ref FROM kept)
+)"""
+
+
+async def trim(
+    db: Executor, session: int, *, keep: int = 2**62, graph_runs: Sequence[UUID] = ()
+) -> None:
+    """Delete all but the last checkpoints, and those of some graph runs, unless the rest need them."""
+    await db.fetch(
+        f"""{_DROPPED}, writes AS (
+            DELETE FROM $_checkpoint_write
+            WHERE session = :session AND checkpoint IN (SELECT ref FROM dropped)
+        )
+        DELETE FROM $_checkpoint WHERE ref IN (SELECT ref FROM dropped)
+        """,
+        session=session,
+        keep=keep,
+        graph_runs=graph_runs,
+    )
+
+
+async def measure_trim(db: Executor, session: int, keep: int) -> tuple[int, int]:
+    """How many checkpoints `trim` would delete, and the bytes that they pin."""
+    ((count, size),) = await db.fetch(
+        f"""{_DROPPED}
+        SELECT (SELECT count(*) FROM dropped), coalesce(sum(stored_size), 0) FROM $_sized_blob
+        WHERE id = ANY (ARRAY(
+            SELECT document FROM dropped
+            UNION SELECT blob FROM $_checkpoint_value WHERE checkpoint IN (SELECT ref FROM dropped)
+        ))
+        """,
+        session=session,
+        keep=keep,
+        graph_runs=[],
+    )
+    return count, size
+
+
+async def delete_checkpoints(db: Executor, session: int) -> None:
+    for table in (checkpoint_write, checkpoint):
+        await db.fetch(delete(table).where(table.c.session == session))
+
+
+# Recorded calls
+
+
+async def find_call(
+    db: Executor, session: int, in_task: UUID, run: UUID, in_activity: UUID
+) -> UUID | None:
+    found: UUID | None = await db.value(
+        "SELECT blob FROM $_call WHERE session = :session AND name = :in_task "
+        "UNION ALL SELECT blob FROM $_call WHERE run = :run AND name = :in_activity LIMIT 1",
+        session=session,
+        in_task=in_task,
+        run=run,
+        in_activity=in_activity,
+    )
+    return found
+
+
+def add_call(
+    work: UnitOfWork,
+    run: UUID,
+    name: UUID,
+    blob: UUID,
+    session: int | None,
+    started_from: str | None,
+) -> None:
+    work.add(
+        "recorded",
+        "INSERT INTO $_call (run, name, blob, session, checkpoint) "
+        "VALUES (:run, :name, :blob, :session, :checkpoint) ON CONFLICT DO NOTHING",
+        run=run,
+        name=name,
+        blob=blob,
+        session=session,
+        checkpoint=started_from,
+    )
+
+
+async def delete_calls(db: Executor, session: int) -> None:
+    """An ordinary activity's calls are in no thread, and its retry needs them while its run is open."""
+    await db.fetch(
+        """
+        DELETE FROM $_call WHERE session = :session OR (session IS NULL AND run = ANY (ARRAY(
+            SELECT id FROM $_run WHERE due_at IS NULL
+                AND id = ANY (ARRAY(SELECT run FROM $_session_run WHERE session = :session)))))
+        """,
+        session=session,
+    )
+
+
+async def delete_finished_calls(db: Executor) -> None:
+    # A retry reads a call while its run is open, and a resume until the thread has moved past its
+    # checkpoint. Outside a workflow, that checkpoint may not have been written yet.
+    await db.fetch(
+        """
+        DELETE FROM $_call c USING $_run r WHERE r.id = c.run AND r.due_at IS NULL AND CASE
+            WHEN c.checkpoint IS NULL THEN true
+            WHEN EXISTS (SELECT FROM $_checkpoint
+                WHERE (session, ns, id) = (c.session, '', c.checkpoint))
+            THEN EXISTS (SELECT FROM $_checkpoint
+                WHERE (session, ns, parent_id) = (c.session, '', c.checkpoint))
+            ELSE r.workflow IS NOT NULL OR EXISTS (SELECT FROM $_checkpoint
+                WHERE (session, ns) = (c.session, '') AND id > c.checkpoint)
+        END
+        """
+    )

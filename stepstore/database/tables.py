@@ -1,0 +1,423 @@
+"""Every table, grouped by the one package that may write it.
+
+A test checks that the migrations build exactly these. The views are in the migrations alone.
+"""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    Computed,
+    DateTime,
+    ForeignKey,
+    Identity,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Numeric,
+    PrimaryKeyConstraint,
+    SmallInteger,
+    Table,
+    Text,
+    Uuid,
+    text,
+)
+from sqlalchemy.dialects.postgresql import ARRAY, JSONB
+
+SCHEMA = "stepstore"
+"""Stands for whichever schema a store is given."""
+VIEWS = (
+    *("sessions", "runs", "steps", "attempts", "node_stats", "token_usage", "storage_usage"),
+    "retention_log",
+    *("_attempt_status", "_blob_dependency", "_pin", "_run_summary", "_session_run"),
+    *("_session_summary", "_sized_blob"),
+)
+
+metadata = MetaData(schema=SCHEMA)
+
+_Time = DateTime(timezone=True)
+_SortedText = Text(collation="C")
+
+
+def _table(owner: str, name: str, *items: Any) -> Table:
+    return Table(name, metadata, *items, info={"owner": owner})
+
+
+def _required(name: str, *items: Any, default: str | None = None) -> Column[Any]:
+    return Column(name, *items, nullable=False, server_default=text(default) if default else None)
+
+
+def _key(name: str, *items: Any) -> Column[Any]:
+    return Column(name, *items, primary_key=True, autoincrement=False)
+
+
+def _index(*columns: str, where: str | None = None, **options: Any) -> Index:
+    return Index(None, *columns, postgresql_where=text(where) if where else None, **options)
+
+
+def _index_if_set(column: str) -> Index:
+    return _index(column, where=f"{column} IS NOT NULL")
+
+
+def _to_scope(ondelete: str | None = None) -> ForeignKey:
+    """A scope that has no blobs yet gets a new id when its key is replaced."""
+    return ForeignKey("_scope.id", onupdate="CASCADE", ondelete=ondelete)
+
+
+compatibility = _table("migrations", "_compatibility", _key("oldest_revision", Text))
+version = _table("migrations", "_stepstore_version", _key("version_num", Text))
+
+# storage_driver: blobs and their bodies.
+
+store = _table("storage_driver", "_store", _key("id", Text))
+"""One row. Every claim and S3 key names its id."""
+
+scope = _table(
+    "storage_driver",
+    "_scope",
+    _key("id", BigInteger),  # Random, so that a cached id never matches a row with another key.
+    Column("digest", Uuid, nullable=False, unique=True),  # Of the namespace and the name.
+    _required("key_encoded", Boolean),
+    _required("key", LargeBinary),
+    _required("namespace", Text),
+    _required("name", Text),
+    Column("exact_name", LargeBinary),  # Set where Postgres could not hold the name as it is.
+)
+"""A name that owns blobs, and the key of their digests. It is a workflow id or a thread id."""
+
+body_object = _table(
+    "storage_driver",
+    "_object",
+    _key("url", Text),
+    _required("scope", BigInteger),
+    _required("size", Integer),
+    _required("noted_at", _Time, default="clock_timestamp()"),
+    Column("in_s3", Boolean, Computed("starts_with(url, 's3://')", persisted=True)),
+)
+"""A body that is kept outside its blob's row. It is noted before it is written."""
+
+piece = _table(
+    "storage_driver",
+    "_piece",
+    _key("object", Text, ForeignKey("_object.url", ondelete="CASCADE")),
+    _key("start", Integer),
+    _required("data", LargeBinary),
+)
+"""The bytes of an object that is not in S3."""
+
+blob = _table(
+    "storage_driver",
+    "_blob",
+    _key("id", Uuid),  # HMAC-SHA256 of the content under the scope's key, cut to 128 bits.
+    Column("base", Uuid, ForeignKey("_blob.id")),
+    _required("scope", BigInteger, ForeignKey("_scope.id")),
+    _required("stored_at", _Time, default="clock_timestamp()"),
+    _required("size", Integer),
+    _required("version_number", Integer),  # Its place in a chain of versions.
+    _required("format", SmallInteger),
+    _required("encoded", Boolean),  # The body has passed through the codec.
+    Column("body", LargeBinary),
+    Column("object", Text, ForeignKey("_object.url")),
+    CheckConstraint("(body IS NULL) <> (object IS NULL)"),
+    _index("scope"),
+    _index_if_set("base"),
+    _index_if_set("object"),
+)
+
+blob_part = _table(
+    "storage_driver",
+    "_blob_part",
+    _key("blob", Uuid, ForeignKey("_blob.id", ondelete="CASCADE")),
+    # Deferred, so that one statement can delete a blob together with its parts.
+    _required("part", Uuid, ForeignKey("_blob.id", deferrable=True, initially="DEFERRED")),
+    _key("position", Integer),
+    _index("part"),
+)
+"""The blobs that follow `base` in a body's zstd prefix."""
+
+trash = _table("storage_driver", "_trash", _key("url", Text), _required("size", Integer))
+"""An S3 object that nothing can point at any more."""
+
+# sessions: namespaces, sessions, runs, and what protects or has removed them.
+
+namespace = _table(
+    "sessions",
+    "_namespace",
+    _key("name", Text),
+    _required("in_temporal", Boolean),  # Temporal may hold claims here.
+    _required("has_codec", Boolean),
+    _required("restricts_copy", Boolean),  # Some writer redacts `delta` or turns it off.
+    _required("identities", ARRAY(Text), default="'{}'"),  # Cluster id and UUID of its writers.
+    Column("backfilled_at", _Time),  # When `reconcile` last read all its runs.
+    Column("compared_at", _Time),  # When a worker last looked for runs that went back in time.
+    _required("visitors", ARRAY(Text), default="'{}'"),  # As `identities`, of any client.
+    _required("on_cloud", Boolean, default="false"),
+    Column("has_export", Boolean),  # Whether a History Export needs the blobs. Null until stated.
+    _required("unused", ARRAY(Text), default="'{}'"),  # Kinds of holder, as the user has stated.
+)
+
+session = _table(
+    "sessions",
+    "_session",
+    _key("id", BigInteger, _to_scope()),
+    _required("active_at", _Time),  # Up to a minute behind.
+    Column("loaded_at", _Time),  # By a checkpointer. It has no index, so setting it is cheap.
+    Column("cleared_at", _Time),  # When `adelete_thread` last deleted its content.
+    _required("namespace", Text),
+    _index("namespace", "active_at", "id"),
+)
+"""A thread, or a workflow that has steps and no thread. Its name is its scope's."""
+
+run = _table(
+    "sessions",
+    "_run",
+    _key("id", Uuid),
+    _required("session", BigInteger, _to_scope()),  # The first that it served.
+    Column("workflow", BigInteger, _to_scope()),
+    _required("started_at", _Time),
+    Column("closed_at", _Time),
+    Column("reconciled_at", _Time),
+    Column("due_at", _Time),  # When to read its history next. Null once that is final.
+    Column("leased_until", _Time),
+    _required("reconciled_event", BigInteger, default="0"),
+    _required("resume_event", BigInteger, default="1"),  # The oldest event that is still needed.
+    _required("passes", Integer, default="0"),  # How often the reconciler has settled its rows.
+    _required("all_activities", Boolean),
+    _required("status", Text, default="'running'"),
+    Column("workflow_type", Text),
+    Column("reconciled_event_at", _Time),  # Another time there means that the history went back.
+    # It has so far only loaded threads, and `session` is its own workflow's scope.
+    _required("only_loaded", Boolean, default="false"),
+    _index("session"),
+    _index("workflow"),
+    _index_if_set("due_at"),
+)
+"""A workflow run. A session's steps from outside Temporal share one row, with no workflow."""
+
+session_reader = _table(
+    "sessions",
+    "_session_reader",
+    _key("session", Uuid),  # The digest, since a thread can be loaded before it has a scope.
+    _key("workflow", BigInteger, _to_scope("CASCADE")),
+    _index("workflow"),
+)
+"""A workflow that has received a session's content, whether or not it ran any of its steps."""
+
+pruned_workflow = _table(
+    "sessions",
+    "_pruned_workflow",
+    _key("session", BigInteger, _to_scope("CASCADE")),
+    _key("workflow", BigInteger, _to_scope("CASCADE")),
+    _index("workflow"),
+)
+"""The workflows of a pruned session, so that erase can find their blobs while any remain."""
+
+hold = _table(
+    "sessions",
+    "_hold",
+    _key("session", BigInteger, _to_scope()),
+    _required("placed_at", _Time, default="now()"),
+    Column("reason", Text),
+)
+
+tombstone = _table("sessions", "_tombstone", _key("digest", Uuid), _required("removed_at", _Time))
+"""A session that was pruned or erased. Work that began earlier may not bring it back."""
+
+# history_sink: steps.
+
+attempt = _table(
+    "history_sink",
+    "_attempt",
+    _key("run", Uuid, ForeignKey("_run.id", ondelete="CASCADE")),
+    Column("input", Uuid, ForeignKey("_blob.id")),
+    Column("result", Uuid, ForeignKey("_blob.id")),  # Null where `delta` or `error` is exact.
+    Column("checkpoint_id", Uuid),
+    Column("inherited_from", Uuid),
+    _required("session", BigInteger, _to_scope()),
+    _required("started_at", _Time),
+    Column("ended_at", _Time),
+    _key("attempt", Integer),
+    _required("pass", Integer),  # The row is settled once this is below its run's `passes`.
+    Column("step", Integer),
+    Column("write_sequence", Integer),
+    _required("rejected", Boolean, default="false"),  # Temporal accepted another attempt.
+    _required("delta_complete", Boolean),
+    _key("key", _SortedText),  # The activity id, then chr(31) and a time if the id may be reused.
+    _required("kind", Text),
+    _required("status", Text),
+    Column("graph", Text),
+    Column("node", Text),
+    Column("path", _SortedText),
+    Column("checkpoint_ns", Text),
+    Column("error", Text),
+    Column("codec_context", JSONB),
+    Column("usage", JSONB),
+    Column("delta", JSONB),
+    PrimaryKeyConstraint("run", "key", "attempt"),
+    _index("session"),
+    _index_if_set("input"),
+    _index_if_set("result"),
+)
+"""One attempt at one step. An attempt writes only its own row, so none can overwrite another."""
+
+model_prices = _table(
+    "history_sink",
+    "model_prices",
+    _key("model", Text),
+    _required("input_per_million", Numeric),
+    _required("output_per_million", Numeric),
+    Column("cached_input_per_million", Numeric),
+)
+"""Users fill this one."""
+
+# checkpoints: threads, the fence and recorded calls.
+
+checkpoint = _table(
+    "checkpoints",
+    "_checkpoint",
+    _key("ref", Uuid),  # A digest of the session, `ns` and `id`.
+    _required("document", Uuid, ForeignKey("_blob.id")),
+    Column("run", Uuid),  # The workflow run that wrote it.
+    Column("graph_run", Uuid),  # A digest of LangGraph's own run id.
+    _required("session", BigInteger, ForeignKey("_scope.id")),
+    _required("written_at", _Time),
+    Column("write_sequence", Integer),
+    _required("ancestors_needed", Integer),  # To rebuild its DeltaChannels.
+    _required("ns", _SortedText),
+    _required("id", _SortedText),
+    Column("parent_id", _SortedText),
+    _index("session", "ns", "id"),
+    _index("document"),
+    _index_if_set("run"),
+    _index_if_set("graph_run"),
+)
+
+checkpoint_value = _table(
+    "checkpoints",
+    "_checkpoint_value",
+    _key("checkpoint", Uuid, ForeignKey("_checkpoint.ref", ondelete="CASCADE")),
+    _key("blob", Uuid, ForeignKey("_blob.id")),
+    _index("blob"),
+)
+"""Pins the channel values that are too large to sit in a checkpoint's document."""
+
+checkpoint_write = _table(
+    "checkpoints",
+    "_checkpoint_write",
+    _key("checkpoint", Uuid),
+    _required("blob", Uuid, ForeignKey("_blob.id")),
+    Column("run", Uuid),
+    _key("session", BigInteger, ForeignKey("_scope.id")),
+    Column("position", BigInteger, Identity(always=True), primary_key=True),
+    Column("write_sequence", Integer),
+    PrimaryKeyConstraint("session", "checkpoint", "position"),
+    _index("blob"),
+    _index_if_set("run"),
+)
+"""One call of put_writes. It can arrive before its checkpoint. Rows are only added, and merged on
+reading, so that undoing a repeated workflow task is a plain delete."""
+
+fence = _table(
+    "checkpoints",
+    "_fence",
+    _key("run", Uuid, ForeignKey("_run.id", ondelete="CASCADE")),
+    Column("previous_run", Uuid),  # The run that it continues or retries.
+    Column("original_run", Uuid),  # Its own id or, after a reset, that of the run that was reset.
+    _required("task", BigInteger),
+    Column("task_at", _Time),  # When Temporal started that task. Infinity if the run is lost.
+    _required("write_sequence", Integer),
+    _index_if_set("previous_run"),
+)
+"""A run's last checkpoint write, and the workflow task that made it."""
+
+call = _table(
+    "checkpoints",
+    "_call",
+    _key("run", Uuid, ForeignKey("_run.id", ondelete="CASCADE")),
+    _key("name", Uuid),
+    _required("blob", Uuid, ForeignKey("_blob.id")),
+    # Set for a LangGraph task's call, since a later run can resume the task.
+    Column("session", BigInteger, _to_scope("CASCADE")),
+    Column("checkpoint", _SortedText),  # The root graph's checkpoint that the task started from.
+    _index("blob"),
+    _index("session", "name", where="session IS NOT NULL"),
+)
+"""A result that `once` recorded."""
+
+# retention: what Temporal holds, the lease and the log.
+
+holder = _table(
+    "retention",
+    "_holder",
+    _key("id", Uuid),
+    _required("namespace", Text),
+    _required("kind", Text),
+    _required("name_digest", Uuid),
+    Column(
+        "name", LargeBinary
+    ),  # Kept only while it holds claims, so that an erased id stays gone.
+    _required("run_id", Text),
+    Column("schedule", Uuid),  # The holder that started it.
+    _required("status", Text),
+    Column("closed_at", _Time),
+    _required("read_event", BigInteger),
+    Column("read_event_stamp", Text),  # Tells that event from one with its id after a restore.
+    _index("name_digest"),
+    _index_if_set("schedule"),
+)
+"""Something in Temporal that can hold claims: a run, a schedule or a standalone activity."""
+
+mark = _table(
+    "retention",
+    "_mark",
+    _key("holder", Uuid, ForeignKey("_holder.id", ondelete="CASCADE")),
+    _key("blob", Uuid),
+    _index("blob"),
+)
+"""A claim that was found in a holder."""
+
+unneeded = _table(
+    "retention",
+    "_unneeded",
+    _key("blob", Uuid, ForeignKey("_blob.id", ondelete="CASCADE")),
+    _required("stored_at", _Time),  # The blob's, then. Storing it again voids this row.
+    _required("found_at", _Time),
+)
+"""A blob that an error-free sweep found neither marked nor pinned."""
+
+lease = _table(
+    "retention",
+    "_lease",
+    _key("name", Text),
+    _required("owner", Uuid),
+    _required("expires_at", _Time),
+)
+"""Keeps sweeps apart. It is a row, since session locks do not survive a transaction pooler."""
+
+log = _table(
+    "retention",
+    "_log",
+    _key("id", Uuid),
+    _required("started_at", _Time, default="clock_timestamp()"),
+    Column("ended_at", _Time),
+    _required("role", Text, default="CURRENT_USER"),
+    _required("action", Text),
+    _required("outcome", Text, default="'started'"),
+    Column("details", JSONB),
+)
+
+log_key = _table(
+    "retention",
+    "_log_key",
+    Column("only_row", Boolean, primary_key=True, server_default=text("true")),
+    _required(
+        "key", LargeBinary, default="(uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid()))"
+    ),
+    CheckConstraint("only_row"),
+)
+"""The key of the digests in `retention_log`. It is made with the log's first row, so that stores
+cloned from one empty template do not share it."""

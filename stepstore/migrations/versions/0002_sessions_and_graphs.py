@@ -1,0 +1,15 @@
+"""Give each table one owner, and add what safe defaults, compiled graphs and conversations need."""
+
+from pathlib import Path
+
+from alembic import context, op
+
+revision = "0002"
+down_revision = "0001"
+
+
+def upgrade() -> None:
+    op.execute(f'SET LOCAL search_path = "{context.config.attributes["schema"]}"')
+    # By name, so the views come last.
+    for path in sorted(Path(__file__).parent.glob("0002_*.sql")):
+        op.execute(path.read_text(encoding="utf-8").rstrip().rstrip(";"))

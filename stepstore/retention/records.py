@@ -1,0 +1,107 @@
+"""What retention's queries return."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+from uuid import UUID
+
+from stepstore._util.text import escape_id
+from stepstore.sessions.records import RunStatus, SessionRef, SessionStatus
+
+BlobState = Literal["claimed", "pinned", "recent", "new", "waiting", "due"]
+"""`new` is unneeded for the first time, `waiting` for a second sweep, and `due` may be deleted."""
+
+
+@dataclass(frozen=True, slots=True)
+class Holder:
+    """Something in Temporal that can hold claims."""
+
+    kind: str
+    name: str
+    run_id: str = ""
+
+    def __str__(self) -> str:
+        if self.kind == "run":
+            return f"workflow {escape_id(self.name)} (run {self.run_id})"
+        return f"{self.kind} {escape_id(self.name)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """How far a holder has been read."""
+
+    status: RunStatus = "running"
+    closed_at: datetime | None = None
+    event: int = 0
+    event_stamp: str | None = None
+    schedule: UUID | None = None
+    """The holder that started it."""
+
+
+@dataclass(frozen=True, slots=True)
+class StoredHolder:
+    id: UUID
+    namespace: str
+    kind: str
+    holder: Holder | None
+    """None while it holds no claim, since its name is then not kept."""
+    reading: Reading
+
+
+@dataclass(frozen=True, slots=True)
+class ClassifiedBlob:
+    id: UUID
+    scope: int
+    stored_size: int
+    was_unneeded: bool
+    state: BlobState
+    stored_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class SessionUse:
+    """What prune judges a session by."""
+
+    session: SessionRef
+    status: SessionStatus
+    graphs: list[str]
+    held: bool
+    is_open: bool
+    used_at: datetime
+    steps: int
+    steps_with_content: int
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class ThreadHead:
+    document: UUID
+    writes: list[UUID]
+    cut_short: bool
+    """A step that started from it, or later, failed or was cancelled."""
+
+
+@dataclass(frozen=True, slots=True)
+class Erased:
+    """What an erasure covers."""
+
+    digests: list[UUID]
+    """Of the names that the user gave."""
+    sessions: list[int]
+    scopes: list[int]
+    """Those of the sessions, and of the workflows that go with them."""
+
+
+@dataclass(frozen=True, slots=True)
+class ErasedSize:
+    blobs: int
+    bytes: int
+    steps: int
+    checkpoints: int
+
+
+@dataclass(frozen=True, slots=True)
+class BlobToVerify:
+    id: UUID
+    url: str | None
+    codec_context: dict[str, object] | None

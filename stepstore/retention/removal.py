@@ -1,0 +1,16 @@
+"""Asks each table's owner to delete its part of a session. The caller holds the scope's lock."""
+
+from stepstore.checkpoints import repository as checkpoints
+from stepstore.database import Connection
+from stepstore.history_sink import repository as steps
+from stepstore.sessions import repository as sessions
+from stepstore.sessions.records import SessionRef
+
+
+async def delete_history(connection: Connection, session: SessionRef) -> None:
+    """This releases its pins, and leaves a tombstone. Its blobs stay."""
+    await sessions.remember_workflows(connection, session.id)
+    await checkpoints.delete_calls(connection, session.id)
+    await checkpoints.delete_checkpoints(connection, session.id)
+    await steps.delete_steps(connection, session.id)
+    await sessions.delete_session(connection, session)

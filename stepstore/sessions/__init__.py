@@ -1,0 +1,1 @@
+"""Namespaces, sessions and runs, and the holds and tombstones on sessions."""

@@ -1,0 +1,519 @@
+"""SQL on namespaces, sessions, runs, holds and tombstones."""
+
+from collections.abc import AsyncIterator, Collection, Sequence
+from dataclasses import asdict, fields
+from datetime import datetime, timedelta
+from typing import Any
+from uuid import UUID
+
+from sqlalchemy import delete, func, or_, select, update
+from sqlalchemy.dialects.postgresql import insert
+
+from stepstore._util.text import name_digest, sql_safe
+from stepstore.database import Connection, Executor, Row, UnitOfWork
+from stepstore.database.statements import among
+from stepstore.database.tables import hold, namespace, run, scope, session
+from stepstore.sessions.records import (
+    Hold,
+    RunContext,
+    RunProgress,
+    RunRef,
+    RunState,
+    SessionRef,
+    StoredNamespace,
+)
+from stepstore.storage_driver.repository import STORED_ENCODED, exact_name
+
+SESSION_REFS = """
+SELECT s.id, s.namespace, s.name, s.exact_name, s.digest,
+    EXISTS (SELECT FROM $_session WHERE id = s.id) AS is_session
+FROM $_scope s
+"""
+"""The start of a query whose rows `session_ref` reads."""
+
+
+def session_ref(row: Row) -> SessionRef:
+    return SessionRef(
+        row["id"], row["namespace"], exact_name(row), row["digest"], row["is_session"]
+    )
+
+
+def _run_ref(row: Row) -> RunRef:
+    return RunRef(exact_name(row), str(row["id"]), row["workflow_type"])
+
+
+def _namespace(row: Row) -> StoredNamespace:
+    return StoredNamespace(*(row[field.name] for field in fields(StoredNamespace)))
+
+
+# Namespaces
+
+_NEW_NAMESPACE = {"in_temporal": False, "has_codec": False, "restricts_copy": False}
+
+
+async def list_namespaces(db: Executor) -> list[StoredNamespace]:
+    return list(map(_namespace, await db.fetch(select(namespace).order_by(namespace.c.name))))
+
+
+async def get_namespace(db: Executor, name: str) -> StoredNamespace | None:
+    row = await db.one("SELECT * FROM $_namespace WHERE name = :name", name=name)
+    return _namespace(row) if row else None
+
+
+async def has_stored_anything(db: Executor, name: str) -> bool:
+    return await db.exists(
+        "SELECT FROM $_scope s WHERE namespace = :name "
+        "AND EXISTS (SELECT FROM $_blob WHERE scope = s.id OFFSET 0) LIMIT 1",
+        name=name,
+    )
+
+
+async def has_scopes(db: Executor, name: str) -> bool:
+    return await db.exists(select(scope.c.id).where(scope.c.namespace == name).limit(1))
+
+
+async def note_writer(
+    db: Executor, name: str, in_temporal: bool, identities: Sequence[str], replace: bool = False
+) -> StoredNamespace:
+    """With `replace`, these are the namespace's only identities from now on."""
+    (row,) = await db.fetch(
+        """
+        INSERT INTO $_namespace AS n (name, in_temporal, has_codec, restricts_copy, identities)
+        VALUES (:name, :in_temporal, false, false, :identities)
+        ON CONFLICT (name) DO UPDATE SET in_temporal = n.in_temporal OR excluded.in_temporal,
+            identities = ARRAY(SELECT DISTINCT unnest(
+                CASE WHEN :replace THEN '{}' ELSE n.identities END || excluded.identities))
+        RETURNING *
+        """,
+        name=name,
+        in_temporal=in_temporal,
+        identities=identities,
+        replace=replace,
+    )
+    return _namespace(row)
+
+
+async def note_visitor(db: Executor, name: str, identity: str, on_cloud: bool) -> None:
+    await db.fetch(
+        """
+        INSERT INTO $_namespace AS n (name, in_temporal, has_codec, restricts_copy, visitors, on_cloud)
+        VALUES (:name, false, false, false, ARRAY[:identity], :on_cloud)
+        ON CONFLICT (name) DO UPDATE SET on_cloud = n.on_cloud OR excluded.on_cloud,
+            visitors = ARRAY(SELECT DISTINCT unnest(n.visitors || excluded.visitors))
+        """,
+        name=name,
+        identity=identity,
+        on_cloud=on_cloud,
+    )
+
+
+def bind_namespaces(work: UnitOfWork, names: Collection[str], restricts_copy: bool) -> None:
+    """A namespace's rules are set by the very statement that stores such content."""
+    work.add(
+        "rules",
+        f"""
+        UPDATE $_namespace SET has_codec = has_codec OR {STORED_ENCODED},
+            restricts_copy = restricts_copy OR :restricts
+        WHERE name = ANY (:names) AND ({STORED_ENCODED} > has_codec OR :restricts > restricts_copy)
+        """,
+        names=list(names),
+        restricts=restricts_copy,
+    )
+
+
+async def set_namespace(db: Executor, name: str, **columns: Any) -> StoredNamespace:
+    """Set these columns. The namespace is created if need be."""
+    new = insert(namespace).values(_NEW_NAMESPACE | columns | {"name": name})
+    upsert = new.on_conflict_do_update(index_elements=["name"], set_={"name": name, **columns})
+    (row,) = await db.fetch(upsert.returning(namespace))
+    return _namespace(row)
+
+
+async def note_backfill(db: Executor, name: str, at: datetime) -> None:
+    await db.fetch(update(namespace).where(namespace.c.name == name).values(backfilled_at=at))
+
+
+async def take_comparison(db: Executor, name: str, pause: timedelta) -> bool:
+    """True for one caller in each `pause`."""
+    last = namespace.c.compared_at
+    due = or_(last.is_(None), last <= func.now() - pause)
+    take = update(namespace).where(namespace.c.name == name, due).values(compared_at=func.now())
+    return await db.exists(take.returning(namespace.c.name))
+
+
+# Sessions
+
+
+async def find(db: Executor, namespace: str, name: str) -> SessionRef | None:
+    row = await db.one(
+        f"{SESSION_REFS} WHERE digest = :digest", digest=name_digest(namespace, name)
+    )
+    return session_ref(row) if row else None
+
+
+async def sessions_in(db: Executor, namespace: str) -> AsyncIterator[SessionRef]:
+    async for page in db.pages(
+        f"{SESSION_REFS} JOIN $_session own USING (id) "
+        "WHERE id > :after AND own.namespace = :namespace ORDER BY id LIMIT 500",
+        -1,
+        namespace=namespace,
+    ):
+        for row in page:
+            yield session_ref(row)
+
+
+async def served_by(db: Executor, workflow: int) -> list[SessionRef]:
+    """The sessions, pruned ones too, whose steps or checkpoints a workflow id has written."""
+    rows = await db.fetch(
+        f"""
+        {SESSION_REFS} WHERE id = ANY (ARRAY(
+            SELECT session FROM $_session_run
+            WHERE run = ANY (ARRAY(SELECT id FROM $_run WHERE workflow = :workflow))
+            UNION SELECT session FROM $_pruned_workflow WHERE workflow = :workflow
+            UNION SELECT id FROM $_session WHERE id = :workflow
+        )) ORDER BY name
+        """,
+        workflow=workflow,
+    )
+    return list(map(session_ref, rows))
+
+
+async def first_and_last_encoded(db: Executor) -> list[int]:
+    """The oldest and the newest session whose key has passed through a codec."""
+    encoded = select(session.c.id).join(scope).where(scope.c.key_encoded).limit(1)
+    orders = session.c.active_at.asc(), session.c.active_at.desc()
+    return [found for order in orders for found in await db.column(encoded.order_by(order))]
+
+
+async def register(
+    db: Executor,
+    context: RunContext,
+    workflow_type: str | None,
+    all_activities: bool,
+    *,
+    begun: datetime,
+    at: datetime,
+) -> bool:
+    """Add the session and the run. False if the session was removed after the work had `begun`."""
+    # The lock orders this against prune and erase, and is taken before any other.
+    return await db.exists(
+        """
+        WITH allowed AS MATERIALIZED (
+            SELECT (SELECT id FROM $_scope WHERE id = :session FOR KEY SHARE) WHERE NOT EXISTS (
+                SELECT FROM $_tombstone WHERE digest = :digest AND removed_at > :begun)
+        ), registered AS (
+            INSERT INTO $_run AS old
+                (id, session, workflow, workflow_type, started_at, all_activities, due_at)
+            SELECT :run, :session, :workflow, :workflow_type, :at, :all_activities,
+                CASE WHEN CAST(:workflow AS bigint) IS NOT NULL THEN now() + interval '5 seconds' END
+            FROM allowed
+            ON CONFLICT (id) DO UPDATE SET session = excluded.session, only_loaded = false
+            WHERE old.only_loaded
+        )
+        INSERT INTO $_session AS old (id, namespace, active_at)
+        SELECT :session, :namespace, :at FROM allowed
+        ON CONFLICT (id) DO UPDATE SET active_at = greatest(old.active_at, excluded.active_at)
+        RETURNING id
+        """,
+        session=context.session.id,
+        namespace=context.session.namespace,
+        digest=name_digest(context.session.namespace, context.session.name),
+        run=context.run,
+        workflow=context.workflow and context.workflow.id,
+        workflow_type=workflow_type and sql_safe(workflow_type),
+        all_activities=all_activities,
+        begun=begun,
+        at=at,
+    )
+
+
+def keep_listed(work: UnitOfWork, context: RunContext, at: datetime) -> None:
+    """A write that another process's prune has overtaken must not leave rows without a session."""
+    work.add(
+        "listed",
+        "INSERT INTO $_session (id, namespace, active_at) VALUES (:id, :namespace, :at) "
+        "ON CONFLICT DO NOTHING",
+        id=context.session.id,
+        namespace=context.session.namespace,
+        at=at,
+    )
+
+
+async def note_load(
+    db: Executor, digest: UUID, reader: RunRef | None, workflow: int | None, all_activities: bool
+) -> bool:
+    """Returns whether the session has never been pruned or erased."""
+    return await db.exists(
+        """
+        WITH loaded AS (
+            UPDATE $_session SET loaded_at = now()
+            WHERE id = (SELECT id FROM $_scope WHERE digest = :digest)
+                AND (loaded_at IS NULL OR loaded_at < now() - interval '1 second')
+        ), reader AS (
+            INSERT INTO $_session_reader (session, workflow) SELECT :digest, :workflow
+            WHERE CAST(:workflow AS bigint) IS NOT NULL ON CONFLICT DO NOTHING
+        ), registered AS (
+            INSERT INTO $_run
+                (id, session, workflow, workflow_type, started_at, all_activities, due_at, only_loaded)
+            SELECT :run, :workflow, :workflow, :workflow_type, now(), :all_activities,
+                now() + interval '5 seconds', true
+            WHERE :workflow IS NOT NULL ON CONFLICT DO NOTHING
+        )
+        SELECT WHERE NOT EXISTS (SELECT FROM $_tombstone WHERE digest = :digest)
+        """,
+        digest=digest,
+        run=reader and reader.run_id,
+        workflow=workflow,
+        workflow_type=reader and reader.workflow_type and sql_safe(reader.workflow_type),
+        all_activities=all_activities,
+    )
+
+
+async def add_readers(db: Executor, digests: Sequence[UUID], workflows: Sequence[int]) -> None:
+    await db.fetch(
+        """
+        INSERT INTO $_session_reader (session, workflow)
+        SELECT digest, workflow FROM unnest(CAST(:digests AS uuid[])) digest,
+            unnest(CAST(:workflows AS bigint[])) workflow
+        ON CONFLICT DO NOTHING
+        """,
+        digests=digests,
+        workflows=workflows,
+    )
+
+
+async def has_readers(db: Executor, digest: UUID) -> bool:
+    return await db.exists("SELECT FROM $_session_reader WHERE session = :id LIMIT 1", id=digest)
+
+
+async def was_removed(db: Executor, digest: UUID, since: datetime | None = None) -> bool:
+    return await db.exists(
+        "SELECT FROM $_tombstone WHERE digest = :digest "
+        "AND removed_at > coalesce(CAST(:since AS timestamptz), '-infinity')",
+        digest=digest,
+        since=since,
+    )
+
+
+async def note_cleared(db: Executor, session_id: int) -> None:
+    """A trigger then keeps the content out of activity rows that are written late or again."""
+    cleared = update(session).where(session.c.id == session_id)
+    await db.fetch(cleared.values(cleared_at=func.clock_timestamp()))
+
+
+async def remember_workflows(db: Executor, session_id: int) -> None:
+    """Note which workflows served a session, while its steps still show that."""
+    await db.fetch(
+        """
+        INSERT INTO $_pruned_workflow (session, workflow)
+        SELECT CAST(:session AS bigint), workflow FROM $_run WHERE workflow <> :session
+            AND id = ANY (ARRAY(SELECT run FROM $_session_run WHERE session = :session))
+        ON CONFLICT DO NOTHING
+        """,
+        session=session_id,
+    )
+
+
+async def delete_session(connection: Connection, removed: SessionRef) -> None:
+    """Delete a session and its runs, and leave a tombstone. Its steps are gone already."""
+    # A run that also served another session passes to that one.
+    await connection.fetch(
+        """
+        UPDATE $_run r SET session = other.session FROM $_session_run other
+        WHERE r.session = :session AND NOT r.only_loaded AND other.run = r.id
+            AND other.session <> :session
+            AND other.run = ANY (ARRAY(SELECT id FROM $_run WHERE session = :session))
+        """,
+        session=removed.id,
+    )
+    await connection.fetch(
+        """
+        WITH runs AS (DELETE FROM $_run WHERE session = :session AND NOT only_loaded),
+            own AS (DELETE FROM $_session WHERE id = :session)
+        INSERT INTO $_tombstone (digest, removed_at) VALUES (:digest, clock_timestamp())
+        ON CONFLICT (digest) DO UPDATE SET removed_at = excluded.removed_at
+        """,
+        session=removed.id,
+        digest=removed.digest,
+    )
+
+
+async def latest_blobs(
+    db: Executor, scope_id: int, session_id: int, smallest: int, largest: int
+) -> list[UUID]:
+    """The last blobs of a scope, and of the workflows that served its session last."""
+    return await db.column(
+        """
+        SELECT id FROM $_blob
+        WHERE size BETWEEN :smallest AND :largest AND scope = ANY (CAST(:scope AS bigint) || ARRAY(
+            SELECT workflow FROM $_run WHERE session = :session AND workflow <> :scope
+            ORDER BY started_at DESC LIMIT 2
+        ))
+        ORDER BY stored_at DESC LIMIT 4
+        """,
+        scope=scope_id,
+        session=session_id,
+        smallest=smallest,
+        largest=largest,
+    )
+
+
+# Holds
+
+
+async def place_hold(db: Executor, session_id: int, reason: str | None) -> None:
+    new = insert(hold).values(session=session_id, reason=reason and sql_safe(reason))
+    kept_reason = func.coalesce(new.excluded.reason, hold.c.reason)
+    await db.fetch(
+        new.on_conflict_do_update(index_elements=["session"], set_={"reason": kept_reason})
+    )
+
+
+async def release_hold(db: Executor, session_id: int) -> None:
+    await db.fetch(delete(hold).where(hold.c.session == session_id))
+
+
+async def holds(db: Executor, session_ids: Collection[int] | None = None) -> list[Hold]:
+    """Those on these sessions, or all, the oldest first."""
+    query = select(hold, scope.c.namespace, scope.c.name, scope.c.exact_name).join(scope)
+    if session_ids is not None:
+        query = query.where(among(hold.c.session, session_ids))
+    return [
+        Hold(row["namespace"], exact_name(row), row["placed_at"], row["reason"])
+        for row in await db.fetch(query.order_by(hold.c.placed_at))
+    ]
+
+
+# Runs
+
+
+async def get_run(db: Executor, run_id: str) -> RunState | None:
+    row = await db.one(
+        "SELECT r.*, s.name, s.exact_name FROM $_run r JOIN $_scope s ON s.id = r.session "
+        "WHERE r.id = :run",
+        run=run_id,
+    )
+    if row is None:
+        return None
+    values: dict[str, Any] = {field.name: row[field.name] for field in fields(RunState)}
+    values["session"] = exact_name(row)
+    return RunState(**values)
+
+
+async def run_ends(db: Executor, run_ids: Sequence[str]) -> dict[str, datetime | None]:
+    """When each of these runs closed, for those that have a row."""
+    rows = await db.fetch(select(run.c.id, run.c.closed_at).where(among(run.c.id, run_ids)))
+    return {str(run_id): closed_at for run_id, closed_at in rows}
+
+
+async def open_runs(db: Executor, namespace: str) -> list[RunRef]:
+    """Those whose history has not been read to its end."""
+    named = select(run.c.id, run.c.workflow_type, scope.c.name, scope.c.exact_name).join(
+        scope, scope.c.id == run.c.workflow
+    )
+    query = named.where(run.c.due_at.is_not(None), scope.c.namespace == namespace)
+    return list(map(_run_ref, await db.fetch(query)))
+
+
+async def which_are_open(db: Executor, run_ids: Collection[str]) -> list[str]:
+    query = select(run.c.id).where(among(run.c.id, run_ids), run.c.due_at.is_not(None))
+    return list(map(str, await db.column(query)))
+
+
+async def take_due_runs(db: Executor, namespace: str, limit: int) -> dict[RunRef, timedelta]:
+    """Lease runs, which shares them out among workers. Returns each with how overdue it is."""
+    # `due_at` stays, so that a run which keeps failing shows as lag.
+    rows = await db.fetch(
+        """
+        WITH due AS (
+            SELECT r.id, r.due_at, w.name, w.exact_name
+            FROM $_run r JOIN $_scope w ON w.id = r.workflow
+            WHERE r.due_at <= now() AND w.namespace = :namespace
+                AND (r.leased_until IS NULL OR r.leased_until < now())
+            ORDER BY r.due_at LIMIT :limit FOR NO KEY UPDATE OF r SKIP LOCKED
+        )
+        UPDATE $_run r SET leased_until = now() + interval '30 seconds' FROM due WHERE r.id = due.id
+        RETURNING r.id, r.workflow_type, due.name, due.exact_name, now() - due.due_at AS lag
+        """,
+        namespace=namespace,
+        limit=limit,
+    )
+    return {_run_ref(row): row["lag"] for row in rows}
+
+
+async def reconcile_lag(db: Executor) -> timedelta:
+    lag: timedelta | None = await db.value(select(func.now() - func.min(run.c.due_at)))
+    return max(lag or timedelta(0), timedelta(0))
+
+
+async def lock_pass(connection: Connection, known: RunState) -> bool:
+    """Lock a run for one pass. False if another pass has come between."""
+    return await connection.exists(
+        "SELECT FROM $_run WHERE id = :run AND passes = :passes FOR NO KEY UPDATE",
+        run=known.id,
+        passes=known.passes,
+    )
+
+
+async def finish_pass(connection: Connection, run_id: UUID, progress: RunProgress) -> None:
+    """Counting `passes` up settles every attempt that bears the old count."""
+    # Each look is a call to Temporal, so a busy run gets one each time its age has doubled, up to a
+    # minute apart. Its end prompts the last one.
+    await connection.fetch(
+        """
+        UPDATE $_run SET passes = passes + 1, reconciled_at = now(), leased_until = NULL,
+            status = :status, reconciled_event = :last_event, reconciled_event_at = :last_event_at,
+            resume_event = :resume_event, closed_at = :closed_at,
+            started_at = coalesce(:started_at, started_at),
+            due_at = CASE WHEN :status = 'running' THEN now()
+                + least(interval '1 minute', greatest(interval '5 seconds', now() - started_at)) END
+        WHERE id = :run
+        """,
+        run=run_id,
+        **asdict(progress),
+    )
+
+
+async def postpone(db: Executor, run_id: UUID) -> None:
+    """A run that is idle, perhaps waiting for a person, is looked at less and less often."""
+    await db.fetch(
+        """
+        UPDATE $_run SET reconciled_at = now(), leased_until = NULL, due_at = now()
+            + least(interval '5 minutes', greatest(interval '5 seconds', (now() - reconciled_at) * 2))
+        WHERE id = :run AND due_at IS NOT NULL
+        """,
+        run=run_id,
+    )
+
+
+async def reopen(connection: Connection, run_id: UUID) -> None:
+    """Have a run's history read afresh."""
+    unread = {"reconciled_event": 0, "reconciled_event_at": None, "resume_event": 1}
+    running = {"status": "running", "closed_at": None, "due_at": func.now()}
+    change = update(run).where(run.c.id == run_id)
+    await connection.fetch(change.values(passes=run.c.passes + 1, **running, **unread))
+
+
+async def abandon_runs(connection: Connection, run_ids: Collection[UUID]) -> None:
+    """Close runs that Temporal has lost."""
+    closed_at = func.coalesce(run.c.closed_at, func.now())
+    change = update(run).where(among(run.c.id, run_ids))
+    await connection.fetch(change.values(status="unknown", due_at=None, closed_at=closed_at))
+
+
+async def delete_loading_runs(db: Executor, workflows: Collection[int]) -> None:
+    await db.fetch(delete(run).where(run.c.only_loaded, among(run.c.workflow, workflows)))
+
+
+async def expire_loading_runs(db: Executor, namespaces: Sequence[str], cutoff: datetime) -> None:
+    """No session owns a run that only loaded threads, so none takes it along."""
+    await db.fetch(
+        """
+        DELETE FROM $_run r USING $_scope w
+        WHERE r.only_loaded AND r.due_at IS NULL AND r.closed_at <= :cutoff
+            AND w.id = r.workflow AND w.namespace = ANY (:namespaces)
+            AND NOT EXISTS (SELECT FROM $_session_run WHERE run = r.id OFFSET 0)
+        """,
+        namespaces=namespaces,
+        cutoff=cutoff,
+    )

@@ -1,0 +1,318 @@
+"""The private names of LangGraph, LangChain and Temporal's LangGraph plugin, and our patches.
+
+Importing this imports none of them. A patch does nothing for a graph without one of our savers,
+except that a workflow under the plugin draws its ids from the workflow's own random numbers.
+"""
+
+import asyncio
+import concurrent.futures
+import inspect
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache, wraps
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from stepstore.upstream import module, require
+
+_UUID_MODULE_USERS = (
+    "langgraph.pregel._checkpoint",
+    "langgraph.pregel._messages",
+    "langgraph.graph.message",
+    "langgraph.channels.transcript",
+)
+_UUID4_USERS = ("langchain_core.utils.utils", "langgraph.pregel._messages", "langgraph.graph.ui")
+_UPDATE_WRITERS = ("_store_or_fork_delta_writes", "_astore_or_fork_delta_writes")
+_CHECKPOINT_MAKERS = ("langgraph.pregel._loop", "langgraph.pregel.main")
+_EXECUTORS = ("BackgroundExecutor", "AsyncBackgroundExecutor")
+_QUEUED_PUT = "_put_checkpoint_after_previous"
+PRIVATE_NAMES = {
+    "savers": (
+        *(f"langgraph.pregel.main:{name}" for name in _UPDATE_WRITERS),
+        *(f"{home}:create_checkpoint" for home in _CHECKPOINT_MAKERS),
+        *(f"langgraph.pregel._executor:{name}.submit" for name in _EXECUTORS),
+        "langgraph.pregel._checkpoint:create_checkpoint",
+        "langgraph.pregel._loop:PregelLoop.put_writes",
+        "langgraph.pregel._loop:PregelLoop._put_checkpoint",
+        f"langgraph.pregel._loop:SyncPregelLoop.{_QUEUED_PUT}",
+        f"langgraph.pregel._loop:AsyncPregelLoop.{_QUEUED_PUT}",
+        "langgraph.pregel._loop:PregelLoop.match_cached_writes",
+        "langgraph.pregel._loop:PregelLoop.amatch_cached_writes",
+        "langgraph.pregel.main:Pregel._apply_checkpointer_allowlist",
+        "langgraph._internal._serde:curated_core_allowlist",
+        "langgraph._internal._serde:collect_allowlist_from_schemas",
+        "langgraph._internal._constants:CONFIG_KEY_CHECKPOINTER",
+        "langgraph._internal._constants:CONFIG_KEY_READ",
+        "langgraph._internal._constants:TASKS",
+    ),
+    "workflow saver": (
+        *(f"{home}:uuid" for home in _UUID_MODULE_USERS),
+        *(f"{home}:uuid4" for home in _UUID4_USERS),
+        "langgraph.pregel._checkpoint:uuid6",
+        "temporalio.langgraph._activity:cache_lookup",
+        "temporalio.langgraph._interceptor:_workflow_graphs",
+    ),
+}
+
+SAVER_KEY = "__pregel_checkpointer"
+READER_KEY = "__pregel_read"
+"""In a task's config. LangGraph makes this function anew whenever it prepares the task to run."""
+SENDS_CHANNEL = "__pregel_tasks"
+
+finishing_task: ContextVar[tuple[Any, bool] | None] = ContextVar("finishing_task", default=None)
+"""During a saver's put_writes: LangGraph's task, and whether its node cache answered."""
+updating_tasks: ContextVar[Sequence[Any]] = ContextVar("updating_tasks", default=())
+"""During the put of an update_state: its tasks, each with a `name` and `writes`."""
+queued_change: ContextVar[Any] = ContextVar("queued_change", default=None)
+"""During a put or put_writes that LangGraph had queued: what the saver made of it back then."""
+_id_order: ContextVar[Any] = ContextVar("id_order", default=None)
+
+
+def is_temporals_plugin(plugin: object) -> bool:
+    return any(cls.__module__.startswith("temporalio.langgraph") for cls in type(plugin).__mro__)
+
+
+def registered_graphs(run_id: str) -> Mapping[str, Any]:
+    graphs: Mapping[str, Any] = module("temporalio.langgraph._interceptor")._workflow_graphs
+    return graphs.get(run_id) or {}
+
+
+def types_within(annotations: list[Any]) -> set[tuple[str, ...]]:
+    """The models, dataclasses and enums that these types are made of."""
+    return set(
+        module("langgraph._internal._serde").collect_allowlist_from_schemas(schemas=annotations)
+    )
+
+
+def _types_of(graph: Any) -> set[tuple[str, ...]]:
+    serde = module("langgraph._internal._serde")
+    schemas = [*getattr(getattr(graph, "builder", None), "schemas", ()), graph.context_schema]
+    found = serde.collect_allowlist_from_schemas(
+        schemas=[schema for schema in schemas if schema], channels=graph.channels
+    )
+    return set(found | serde.curated_core_allowlist())
+
+
+def prepare_savers() -> None:
+    """Have LangGraph tell a saver the graph's types, and which task each write is from."""
+    require(PRIVATE_NAMES["savers"])
+    _pass_on_types()
+    _pass_on_tasks()
+    _pass_on_queued_changes()
+    _limit_queued_puts()
+    _keep_ids_in_order()
+
+
+@cache
+def _pass_on_types() -> None:
+    # LangGraph's strict mode would do this, but for every saver in the process, and only for the
+    # graphs, subgraphs and entrypoints that are built after it is turned on.
+    graph_class = module("langgraph.pregel.main").Pregel
+    apply_allowlist = graph_class._apply_checkpointer_allowlist
+    known: WeakKeyDictionary[Any, set[tuple[str, ...]]] = WeakKeyDictionary()
+
+    @wraps(apply_allowlist)
+    def with_types(graph: Any, saver: Any) -> Any:
+        if not getattr(saver, "wants_graph_types", False):
+            return apply_allowlist(graph, saver)
+        if graph not in known:
+            known[graph] = _types_of(graph)
+        return saver.with_allowlist(known[graph])
+
+    graph_class._apply_checkpointer_allowlist = with_types
+
+
+@cache
+def _pass_on_tasks() -> None:
+    loop_class = module("langgraph.pregel._loop").PregelLoop
+    put_writes = loop_class.put_writes
+
+    @wraps(put_writes)
+    def put_writes_of_task(loop: Any, task_id: str, *args: Any, **kwargs: Any) -> Any:
+        task = getattr(loop, "tasks", {}).get(task_id)
+        with _setting(finishing_task, (task, bool(kwargs.get("cached"))) if task else None):
+            return put_writes(loop, task_id, *args, **kwargs)
+
+    loop_class.put_writes = put_writes_of_task
+    main = module("langgraph.pregel.main")
+    for name in _UPDATE_WRITERS:
+        setattr(main, name, _noting_updates(getattr(main, name)))
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # An abandoned coroutine is closed in another context.
+            variable.reset(token)
+
+
+@cache
+def _pass_on_queued_changes() -> None:
+    # LangGraph queues each put behind the last, with the channels' own sets and lists, and goes
+    # on to change them. So the saver serializes them at the moment when they are queued.
+    for name in _EXECUTORS:
+        executor_class = getattr(module("langgraph.pregel._executor"), name)
+        executor_class.submit = _freezing(executor_class.submit)
+
+
+def _freezing(submit: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(submit)
+    def freeze_and_submit(executor: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        owner: Any = getattr(fn, "__self__", None)
+        name, change = getattr(fn, "__name__", None), None
+        # A value that cannot be serialized raises again in the saver, where LangGraph expects it.
+        with suppress(Exception):
+            if name == _QUEUED_PUT and hasattr(owner.checkpointer, "freeze_put"):
+                change = owner.checkpointer.freeze_put(*args[2:])
+            elif name in ("put_writes", "aput_writes") and hasattr(owner, "freeze_writes"):
+                change = owner.freeze_writes(*args)
+        with _setting(queued_change, change):
+            future = submit(executor, fn, *args, **kwargs)
+        if change and name == _QUEUED_PUT:
+            owner.stepstore_puts = [*_queued_puts(owner), future]
+        return future
+
+    return freeze_and_submit
+
+
+def _queued_puts(loop: Any) -> list[Any]:
+    return [future for future in getattr(loop, "stepstore_puts", ()) if not future.done()]
+
+
+@cache
+def _limit_queued_puts() -> None:
+    # Each queued put holds a serialized state, so quick nodes must not run far ahead of the store.
+    # LangGraph calls these two methods before each superstep.
+    loops = module("langgraph.pregel._loop")
+    match = loops.SyncPregelLoop.match_cached_writes
+    amatch = loops.AsyncPregelLoop.amatch_cached_writes
+
+    def overdue(loop: Any) -> list[Any]:
+        queued = _queued_puts(loop)
+        limit = queued and loop.checkpointer.most_queued_puts()
+        return queued[:1] if limit and len(queued) > limit else []
+
+    @wraps(match)
+    def wait_and_match(loop: Any) -> Any:
+        if oldest := overdue(loop):
+            concurrent.futures.wait(oldest)
+        return match(loop)
+
+    @wraps(amatch)
+    async def await_and_match(loop: Any) -> Any:
+        if oldest := overdue(loop):
+            await asyncio.wait(oldest)
+        return await amatch(loop)
+
+    loops.SyncPregelLoop.match_cached_writes = wait_and_match
+    loops.AsyncPregelLoop.amatch_cached_writes = await_and_match
+
+
+@cache
+def _keep_ids_in_order() -> None:
+    """Pass each new checkpoint id through the `id_order` of its saver and thread."""
+    loop_class = module("langgraph.pregel._loop").PregelLoop
+    graph_class = module("langgraph.pregel.main").Pregel
+    put_checkpoint = loop_class._put_checkpoint
+    update, aupdate = graph_class.bulk_update_state, graph_class.abulk_update_state
+    create_checkpoint = module("langgraph.pregel._checkpoint").create_checkpoint
+
+    def ordering(owner: Any, config: Any) -> Any:
+        merged = {**(owner.config or {}).get("configurable", {}), **config.get("configurable", {})}
+        saver = merged.get(SAVER_KEY) or owner.checkpointer
+        ours = hasattr(saver, "id_order") and "thread_id" in merged
+        return _setting(_id_order, saver.id_order(str(merged["thread_id"])) if ours else None)
+
+    @wraps(put_checkpoint)
+    def put_in_order(loop: Any, *args: Any, **kwargs: Any) -> Any:
+        with ordering(loop, loop.checkpoint_config):
+            return put_checkpoint(loop, *args, **kwargs)
+
+    @wraps(update)
+    def update_in_order(graph: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+        with ordering(graph, config):
+            return update(graph, config, *args, **kwargs)
+
+    @wraps(aupdate)
+    async def aupdate_in_order(graph: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+        with ordering(graph, config):
+            return await aupdate(graph, config, *args, **kwargs)
+
+    @wraps(create_checkpoint)
+    def create_in_order(*args: Any, **kwargs: Any) -> Any:
+        checkpoint = create_checkpoint(*args, **kwargs)
+        if (order := _id_order.get()) and not kwargs.get("id"):
+            checkpoint["id"] = order.in_order(checkpoint["id"])
+        return checkpoint
+
+    loop_class._put_checkpoint = put_in_order
+    graph_class.bulk_update_state = update_in_order
+    graph_class.abulk_update_state = aupdate_in_order
+    for home in _CHECKPOINT_MAKERS:
+        module(home).create_checkpoint = create_in_order
+
+
+def _noting_updates(original: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(original)
+
+    @wraps(original)
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        writes = signature.bind(*args, **kwargs).arguments.get("writes", ())
+        updating_tasks.set([task for *_, task in writes if task])
+        return original(*args, **kwargs)
+
+    return noting
+
+
+def prepare_workflows(
+    random_id: Callable[[], uuid.UUID | None],
+    checkpoint_id: Callable[[], uuid.UUID | None],
+    on_cache_hit: Callable[[str], None],
+) -> None:
+    """Draw LangGraph's ids from these functions, wherever they return one.
+
+    `on_cache_hit` gets the id of each task that the plugin's cache answers.
+    """
+    require(PRIVATE_NAMES["workflow saver"])
+    prepare_savers()
+    _draw_ids_from(random_id, checkpoint_id)
+    _report_cache_hits(on_cache_hit)
+
+
+@cache
+def _draw_ids_from(
+    random_id: Callable[[], uuid.UUID | None], checkpoint_id: Callable[[], uuid.UUID | None]
+) -> None:
+    def uuid4() -> uuid.UUID:
+        return random_id() or uuid.uuid4()
+
+    class UuidModule:
+        def __getattr__(self, name: str) -> Any:
+            return uuid4 if name == "uuid4" else getattr(uuid, name)
+
+    for home in _UUID_MODULE_USERS:
+        module(home).uuid = UuidModule()
+    for home in _UUID4_USERS:
+        module(home).uuid4 = uuid4
+    checkpoints = module("langgraph.pregel._checkpoint")
+    uuid6 = checkpoints.uuid6
+    checkpoints.uuid6 = lambda *args, **kwargs: checkpoint_id() or uuid6(*args, **kwargs)
+
+
+@cache
+def _report_cache_hits(on_cache_hit: Callable[[str], None]) -> None:
+    activities = module("temporalio.langgraph._activity")
+    cache_lookup = activities.cache_lookup
+
+    def noting_lookup(key: str) -> tuple[bool, Any]:
+        found, value = cache_lookup(key)
+        if found and (execution := module("langgraph.runtime").get_runtime().execution_info):
+            on_cache_hit(execution.task_id)
+        return found, value
+
+    activities.cache_lookup = noting_lookup

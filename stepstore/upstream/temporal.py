@@ -1,0 +1,57 @@
+"""The private names of Temporal's SDK."""
+
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from typing import Any
+
+from temporalio import activity, workflow
+from temporalio.api.common.v1 import Payload
+from temporalio.converter import ExternalStorage
+
+PRIVATE_NAMES = {
+    # Without these, a step's input is serialized again and stored as a diff.
+    "input blobs": (
+        "temporalio.converter:ExternalStorage._retrieve_payload_sequence",
+        "temporalio.converter._extstore:_REFERENCE_MARKER_KEY",
+    ),
+    "workflow saver": (
+        "temporalio.activity:Info._workflow_task",
+        "temporalio.workflow:_Runtime.current",
+        "temporalio.workflow:_Runtime.workflow_is_failure_exception",
+        "temporalio.worker._workflow_instance:_WorkflowInstanceImpl()._current_activation_error",
+    ),
+}
+
+REFERENCE_MARKER = "__temporal_external_storage_reference"
+"""The metadata key of a reference that has passed through the codec."""
+LEGACY_REFERENCE_ENCODING = b"json/external-storage-reference"
+"""Older SDKs wrote this form, so a history can hold it for another driver."""
+
+
+def observed_storage(
+    on_retrieve: Callable[[Sequence[Payload]], None],
+) -> type[ExternalStorage]:
+    """A storage class that reports each list of payloads that it is asked to resolve."""
+
+    class ObservedStorage(ExternalStorage):
+        async def _retrieve_payload_sequence(self, payloads: Sequence[Payload]) -> list[Payload]:
+            on_retrieve(payloads)
+            return await super()._retrieve_payload_sequence(payloads)
+
+    return ObservedStorage
+
+
+def workflow_task_of(info: activity.Info) -> tuple[int, datetime | None]:
+    """A number that grows with each task of a run and each attempt at one, and the task's start."""
+    task = info._workflow_task
+    return (task.started_event_id << 32 | task.attempt, task.started_time) if task else (0, None)
+
+
+def fail_workflow_task(error: Exception) -> None:
+    """End the current workflow task with `error` as soon as the caller yields or raises.
+
+    Merely raised, it could be caught, or fail the workflow through `failure_exception_types`.
+    """
+    instance: Any = workflow._Runtime.current()
+    instance.workflow_is_failure_exception = lambda _: False  # A failed task evicts the instance.
+    instance._current_activation_error = error
