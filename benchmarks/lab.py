@@ -81,7 +81,7 @@ class Lab:
             await self.sql(f"DROP DATABASE {arena.name} WITH (FORCE)")
             for page in arena.objects():
                 keys = [{"Key": item["Key"]} for item in page]
-                self.servers.s3.delete_objects(Bucket=arena.name, Delete={"S3Bodies": keys})
+                self.servers.s3.delete_objects(Bucket=arena.name, Delete={"Objects": keys})
 
     async def measure(self, contender: str, job: str = "agents", **settings: Any) -> dict:
         """One job on an empty store: its own figures, and the bytes that it left."""

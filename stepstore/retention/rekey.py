@@ -28,7 +28,7 @@ class RekeyReport:
     plain_namespaces: list[str] = field(default_factory=list)
     """Those that have no codec, and stay so."""
     failures: dict[str, str] = field(default_factory=dict)
-    """S3Bodies under the old key that could not be deleted, each with why."""
+    """Objects under the old key that could not be deleted, each with why."""
 
 
 async def encoded_namespaces(database: Database, converters: Converters, own: str) -> list[str]:

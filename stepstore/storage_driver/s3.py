@@ -122,7 +122,7 @@ class S3Bodies:
         try:
             async with self._calling(urls[0]) as s3:
                 bucket = _split(urls[0])["Bucket"]
-                response = await s3.delete_objects(Bucket=bucket, Delete={"S3Bodies": keys})
+                response = await s3.delete_objects(Bucket=bucket, Delete={"Objects": keys})
         except StepstoreError as error:
             if not _code(error.__cause__):
                 raise

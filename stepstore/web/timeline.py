@@ -10,7 +10,7 @@ from itertools import groupby
 from stepstore.history_sink.records import Attempt, Run, Step
 
 _NOTABLE_PAUSE = timedelta(seconds=5)
-# No idle segment is drawn longer than this share of the busy time, or a night's wait for an
+# No idle stretch is drawn longer than this share of the busy time, or a night's wait for an
 # approval would shrink every step to a dot.
 _LONGEST_GAP = 0.15
 _THINNEST = 0.5

@@ -196,13 +196,13 @@ class Point:
     x: int
 
 
-class DiffChain(BaseModel):
+class Shape(BaseModel):
     colour: Colour
     corners: list[Point]
 
 
 class Drawing(TypedDict, total=False):
-    shape: DiffChain
+    shape: Shape
     anything: Any
 
 
@@ -210,7 +210,7 @@ class Stranger(BaseModel):
     name: str
 
 
-SHAPE = DiffChain(colour=Colour.RED, corners=[Point(1)])
+SHAPE = Shape(colour=Colour.RED, corners=[Point(1)])
 
 
 async def keep(state):
@@ -226,7 +226,7 @@ DRAWER = chain(draw, keep, state=Drawing).compile(interrupt_before=["keep"])
 
 
 @entrypoint()
-async def remember(shape: DiffChain, *, previous=None) -> DiffChain:
+async def remember(shape: Shape, *, previous=None) -> Shape:
     return previous or shape
 
 
@@ -239,7 +239,7 @@ async def test_types_of_the_state_schema_are_revived(store):
 async def test_types_of_an_entrypoint_are_revived(store):
     app = remember.copy({"checkpointer": store.checkpointer()})
     await app.ainvoke(SHAPE, T)
-    assert await app.ainvoke(DiffChain(colour=Colour.RED, corners=[]), T) == SHAPE
+    assert await app.ainvoke(Shape(colour=Colour.RED, corners=[]), T) == SHAPE
 
 
 async def test_types_of_a_subgraph_are_revived(store):

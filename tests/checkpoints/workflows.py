@@ -108,7 +108,7 @@ class AskingOnTheWayOut(_Asking):
 
 
 outside: dict[str, Any] = {}
-"""S3Bodies that a test hands to `Misuse`, which runs unsandboxed."""
+"""Objects that a test hands to `Misuse`, which runs unsandboxed."""
 
 
 @workflow.defn(sandboxed=False)
