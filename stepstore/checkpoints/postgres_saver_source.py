@@ -5,14 +5,15 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from sqlalchemy import (
+    Column,
     ColumnElement,
-    TableClause,
+    MetaData,
+    Table,
     Text,
     column,
     func,
     or_,
     select,
-    table,
     union,
 )
 
@@ -25,9 +26,9 @@ from stepstore.upstream.langgraph import SENDS_CHANNEL
 TABLE_NAMES = "^checkpoint(s|_blobs|_writes)$"
 
 
-def _table(name: str, *columns: str) -> TableClause:
-    texts = (column(name, Text) for name in ("thread_id", "checkpoint_ns", *columns))
-    return table(name, *texts, schema=SCHEMA)
+def _table(name: str, *columns: str) -> Table:
+    texts = (Column(name, Text) for name in ("thread_id", "checkpoint_ns", *columns))
+    return Table(name, MetaData(), *texts, schema=SCHEMA)
 
 
 _checkpoints = _table(
@@ -68,7 +69,7 @@ async def largest_value(db: Executor, thread: str) -> int:
 
 
 async def read(address: Address, dump: Callable[[Any], Typed], source: Connection) -> Saved | None:
-    def of_thread(t: TableClause) -> ColumnElement[bool]:
+    def of_thread(t: Table) -> ColumnElement[bool]:
         return (t.c.thread_id == address.thread) & (t.c.checkpoint_ns == address.ns)
 
     async def writes_of(checkpoint_id: str) -> list[Row]:

@@ -9,11 +9,11 @@ from temporalio.api.common.v1 import Payload
 from temporalio.api.enums.v1 import ArchivalState
 from temporalio.client import Client
 
-from stepstore import upstream
 from stepstore._util.temporal import Namespace
 from stepstore.errors import ConfigurationError, RefusedError
 from stepstore.local import LocalStack
 from stepstore.storage_driver.writer import BlobBatch
+from stepstore.upstream import temporal as upstream
 from tests.retention.support import (
     blob_ids,
     get,

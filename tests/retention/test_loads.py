@@ -4,11 +4,11 @@ from uuid import uuid4
 
 import pytest
 from sqlalchemy import make_url
-from stepstore.history_sessions import RunRef
 from temporalio.api.common.v1 import Payload
 
 from stepstore.database.pool import Connection
 from stepstore.errors import ErasedError
+from stepstore.sessions.records import RunRef
 from tests.retention.support import backdate, save, saved, session_ids, start_holding, sweep, talk
 from tests.support.agents import chat, chat_graph
 
