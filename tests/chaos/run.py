@@ -176,6 +176,7 @@ class ChaosRun:
                 # Paced by progress and not by the clock, so that it fits any machine.
                 goal = self.journal.ended() + self.options.agents * self.options.pace
                 await until(lambda goal=goal: self.journal.ended() >= goal)
+                self.say(f"Injecting {name}")
                 hit = await getattr(self.faults, name)()
                 self.hits[name] |= hit
                 self.injected[name] += 1

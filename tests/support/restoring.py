@@ -1,22 +1,29 @@
 """Backups of a Temporal dev server."""
 
 import asyncio
+import os
 import shutil
-import sqlite3
-from contextlib import closing
 
 
 def back_up_temporal(stack):
-    """Copy the running server's database, as of one moment."""
-    live, copy = stack.home / "temporal/temporal.db", stack.home / "temporal.backup"
-    with closing(sqlite3.connect(live, timeout=60)) as source, closing(sqlite3.connect(copy)) as to:
-        source.backup(to)
+    """Copy the running server's files as of one moment, as a snapshot of its disk would.
+
+    SQLite's own backup takes a lock. If that fails one of the server's commits, the server answers
+    "shard status unknown" until it is restarted.
+    """
+    server, backup = stack.temporal.find(), stack.home / "temporal.backup"
+    shutil.rmtree(backup, ignore_errors=True)
+    server.suspend()
+    try:
+        os.waitid(os.P_PID, server.pid, os.WSTOPPED)
+        shutil.copytree(stack.home / "temporal", backup)
+    finally:
+        server.resume()
 
 
 async def restore_temporal(stack):
     stack.temporal.find().kill()
     await asyncio.to_thread(stack.temporal.stop)
-    for path in (stack.home / "temporal").glob("temporal.db*"):
-        path.unlink()
-    shutil.copy(stack.home / "temporal.backup", stack.home / "temporal/temporal.db")
+    shutil.rmtree(stack.home / "temporal")
+    shutil.copytree(stack.home / "temporal.backup", stack.home / "temporal")
     await asyncio.to_thread(stack.start_temporal)
