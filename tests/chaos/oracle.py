@@ -6,24 +6,9 @@ It reads raw events, the SQL views and the public API, and uses none of the reco
 from collections import Counter, defaultdict
 from itertools import pairwise
 
-from google.protobuf.message import Message
-from temporalio.api.common.v1 import Payload
-
 from tests.chaos import fan_out
 from tests.chaos.agent import NODES, PRUNED, digest
-
-
-def payloads_in(message):
-    if isinstance(message, Payload):
-        yield message
-        return
-    for _, value in message.ListFields():
-        if isinstance(value, Message):
-            yield from payloads_in(value)
-        elif not isinstance(value, str | bytes | int | float):
-            for item in value.values() if hasattr(value, "values") else value:
-                if isinstance(item, Message):
-                    yield from payloads_in(item)
+from tests.support.payloads import payloads_in
 
 
 def events_of(history, kind):
