@@ -51,7 +51,9 @@ async def connect(
 ) -> tuple[Client, Any]:
     """The client, and its Stepstore if it has one."""
     store = None
-    if contender == "list":
+    if contender in ("inline", "floor"):
+        pass
+    elif contender == "list":
         options["data_converter"] = _offloading_to(ListDriver())
     elif contender == "s3-driver":
         import aioboto3

@@ -1,8 +1,10 @@
 """The workflow around the graph. It loads under stepledger's older SDK too."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any
 
-from temporalio import workflow
+from temporalio import activity, workflow
 
 with workflow.unsafe.imports_passed_through():
     try:
@@ -10,9 +12,9 @@ with workflow.unsafe.imports_passed_through():
     except ImportError:
         from temporalio.contrib.langgraph import LangGraphPlugin, graph
 
-    from benchmarks.graph import CONFIG
+    from benchmarks.graph import CONFIG, start
 
-__all__ = ["Agent", "LangGraphPlugin", "Task"]
+__all__ = ["Agent", "Floor", "LangGraphPlugin", "Task"]
 
 
 @dataclass
@@ -24,7 +26,10 @@ class Task:
     steps_a_run: int | None = None
     """Continue as new after this many."""
     stay_open: bool = False
-    messages: list = field(default_factory=list)
+    shape: str = "dicts"
+    compiled: bool = False
+    """Run it under `store.graphs`, and not under Temporal's plugin."""
+    messages: Any = None
 
 
 @workflow.defn
@@ -34,14 +39,17 @@ class Agent:
 
     @workflow.run
     async def run(self, task: Task) -> dict:
-        saver, config = None, dict(CONFIG)
-        if task.thread:
+        config = CONFIG | ({"configurable": {"thread_id": task.thread}} if task.thread else {})
+        if task.compiled or task.thread:
             with workflow.unsafe.imports_passed_through():
-                from stepstore import WorkflowSaver
-            saver, config["configurable"] = WorkflowSaver(memory=True), {"thread_id": task.thread}
-        until = min(task.steps, len(task.messages) + (task.steps_a_run or task.steps))
-        given = {"messages": task.messages, "until": until, "offset": task.offset}
-        state = await graph("agent").compile(checkpointer=saver).ainvoke(given, config)
+                import stepstore
+        if task.compiled:
+            app = stepstore.graph("agent")
+        else:
+            saver = stepstore.WorkflowSaver(memory=True) if task.thread else None
+            app = graph("agent").compile(checkpointer=saver)
+        until = min(task.steps, len(task.messages or ()) + (task.steps_a_run or task.steps))
+        state = await app.ainvoke(start(task.shape, task.messages, until, task.offset), config)
         if until < task.steps:
             workflow.continue_as_new(replace(task, messages=state["messages"]))
         self._done = True
@@ -52,3 +60,18 @@ class Agent:
     async def finished(self) -> None:
         """Returns once the graph has ended, which a cold worker learns only by replaying it."""
         await workflow.wait_condition(lambda: self._done)
+
+
+@activity.defn
+async def nothing() -> None:
+    pass
+
+
+@workflow.defn
+class Floor:
+    """The least that Temporal takes for as many steps."""
+
+    @workflow.run
+    async def run(self, steps: int) -> None:
+        for _ in range(steps):
+            await workflow.execute_activity(nothing, start_to_close_timeout=timedelta(minutes=1))

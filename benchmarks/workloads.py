@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-SLICE_SIZES = {"research": 100_000, "notes": 400}
+SLICE_SIZES = {"research": 100_000, "notes": 400, "documents": 200_000}
 
 
 def messages(workload: str, count: int, data: str | None) -> list[dict]:
@@ -34,5 +34,5 @@ def _source_text(size: int) -> Iterator[dict]:
         for path in [top] if top.suffix == ".py" else sorted(top.rglob("*.py")):
             text += path.read_text(encoding="utf-8", errors="replace")
             while len(text) >= size:
-                yield {"role": "tool", "content": text[:size]}
+                yield {"role": "tool", "content": text[:size], "tool_call_id": "call"}
                 text = text[size:]

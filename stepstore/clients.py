@@ -9,6 +9,7 @@ from temporalio.client import Client
 from temporalio.envconfig import ClientConfig
 from temporalio.service import ServiceClient
 
+from stepstore._util.pace import Pace
 from stepstore._util.temporal import FindNamespace, Namespace, connect
 from stepstore.database import Database
 from stepstore.errors import StepstoreError
@@ -19,7 +20,8 @@ logger = logging.getLogger("stepstore")
 
 
 class Clients:
-    def __init__(self, database: Database, namespaces: Namespaces) -> None:
+    def __init__(self, database: Database, namespaces: Namespaces, rate: float) -> None:
+        self._pace = Pace(rate)
         self._database = database
         self._namespaces = namespaces
         self._by_namespace: dict[str, ServiceClient] = {}
@@ -41,7 +43,10 @@ class Clients:
             task.add_done_callback(self._introductions.discard)
 
     def finder(self, client: Client | None) -> FindNamespace:
-        """Finds namespaces through `client`, or else through these clients, or a new one."""
+        """Finds namespaces through `client`, or else through these clients, or a new one.
+
+        They are for jobs, whose calls all keep to one rate.
+        """
         connected = client.service_client if client else None
 
         async def find(name: str) -> Namespace:
@@ -51,7 +56,7 @@ class Clients:
             if not service:
                 connected = connected or next(iter(self._by_namespace.values()), None)
                 service = connected = connected or (await connect()).service_client
-            return Namespace(service, name)
+            return Namespace(service, name, self._pace)
 
         return find
 

@@ -31,7 +31,7 @@ from stepstore.storage_driver.claims import DRIVER_NAME
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.driver import FITS_INLINE, Driver
 from stepstore.storage_driver.handoff import note_arrival
-from stepstore.upstream.langgraph import is_temporals_plugin
+from stepstore.upstream.langgraph import is_temporals_plugin, speed_up_cache_keys
 from stepstore.upstream.temporal import observed_storage
 
 logger = logging.getLogger("stepstore")
@@ -182,6 +182,7 @@ def _checkpoint_interceptor(plugins: Sequence[object], has_activity: bool) -> wo
     """Under Temporal's LangGraph plugin, LangGraph is patched now. Elsewhere a saver does that."""
     is_patched = False
     if any(map(is_temporals_plugin, plugins)):
+        speed_up_cache_keys()
         try:
             prepare_langgraph()
             is_patched = True

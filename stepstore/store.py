@@ -1,6 +1,7 @@
 """`Stepstore`: owns the connections and hands out everything else."""
 
 import asyncio
+import math
 from collections.abc import Callable, Collection, Iterable
 from datetime import timedelta
 from functools import partial
@@ -56,6 +57,7 @@ from stepstore.storage_driver.bodies import Bodies
 from stepstore.storage_driver.cache import BlobCache
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.driver import Driver
+from stepstore.storage_driver.read_ahead import ReadAhead
 from stepstore.storage_driver.reader import BlobReader
 from stepstore.storage_driver.rewriter import Rewriter
 from stepstore.storage_driver.s3 import S3Bodies
@@ -88,6 +90,8 @@ class Stepstore:
         max_payload_size: A larger payload is refused.
         cache_size: Bytes of memory for recent blobs.
         pool_size: The most Postgres connections.
+        temporal_rate: The most calls a second that `gc`, `erase`, `verify` and `reconcile` make
+            to Temporal, together.
 
     Its methods share some arguments. `namespace` is by default `store.namespace`. `client` is a
     Temporal client; without one, the plugin's or a new one from the TEMPORAL_* variables is used.
@@ -109,9 +113,12 @@ class Stepstore:
         max_payload_size: int = 128 * MIB,
         cache_size: int = 64 * MIB,
         pool_size: int = 10,
+        temporal_rate: float = 15,
     ) -> None:
         if min(threshold, s3_threshold, cache_size) < 0 or pool_size < 1:
             raise ConfigurationError("Sizes cannot be negative, and `pool_size` is at least 1.")
+        if not 0 < temporal_rate < math.inf:
+            raise ConfigurationError("`temporal_rate` is a number of calls a second, above 0.")
         if not 0 < max_payload_size <= _LARGEST_LIMIT:
             raise ConfigurationError(f"`max_payload_size` is from 1 to {_LARGEST_LIMIT:,} bytes.")
         if not isinstance(data_converter, DataConverter | None):
@@ -132,7 +139,7 @@ class Stepstore:
         metrics = self._metrics = Metrics()
         converters = self._converters = Converters(data_converter)
         rules = Namespaces(database, converters, redact is not None or plain_delta is False)
-        self._namespaces, self._clients = rules, Clients(database, rules)
+        self._namespaces, self._clients = rules, Clients(database, rules, temporal_rate)
         self._hints = SessionHints(database)
 
         self._s3 = S3Bodies(s3_url)
@@ -143,7 +150,8 @@ class Stepstore:
         bases = BaseFinder(database, reader, cache, self._hints)
         writer = BlobWriter(database, scopes, bodies, bases, rules, metrics, max_payload_size)
         self._writer = writer
-        self._new_driver = partial(Driver, database, reader, writer, bodies, converters, metrics)
+        ahead = ReadAhead(reader, cache, self._hints, cache_size)
+        self._new_driver = partial(Driver, database, ahead, writer, bodies, converters, metrics)
 
         registry = SessionRegistry(database, scopes, self._hints, self._watch, record_activities)
         self._sessions = registry
@@ -323,7 +331,7 @@ class Stepstore:
         """Bring every run of the client's namespace up to date with Temporal's history.
 
         Args:
-            everything: Also look again at closed runs that had no steps last time.
+            everything: Also look again at runs that had no steps last time.
         """
         name = client.namespace if client else self.namespace
         if client:

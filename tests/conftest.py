@@ -94,6 +94,7 @@ async def open_store(database_url):
     async with AsyncExitStack() as stores:
 
         async def open_one(url=database_url, **options):
+            options.setdefault("temporal_rate", 1000)
             return await stores.enter_async_context(Stepstore(url, **options))
 
         yield open_one

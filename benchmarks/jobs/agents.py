@@ -3,8 +3,9 @@
 import asyncio
 import time
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 from itertools import pairwise
 from uuid import uuid4
 
@@ -14,8 +15,9 @@ from temporalio.worker import Worker
 
 from benchmarks import contenders, graph, workloads
 from benchmarks.jobs import protocol
+from benchmarks.jobs.latency import delayed
 from benchmarks.jobs.meter import Meter
-from benchmarks.workflow import Agent, LangGraphPlugin, Task
+from benchmarks.workflow import Agent, Floor, LangGraphPlugin, Task, nothing
 
 
 @dataclass
@@ -24,6 +26,13 @@ class Scenarios:
     name: str
     """Of the task queue, and of the workflow that several processes share."""
     steps: int
+    shape: str
+    compiled: bool
+    saver: bool
+
+    async def floor(self, agents: int = 1) -> None:
+        start = partial(self.client.execute_workflow, Floor.run, self.steps, task_queue=self.name)
+        await asyncio.gather(*(start(id=uuid4().hex) for _ in range(agents)))
 
     async def single(self, workflow_id: str | None = None, **options: object) -> None:
         await self._complete(Task(self.steps, **options), workflow_id)
@@ -75,8 +84,11 @@ class Scenarios:
         return {"seconds": seconds, "timeouts": timeouts}
 
     async def _start(self, task: Task, workflow_id: str | None) -> WorkflowHandle:
+        workflow_id = workflow_id or uuid4().hex
+        thread = task.thread or (f"thread-{workflow_id}" if self.saver else None)
+        task = replace(task, thread=thread, shape=self.shape, compiled=self.compiled)
         return await self.client.start_workflow(
-            Agent.run, task, id=workflow_id or uuid4().hex, task_queue=self.name
+            Agent.run, task, id=workflow_id, task_queue=self.name
         )
 
     async def _complete(self, task: Task, workflow_id: str | None = None) -> None:
@@ -85,7 +97,7 @@ class Scenarios:
 
 def _check(state: dict, task: Task) -> None:
     rest = graph.script[task.offset + 1 : task.offset + task.steps]
-    if state["messages"] != [graph.script[0], *rest]:
+    if graph.texts(state) != graph.texts({"messages": [graph.script[0], *rest]}):
         raise SystemExit("The run returned the wrong state.")
 
 
@@ -98,25 +110,39 @@ async def main(
     steps: int,
     scenario: str = "single",
     namespace: str = "default",
+    shape: str = "dicts",
+    saver: bool = False,
+    latency: float = 0,
     metered: bool = False,
     store_options: dict | None = None,
     **options: object,
 ) -> dict:
     graph.script += workloads.messages(workload, steps * options.get("agents", 1), data)
+    compiled = contender == "stepstore-graphs"
     langgraph = LangGraphPlugin(
-        graphs={"agent": graph.build()},
+        graphs={"agent": graph.build("dicts" if compiled else shape)},
         default_activity_options={"start_to_close_timeout": timedelta(seconds=60)},
     )
     async with AsyncExitStack() as cleanup:
+        if latency:
+            url = await cleanup.enter_async_context(delayed(url, latency))
         client, store = await contenders.connect(
             *(cleanup, contender, url, name, langgraph, store_options or {}),
             namespace=namespace,
         )
         meter = Meter(store) if metered else None
-        async with Worker(client, task_queue=name, workflows=[Agent], plugins=[langgraph]):
+        plugin = store.graphs({"agent": graph.build(shape)}) if compiled else langgraph
+        scenarios = Scenarios(client, name, steps, shape, compiled, saver or compiled)
+        async with Worker(
+            client,
+            task_queue=name,
+            workflows=[Agent, Floor],
+            activities=[nothing],
+            plugins=[plugin],
+        ):
             protocol.ready()
             began = time.perf_counter()
-            figures = await getattr(Scenarios(client, name, steps), scenario)(**options)
+            figures = await getattr(scenarios, scenario)(**options)
             seconds = time.perf_counter() - began
     measured = {"seconds": seconds, "nodes_run": len(graph.step_times)}
     return measured | (figures or {}) | (meter.figures() if meter else {})

@@ -7,7 +7,9 @@ from benchmarks import graph, workloads
 from benchmarks.jobs import protocol
 
 
-async def main(contender: str, url: str, name: str, data: str, workload: str, steps: int) -> dict:
+async def main(
+    contender: str, url: str, name: str, data: str, workload: str, steps: int, shape: str = "dicts"
+) -> dict:
     graph.script += workloads.messages(workload, steps, data)
     async with AsyncExitStack() as cleanup:
         if contender == "postgres-saver":
@@ -18,13 +20,15 @@ async def main(contender: str, url: str, name: str, data: str, workload: str, st
             from stepstore import Stepstore
 
             saver = (await cleanup.enter_async_context(Stepstore(url))).checkpointer()
-        app = graph.build().compile(checkpointer=saver)
+        app = graph.build(shape).compile(checkpointer=saver)
         config = graph.CONFIG | {"configurable": {"thread_id": name}}
         protocol.ready()
         began = time.perf_counter()
-        await app.ainvoke({"messages": [], "until": steps, "offset": 0}, config)
+        await app.ainvoke(graph.start(shape, None, steps), config)
         seconds = time.perf_counter() - began
-        if (await app.aget_state(config)).values["messages"] != graph.script:
+        if graph.texts((await app.aget_state(config)).values) != graph.texts(
+            {"messages": graph.script}
+        ):
             raise SystemExit("The checkpointer returned the wrong state.")
     return {"seconds": seconds}
 

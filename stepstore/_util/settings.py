@@ -34,6 +34,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "max_payload_size": int,
     "cache_size": int,
     "pool_size": int,
+    "temporal_rate": float,
     "plain_delta": _flag,
     "record_activities": _flag,
     "data_converter": pkgutil.resolve_name,

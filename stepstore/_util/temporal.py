@@ -14,6 +14,7 @@ from temporalio.client import Client, Plugin
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError, RPCStatusCode, ServiceClient, TLSConfig
 
+from stepstore._util.pace import Pace
 from stepstore._util.text import first_line
 from stepstore.errors import ConfigurationError, UnavailableError
 
@@ -29,6 +30,11 @@ _TIMEOUT = timedelta(seconds=20)
 _PROVISIONAL = (
     EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED,
     EventType.EVENT_TYPE_WORKFLOW_TASK_STARTED,
+)
+_MOST_REFUSALS = 20
+_TRANSIENT = (
+    *(RPCStatusCode.UNAVAILABLE, RPCStatusCode.UNKNOWN, RPCStatusCode.INTERNAL),
+    *(RPCStatusCode.ABORTED, RPCStatusCode.CANCELLED, RPCStatusCode.DATA_LOSS),
 )
 _REFUSALS = {
     RPCStatusCode.PERMISSION_DENIED: DeniedError,
@@ -64,7 +70,8 @@ def quoted(value: str) -> str:
 class Namespace:
     """One namespace of a Temporal server."""
 
-    def __init__(self, client: ServiceClient, name: str) -> None:
+    def __init__(self, client: ServiceClient, name: str, pace: Pace | None = None) -> None:
+        self._pace = pace
         self.name = name
         self.client = client
         self.service = client.workflow_service
@@ -72,7 +79,7 @@ class Namespace:
     async def call(self, method: Callable[..., Awaitable[T]], request: Any) -> T | None:
         """The response, or None for NOT_FOUND and for a method that this server lacks."""
         try:
-            return await method(request, retry=True, timeout=_TIMEOUT)
+            return await self._send(method, request)
         except RPCError as error:
             optional = isinstance(
                 request, api.ListActivityExecutionsRequest | api.ListNexusOperationExecutionsRequest
@@ -86,6 +93,21 @@ class Namespace:
                 f"Temporal did not answer {type(request).__name__.removesuffix('Request')} in "
                 f"namespace {self.name!r}: {first_line(error)}. Check the TEMPORAL_* settings."
             ) from error
+
+    async def _send(self, method: Callable[..., Awaitable[T]], request: Any) -> T:
+        # The SDK's own retries would hide a refusal, which has to slow the other calls too.
+        for _ in range(_MOST_REFUSALS if self._pace else 0):
+            assert self._pace
+            await self._pace.wait()
+            try:
+                return await method(request, retry=False, timeout=_TIMEOUT)
+            except RPCError as error:
+                if error.status in _TRANSIENT:
+                    break
+                if error.status != RPCStatusCode.RESOURCE_EXHAUSTED:
+                    raise
+                self._pace.slow_down()
+        return await method(request, retry=True, timeout=_TIMEOUT)
 
     async def pages(
         self, method: Callable[..., Awaitable[Any]], request: Any

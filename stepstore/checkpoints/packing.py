@@ -14,6 +14,7 @@ from langgraph.store.base import Item
 from langgraph.types import Send
 from ormsgpack import Ext
 
+from stepstore._util.message_memo import MessageMemo, is_message
 from stepstore.checkpoints.classes import Name, name_of
 from stepstore.checkpoints.layouts import Layout, ModelLayout, layout_of
 from stepstore.history_sink import values
@@ -33,6 +34,7 @@ _OPTIONS = (
     | ormsgpack.OPT_REPLACE_SURROGATES
 )
 _BASES: dict[type, Callable[[Any], Any]] = {str: str.__str__, int: int.__int__, list: list}
+_packed_messages: MessageMemo[Ext] = MessageMemo()
 _langgraph = JsonPlusSerializer()
 
 
@@ -83,6 +85,11 @@ class Packer:
             self._open.remove(identity)
 
     def _convert(self, value: Any) -> Any:
+        if is_message(value):
+            return _packed_messages.get(self._convert_afresh, value)
+        return self._convert_afresh(value)
+
+    def _convert_afresh(self, value: Any) -> Any:
         cls = value.__class__  # Unlike `type`, this sees through the sandbox's proxies.
         if layout := self._layouts.get(cls):
             return self._object(value, layout)

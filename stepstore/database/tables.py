@@ -86,6 +86,7 @@ scope = _table(
     _required("namespace", Text),
     _required("name", Text),
     Column("exact_name", LargeBinary),  # Set where Postgres could not hold the name as it is.
+    _index("name", postgresql_using="hash"),  # A B-tree could not hold a long name.
 )
 """A name that owns blobs, and the key of their digests. It is a workflow id or a thread id."""
 
@@ -195,8 +196,19 @@ run = _table(
     _index("session"),
     _index("workflow"),
     _index_if_set("due_at"),
+    # The views' `run_id`.
+    Index("_run_id_text", text("(CASE WHEN workflow IS NOT NULL THEN CAST(id AS text) END)")),
 )
 """A workflow run. A session's steps from outside Temporal share one row, with no workflow."""
+
+stepless_run = _table(
+    "sessions",
+    "_stepless_run",
+    _key("id", Uuid),
+    _required("seen_at", _Time, default="now()"),
+    _required("closed", Boolean),
+)
+"""A run in which `reconcile` found no step. An open one is read again only once it has closed."""
 
 session_reader = _table(
     "sessions",
@@ -259,6 +271,7 @@ attempt = _table(
     Column("delta", JSONB),
     PrimaryKeyConstraint("run", "key", "attempt"),
     _index("session"),
+    _index("started_at"),
     _index_if_set("input"),
     _index_if_set("result"),
 )
@@ -366,6 +379,7 @@ holder = _table(
     Column("closed_at", _Time),
     _required("read_event", BigInteger),
     Column("read_event_stamp", Text),  # Tells that event from one with its id after a restore.
+    _required("is_idle", Boolean, default="false"),  # It had no pending activity or operation.
     _index("name_digest"),
     _index_if_set("schedule"),
 )

@@ -1,15 +1,17 @@
 """The worker interceptor that records activities and tells the reconciler about runs."""
 
 import asyncio
+import dataclasses
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID
 
 from temporalio import activity, workflow
 from temporalio.api.common.v1 import Payload
+from temporalio.converter import DefaultPayloadConverter
 from temporalio.exceptions import CancelledError
 from temporalio.worker import (
     ActivityInboundInterceptor,
@@ -17,7 +19,10 @@ from temporalio.worker import (
     ExecuteActivityInput,
     ExecuteWorkflowInput,
     Interceptor,
+    SignalChildWorkflowInput,
+    SignalExternalWorkflowInput,
     StartActivityInput,
+    StartChildWorkflowInput,
     WorkflowInboundInterceptor,
     WorkflowInterceptorClassInput,
     WorkflowOutboundInterceptor,
@@ -35,6 +40,14 @@ from stepstore.sessions.hints import SessionHints
 from stepstore.sessions.records import RunRef
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.handoff import arrival, handoff
+
+C = TypeVar(
+    "C",
+    StartActivityInput,
+    StartChildWorkflowInput,
+    SignalChildWorkflowInput,
+    SignalExternalWorkflowInput,
+)
 
 # A step that ends sooner costs one write and not two.
 _SHOW_RUNNING_AFTER = 0.25
@@ -56,7 +69,7 @@ class HistoryInterceptor(Interceptor):
     ) -> None:
         self._reconciler = reconciler
         settings = record_activities, max_payload_size
-        self._new_watcher = partial(_RunWatcher, reconciler, hints, *settings)
+        self._new_watcher = partial(_RunWatcher, reconciler, hints, converters, *settings)
         self._new_recorder = partial(
             _ActivityRecorder, new_attempt, delivery, reconciler, converters, *settings
         )
@@ -96,6 +109,7 @@ class _RunWatcher(WorkflowOutboundInterceptor):
         self,
         reconciler: ReconcilerLoop,
         hints: SessionHints,
+        converters: Converters,
         record_activities: bool,
         max_payload_size: int,
         next: WorkflowOutboundInterceptor,
@@ -104,6 +118,8 @@ class _RunWatcher(WorkflowOutboundInterceptor):
         info = next.info()
         self.run = RunRef(info.workflow_id, info.run_id, info.workflow_type)
         self._namespace = info.namespace
+        own = converters.of(info.namespace).payload_converter_class
+        self._has_default_converter = own is DefaultPayloadConverter
         self._reconciler = reconciler
         self._hints = hints
         self._record_activities = record_activities
@@ -118,13 +134,38 @@ class _RunWatcher(WorkflowOutboundInterceptor):
                 self._session = session
                 self._reconciler.from_thread(self._announce, session)
         if node:
-            input = oversize.guard_input(input, self._limit)
-        return super().start_activity(input)
+            input = oversize.guard_input(input, self._limit, self._has_default_converter)
+        return super().start_activity(_without_replayed_payloads(input))
+
+    async def start_child_workflow(
+        self, input: StartChildWorkflowInput
+    ) -> workflow.ChildWorkflowHandle[Any, Any]:
+        return await super().start_child_workflow(_without_replayed_payloads(input))
+
+    async def signal_child_workflow(self, input: SignalChildWorkflowInput) -> None:
+        await super().signal_child_workflow(_without_replayed_payloads(input))
+
+    async def signal_external_workflow(self, input: SignalExternalWorkflowInput) -> None:
+        await super().signal_external_workflow(_without_replayed_payloads(input))
 
     def _announce(self, session: str) -> None:
         self._reconciler.watch(self.run)
         if session != self.run.workflow_id:
             self._hints.add(self._namespace, self.run.workflow_id, session)
+
+
+def _without_replayed_payloads(command: C) -> C:
+    """Temporal compares no arguments on replay and sends none, so they need not be stored again.
+
+    This interceptor is the last to see a command, so no other notices.
+    """
+    if not workflow.unsafe.is_replaying():
+        return command
+    try:
+        workflow.payload_converter().to_payloads(command.args)
+    except Exception:  # The SDK raised this the first time, and the workflow may have caught it.
+        return command
+    return dataclasses.replace(command, args=[])
 
 
 class _ActivityRecorder(ActivityInboundInterceptor):

@@ -19,6 +19,7 @@ from temporalio.worker import StartActivityInput
 
 from stepstore.errors import TooLargeError
 from stepstore.history_sink.content import describe_error
+from stepstore.history_sink.node_input import to_payload
 from stepstore.history_sink.nodes import member
 from stepstore.storage_driver.driver import FITS_INLINE
 from stepstore.storage_driver.writer import check_size
@@ -47,7 +48,9 @@ def converted(converter: PayloadConverter, payload: Payload, original: Any) -> A
     return RawValue(payload) if passes_raw else original
 
 
-def guard_input(start: StartActivityInput, limit: int) -> StartActivityInput:
+def guard_input(
+    start: StartActivityInput, limit: int, has_default_converter: bool
+) -> StartActivityInput:
     """In a workflow, replace a node's oversized input with one that fails the activity.
 
     The driver could only fail the workflow task, for ever. The same activity is scheduled either
@@ -67,7 +70,7 @@ def guard_input(start: StartActivityInput, limit: int) -> StartActivityInput:
             )
         )
     try:
-        (payload,) = converter.to_payloads([given])
+        payload = to_payload(converter, given, has_default_converter)
         checked_size(payload, limit)
     except TooLargeError as error:
         return dataclasses.replace(start, args=[_refusal(given, error)])

@@ -24,6 +24,8 @@ from stepstore.sessions.registry import SessionRegistry
 
 _CONCURRENCY = 4
 _VISIBILITY_LAG = timedelta(minutes=10)
+_LOOK_AGAIN = timedelta(days=7)
+"""How long an open run without steps goes unread. A worker with the plugin reports a step itself."""
 
 
 @dataclass
@@ -69,6 +71,8 @@ class Reconciler:
             query = f"ExecutionStatus = 'Running' OR CloseTime > '{since}'"
         async for page in self._temporal.runs(query):
             missing, changed = await self._compare(page)
+            if not everything:
+                missing = await self._worth_reading(missing, page)
             await self.reconcile_each(missing + changed, report, progress)
         done: set[str] = set()
         # A second round takes the runs that those of the first continued as.
@@ -78,7 +82,18 @@ class Reconciler:
             done.update(run.run_id for run in found)
         if not report.failures:
             await runs.note_backfill(self._database, name, started)
+            # The next listing leaves out what has closed by then.
+            closed_before = started - 2 * _VISIBILITY_LAG
+            await runs.expire_stepless_runs(self._database, closed_before, started - _LOOK_AGAIN)
         return report
+
+    async def _worth_reading(
+        self, unknown: Sequence[RunRef], listed: Sequence[WorkflowExecutionInfo]
+    ) -> list[RunRef]:
+        """Leave out those that had no steps, unless they have closed or opened since."""
+        was_closed = await runs.stepless_runs(self._database, [run.run_id for run in unknown])
+        is_closed = {info.execution.run_id: info.HasField("close_time") for info in listed}
+        return [run for run in unknown if was_closed.get(run.run_id) != is_closed[run.run_id]]
 
     async def runs_open_again(self) -> list[RunRef]:
         """The runs that are closed here, but that Temporal lists as open."""
@@ -148,7 +163,9 @@ class Reconciler:
                 segment = read_segment(events)
             if not known:
                 if not await self._register(run, segment):
-                    return segment.closed_at is not None
+                    closed = segment.closed_at is not None
+                    await runs.note_stepless_run(self._database, run.run_id, closed)
+                    return closed
                 known = await runs.get_run(self._database, run.run_id)
                 if not known or known.passes:
                     continue

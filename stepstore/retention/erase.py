@@ -32,6 +32,7 @@ from stepstore.storage_driver.bodies import Bodies
 from stepstore.storage_driver.rewriter import Rewriter
 
 _DELETION_SECONDS = 300
+_LEASE_PATIENCE = 900
 _MOST_NAMED = 20
 _FAILURES = (RefusedError, UnavailableError, ConfigurationError, StepstoreError)
 
@@ -88,8 +89,7 @@ class Erasure:
         async with logged(self._database, "erase", self._plan.applied) as self._log:
             self._log["sessions"] = self._erased.digests
             try:
-                async with lease(self._database):
-                    await self._run(delete_workflows)
+                await self._run(delete_workflows)
             except StepstoreError as error:
                 if not self._log.get("partly_done"):
                     raise
@@ -151,7 +151,10 @@ class Erasure:
             await self._check_borrowers()
         self._refuse_if_blocked()
         if plan.applied:
-            await database.with_retries(self._remove, 10)
+            # Taken only now, so that no other job waits while this one waits for Temporal.
+            self._progress("Waiting for any gc or rekey to end")
+            async with lease(database, _LEASE_PATIENCE):
+                await database.with_retries(self._remove, 10)
             database.clear_caches()
             self._note_done(**{name: n for name, n in vars(plan).items() if type(n) is int})
             self._log["workflows"] = len(self._deleted)

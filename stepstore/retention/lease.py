@@ -1,6 +1,7 @@
 """The lease that keeps apart the jobs that delete or rewrite blobs."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from uuid import uuid4
@@ -18,10 +19,15 @@ class BusyError(RefusedError):
 
 
 @asynccontextmanager
-async def lease(database: Database) -> AsyncIterator[None]:
+async def lease(database: Database, patience: float = 0) -> AsyncIterator[None]:
+    """Waits up to `patience` seconds for another job to end."""
     database = database.with_timeout(SHORT)
     owner = uuid4()
-    if not await repository.take_lease(database, owner, _LEASE_SECONDS):
+    deadline = time.monotonic() + patience
+    while not await repository.take_lease(database, owner, _LEASE_SECONDS):
+        if time.monotonic() < deadline:
+            await asyncio.sleep(1)
+            continue
         raise BusyError(
             "Another gc, erase or rekey is running, so nothing was deleted. Try again when it "
             f"ends, or {_LEASE_SECONDS} seconds after it was killed."

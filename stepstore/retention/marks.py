@@ -87,7 +87,7 @@ class Marker:
         pending = list(shown)
 
         async def read(item: tuple[Holder, Reading | None]) -> None:
-            pending.extend(await self._read_run(*item))
+            pending.extend(await self._read_run(*item, shown.get(item[0])))
 
         while pending:
             fresh = {key: run for run in pending if (key := self._id(run)).int not in self._seen}
@@ -138,11 +138,34 @@ class Marker:
         """For a holder that Temporal has just said is gone."""
         await repository.forget_holder(self._database, self._id(holder))
 
-    async def _read_run(self, run: Holder, read: Reading | None) -> list[Holder]:
-        # Described first: details that leave the description meanwhile turn up in the history.
-        described = await self._temporal.describe_run(run.name, run.run_id)
-        if described and _ends_as_read(read, described.workflow_execution_info):
+    async def _read_run(
+        self, run: Holder, read: Reading | None, listed: WorkflowExecutionInfo | None = None
+    ) -> list[Holder]:
+        if read and read.is_idle and not read.closed_at and await self._is_unchanged(run, read):
             return []
+        if listed and listed.HasField("close_time") and not (read and read.closed_at):
+            # All that a closed run holds is in its history, which also shows if it has ended.
+            described = api.DescribeWorkflowExecutionResponse(workflow_execution_info=listed)
+            if (followers := await self._read_history(run, read, described, True)) is not None:
+                return followers
+        # Described first: details that leave the description meanwhile turn up in the history.
+        current = await self._temporal.describe_run(run.name, run.run_id)
+        if current and _ends_as_read(read, current.workflow_execution_info):
+            return []
+        return await self._read_history(run, read, current, False) or []
+
+    async def _is_unchanged(self, run: Holder, read: Reading) -> bool:
+        events = await self._temporal.events(run.name, run.run_id, max(read.event, 1))
+        return [_stamp(event) for event in events or ()] == [read.event_stamp] and bool(read.event)
+
+    async def _read_history(
+        self,
+        run: Holder,
+        read: Reading | None,
+        described: api.DescribeWorkflowExecutionResponse | None,
+        only_if_closed: bool,
+    ) -> list[Holder] | None:
+        """Mark what is new in a run, and return the runs that it leads to."""
         read_to = read.event if read else 0
         events = described and await self._temporal.events(run.name, run.run_id, max(read_to, 1))
         if described is None or events is None:
@@ -151,8 +174,10 @@ class Marker:
         if read and read_to and not (events and _stamp(events[0]) == read.event_stamp):
             # The history went back in time. Its earlier marks stay, since it may yet return.
             return await self._read_run(run, None)
-        self.histories_read += events[-1].event_id > read_to
         segment = read_segment(events)
+        if only_if_closed and not segment.closed_at:
+            return None
+        self.histories_read += events[-1].event_id > read_to
         fields = described.workflow_execution_info.search_attributes.indexed_fields
         schedule = None
         if "TemporalScheduledById" in fields:
@@ -161,7 +186,10 @@ class Marker:
             if "schedule" in self._unlisted and schedule.int not in self._seen:
                 await self._read_visible(starter)
         last = events[-1]
-        reading = Reading(segment.status, segment.closed_at, last.event_id, _stamp(last), schedule)
+        is_idle = not (described.pending_activities or described.pending_nexus_operations)
+        reading = Reading(
+            segment.status, segment.closed_at, last.event_id, _stamp(last), schedule, is_idle
+        )
         is_new = await self._save(run, [described, History(events=events)], reading)
         if is_new and read_to:  # Another job forgot it meanwhile, and the earlier marks with it.
             await repository.delete_holder(self._database, self._id(run))

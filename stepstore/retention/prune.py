@@ -103,7 +103,13 @@ async def prune(
 
     async with logged(database, "prune", apply) as details:
         try:
-            async for session, used_at in queries.last_uses(database, policy.namespace):
+            async for session, used_at in queries.last_uses(
+                database,
+                policy.namespace,
+                whole=policy.removes_session,
+                content=policy.content_only,
+                keep=policy.keep_checkpoints or 0,
+            ):
                 _count(plan, await judge(session, used_at))
                 progress(f"{plan.sessions:,} sessions")
             if apply and policy.removes_session:

@@ -52,14 +52,30 @@ async def lock_unused_scopes(connection: Connection) -> list[int]:
 
 # prune
 
+_HAS_CONTENT = f"({HAS_COPY} OR input IS NOT NULL OR result IS NOT NULL)"
 
-async def last_uses(db: Executor, namespace: str | None) -> AsyncIterator[tuple[int, datetime]]:
-    """Each session's id, and a time at or after which it was last used."""
+
+async def last_uses(
+    db: Executor, namespace: str | None, *, whole: bool, content: bool, keep: int
+) -> AsyncIterator[tuple[int, datetime]]:
+    """Each session that has something to prune, and a time at or after which it was last used.
+
+    That is the `whole` session, its steps' `content`, or more checkpoints than it may `keep`.
+    """
     async for page in db.pages(
-        "SELECT id, greatest(active_at, loaded_at) FROM $_session WHERE id > :after "
-        "AND (CAST(:namespace AS text) IS NULL OR namespace = :namespace) ORDER BY id LIMIT 1000",
+        f"""
+        SELECT id, greatest(active_at, loaded_at) FROM $_session s WHERE id > :after
+            AND (CAST(:namespace AS text) IS NULL OR namespace = :namespace)
+            AND (:whole OR EXISTS (SELECT FROM $_checkpoint WHERE session = s.id OFFSET :keep)
+                OR (:content AND EXISTS (
+                    SELECT FROM $_attempt WHERE session = s.id AND {_HAS_CONTENT} OFFSET 0)))
+        ORDER BY id LIMIT 1000
+        """,
         -1,
         namespace=namespace,
+        whole=whole,
+        content=content,
+        keep=keep,
     ):
         for session, used_at in page:
             yield session, used_at
@@ -67,7 +83,7 @@ async def last_uses(db: Executor, namespace: str | None) -> AsyncIterator[tuple[
 
 async def session_use(db: Executor, session: int) -> SessionUse | None:
     row = await db.one(
-        """
+        f"""
         SELECT s.*,
             EXISTS (
                 SELECT FROM $_run WHERE due_at IS NOT NULL
@@ -78,7 +94,7 @@ async def session_use(db: Executor, session: int) -> SessionUse | None:
             ) AS is_open,
             greatest(s.last_active_at, s.loaded_at) AS used_at,
             (SELECT count(*) FROM $_attempt_status WHERE session = :session AND is_final
-                AND (delta IS NOT NULL OR input IS NOT NULL OR result IS NOT NULL OR error LIKE '%: %')
+                AND {_HAS_CONTENT}
             ) AS steps_with_content,
             (SELECT coalesce(sum(pg_column_size(delta)), 0) FROM $_attempt WHERE session = :session)
                 + (SELECT coalesce(sum(stored_size), 0) FROM $_sized_blob

@@ -36,6 +36,8 @@ class Reading:
     event_stamp: str | None = None
     schedule: UUID | None = None
     """The holder that started it."""
+    is_idle: bool = False
+    """Nothing was pending, so its description cannot gain a claim without a new event."""
 
 
 @dataclass(frozen=True, slots=True)

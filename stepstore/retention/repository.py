@@ -67,7 +67,12 @@ def _holder(row: Row) -> StoredHolder:
         None if row["name"] is None else Holder(row["kind"], row["name"].decode(), row["run_id"])
     )
     reading = Reading(
-        row["status"], row["closed_at"], row["read_event"], row["read_event_stamp"], row["schedule"]
+        row["status"],
+        row["closed_at"],
+        row["read_event"],
+        row["read_event_stamp"],
+        row["schedule"],
+        row["is_idle"],
     )
     return StoredHolder(row["id"], row["namespace"], row["kind"], named, reading)
 
@@ -81,14 +86,14 @@ async def save_holder(
         WITH saved AS (
             INSERT INTO $_holder AS old
                 (id, namespace, kind, name_digest, name, run_id, schedule, status, closed_at,
-                read_event, read_event_stamp)
+                read_event, read_event_stamp, is_idle)
             VALUES (:id, :namespace, :kind, :name_digest,
                 CASE WHEN cardinality(CAST(:blobs AS uuid[])) > 0 THEN CAST(:name AS bytea) END,
-                :run_id, :schedule, :status, :closed_at, :read_event, :stamp)
+                :run_id, :schedule, :status, :closed_at, :read_event, :stamp, :is_idle)
             ON CONFLICT (id) DO UPDATE SET name = coalesce(old.name, excluded.name),
                 schedule = coalesce(old.schedule, excluded.schedule), status = excluded.status,
                 closed_at = excluded.closed_at, read_event = excluded.read_event,
-                read_event_stamp = excluded.read_event_stamp
+                read_event_stamp = excluded.read_event_stamp, is_idle = excluded.is_idle
             RETURNING id, xmax = 0 AS is_new
         ), replaced AS (
             DELETE FROM $_mark WHERE holder = :id AND :kind <> 'run' AND blob <> ALL (:blobs)
@@ -108,6 +113,7 @@ async def save_holder(
         closed_at=reading.closed_at,
         read_event=reading.event,
         stamp=reading.event_stamp,
+        is_idle=reading.is_idle,
         blobs=list(blobs),
     )
     return is_new

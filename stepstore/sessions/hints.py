@@ -29,3 +29,6 @@ class SessionHints:
     async def latest_blobs(self, scope: Scope, smallest: int, largest: int) -> list[UUID]:
         session = (await self.related_scopes(scope))[0]
         return await repository.latest_blobs(self._database, scope.id, session, smallest, largest)
+
+    async def results_after(self, blob: UUID, most: int, most_bytes: int) -> list[UUID]:
+        return await repository.results_after(self._database, blob, most, most_bytes)

@@ -12,7 +12,7 @@ from sqlalchemy.dialects.postgresql import insert
 from stepstore._util.text import name_digest, sql_safe
 from stepstore.database import Connection, Executor, Row, UnitOfWork
 from stepstore.database.statements import among
-from stepstore.database.tables import hold, namespace, run, scope, session
+from stepstore.database.tables import hold, namespace, run, scope, session, stepless_run
 from stepstore.sessions.records import (
     Hold,
     RunContext,
@@ -358,6 +358,25 @@ async def latest_blobs(
     )
 
 
+async def results_after(db: Executor, blob: UUID, most: int, most_bytes: int) -> list[UUID]:
+    return await db.column(
+        """
+        SELECT id FROM (
+            SELECT b.id, sum(b.size) OVER (ORDER BY next.ended_at) AS total
+            FROM (SELECT run, ended_at FROM $_attempt WHERE result = :blob LIMIT 1) this, LATERAL (
+                SELECT result, ended_at FROM $_attempt
+                WHERE run = this.run AND ended_at >= this.ended_at AND result <> :blob
+                    AND kind = 'activity' AND NOT rejected
+                ORDER BY ended_at LIMIT :most
+            ) next JOIN $_blob b ON b.id = next.result
+        ) sized WHERE total <= :most_bytes
+        """,
+        blob=blob,
+        most=most,
+        most_bytes=most_bytes,
+    )
+
+
 # Holds
 
 
@@ -517,3 +536,26 @@ async def expire_loading_runs(db: Executor, namespaces: Sequence[str], cutoff: d
         namespaces=namespaces,
         cutoff=cutoff,
     )
+
+
+async def stepless_runs(db: Executor, run_ids: Collection[str]) -> dict[str, bool]:
+    """Those of these runs that are known to have no steps, each with whether it had closed."""
+    rows = await db.fetch(select(stepless_run).where(among(stepless_run.c.id, run_ids)))
+    return {str(row["id"]): row["closed"] for row in rows}
+
+
+async def note_stepless_run(db: Executor, run_id: str, closed: bool) -> None:
+    await db.fetch(
+        "INSERT INTO $_stepless_run (id, closed) VALUES (:id, :closed) "
+        "ON CONFLICT (id) DO UPDATE SET closed = :closed, seen_at = now()",
+        id=run_id,
+        closed=closed,
+    )
+
+
+async def expire_stepless_runs(
+    db: Executor, closed_before: datetime, open_before: datetime
+) -> None:
+    seen_at = stepless_run.c.seen_at
+    expired = or_(stepless_run.c.closed & (seen_at < closed_before), seen_at < open_before)
+    await db.fetch(delete(stepless_run).where(expired))

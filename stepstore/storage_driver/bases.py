@@ -1,7 +1,8 @@
 """Finds the earlier blobs that new content can be a diff from."""
 
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
+from dataclasses import dataclass
+from itertools import islice, takewhile
 from uuid import UUID
 
 from cachetools import LRUCache
@@ -16,8 +17,17 @@ from stepstore.storage_driver.interfaces import Neighbours
 from stepstore.storage_driver.reader import BlobReader
 from stepstore.storage_driver.records import Scope
 
-Overlap = tuple[DiffChain | None, list[DiffChain]]
-"""The previous version of some content, and the smaller blobs that it contains."""
+_MOST_RELOADED = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Overlap:
+    previous: DiffChain | None
+    """The previous version of the content."""
+    parts: list[DiffChain]
+    """Smaller blobs that it contains."""
+    loaded: Mapping[UUID, Blob]
+    """What was read to find them, which the cache may have no room for."""
 
 
 class BaseFinder:
@@ -35,39 +45,63 @@ class BaseFinder:
 
     async def among(
         self,
+        scope: Scope,
         content: bytes,
         previous: UUID | None,
         near: Sequence[UUID],
         unsaved: Mapping[UUID, Blob],
     ) -> Overlap:
         """Look only at the blobs that the caller names."""
-        known = (await self.load([previous], unsaved)).get(previous) if previous else None
+        loaded = await self.load([previous], unsaved) if previous else {}
+        known = next(iter(loaded.values()), None)
         if known and not chains.comparable(known.chain.size, len(content)):
             known = None
-        at_hand = [blob for key in near if (blob := unsaved.get(key) or self._cache.peek(key))]
-        return await compute(len(content), chains.find_overlap, content, at_hand, known)
+        if gone := [key for key in near if key not in unsaved and not self._cache.peek(key)]:
+            sizes = self._cache.recent([scope.id], content)
+            evicted = {key.int: sizes[key.int] for key in gone if key.int in sizes}
+            loaded |= await self._reload(evicted, len(content))
+        found = (unsaved.get(key) or loaded.get(key) or self._cache.peek(key) for key in near)
+        return await _overlap(content, list(filter(None, found)), known, loaded)
 
-    async def search(self, scope: Scope, content: bytes) -> Overlap:
-        """Look at the recent blobs of the scope and of its session."""
+    async def search(self, scope: Scope, content: bytes, unsaved: Mapping[UUID, Blob]) -> Overlap:
+        """Look at the batch's own blobs, and at the recent ones of the scope and of its session."""
         size = len(content)
         recent = self._cache.recent(await self._neighbours.related_scopes(scope), content)
-        newest = next((key for key, n in recent.items() if chains.comparable(n, size)), None)
-        if newest and size >= chains.SMALLEST_PART:
-            # It may have left the cache while its session was idle.
-            await self.load([UUID(int=newest)], {})
-        at_hand = self._cache.peek_many(recent)
-        earlier, parts = await compute(size, chains.find_overlap, content, at_hand)
-        if earlier or size < max(chains.SMALLEST_PART, 2 * self._searched.get(scope.id, 0)):
-            return earlier, parts
+        loaded = await self._reload(recent, size)
+        at_hand = [
+            *reversed(list(unsaved.values())),
+            *self._cache.peek_many(recent, loaded.values()),
+        ]
+        overlap = await _overlap(content, at_hand, None, loaded)
+        if overlap.previous or size < max(
+            chains.SMALLEST_PART, 2 * self._searched.get(scope.id, 0)
+        ):
+            return overlap
         # Another worker may have stored the previous version.
         self._searched[scope.id] = size
         latest = await self._neighbours.latest_blobs(scope, size // 8, min(size * 8, 2**31 - 1))
         unseen = [blob_id for blob_id in latest if blob_id.int not in recent]
         if not unseen:
-            return earlier, parts
-        loaded = await self.load(unseen, {})
+            return overlap
+        loaded |= await self.load(unseen, {})
         candidates = [*at_hand, *(loaded[key] for key in unseen if key in loaded)]
-        return await compute(size, chains.find_overlap, content, candidates)
+        return await _overlap(content, candidates, None, loaded)
+
+    async def _reload(self, sizes: Mapping[int, int], size: int) -> dict[UUID, Blob]:
+        """Read the likely bases that have left the cache, or never fitted in it.
+
+        Of these blobs, newest first, those are the first of about the content's `size`, and the
+        smaller ones that came after it.
+        """
+        wanted, room = [], 3 * size if size >= chains.SMALLEST_PART else 0
+        for key, other in islice(sizes.items(), _MOST_RELOADED):
+            if chains.SMALLEST_PART <= other <= min(room, 2 * size):
+                room -= other
+                if not self._cache.holds(key):
+                    wanted.append(UUID(int=key))
+                if other >= size * 3 // 4:
+                    break
+        return await self.load(wanted, {}) if wanted else {}
 
     async def load(self, ids: Sequence[UUID], unsaved: Mapping[UUID, Blob]) -> dict[UUID, Blob]:
         """As many as can be read. A base that is gone or damaged must not fail a new write."""
@@ -88,3 +122,10 @@ class BaseFinder:
         self._cache.add(blob)
         for scope_id in await self._neighbours.related_scopes(scope):
             self._cache.note(scope_id, blob)
+
+
+async def _overlap(
+    content: bytes, candidates: Sequence[Blob], previous: Blob | None, loaded: Mapping[UUID, Blob]
+) -> Overlap:
+    found = await compute(len(content), chains.find_overlap, content, candidates, previous)
+    return Overlap(*found, loaded)

@@ -31,8 +31,13 @@ class BlobCache:
     def peek(self, blob_id: UUID) -> Blob | None:
         return self._blobs.get(blob_id.int)
 
-    def peek_many(self, keys: Iterable[int]) -> list[Blob]:
-        return list(filter(None, map(self._blobs.get, keys)))
+    def peek_many(self, keys: Iterable[int], others: Iterable[Blob] = ()) -> list[Blob]:
+        """Those of the `keys` that are here or among the `others`, in their order."""
+        at_hand = {blob.chain.id.int: blob for blob in others}
+        return [blob for key in keys if (blob := self._blobs.get(key) or at_hand.get(key))]
+
+    def holds(self, key: int) -> bool:
+        return key in self._blobs
 
     def get(self, blob_id: UUID) -> Blob | None:
         if blob := self._blobs.get(blob_id.int):

@@ -24,7 +24,7 @@ from stepstore.storage_driver.bodies import Bodies
 from stepstore.storage_driver.claims import DRIVER_NAME, Claim
 from stepstore.storage_driver.codecs import Converters, missing_codec
 from stepstore.storage_driver.handoff import handoff, seconds_left
-from stepstore.storage_driver.reader import BlobReader
+from stepstore.storage_driver.read_ahead import ReadAhead
 from stepstore.storage_driver.writer import BlobWriter
 
 A = TypeVar("A")
@@ -61,7 +61,7 @@ class Driver(StorageDriver):
     def __init__(
         self,
         database: Database,
-        reader: BlobReader,
+        reader: ReadAhead,
         writer: BlobWriter,
         bodies: Bodies,
         converters: Converters,

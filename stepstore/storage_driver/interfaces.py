@@ -42,3 +42,6 @@ class Neighbours(Protocol):
 
     async def latest_blobs(self, scope: Scope, smallest: int, largest: int) -> list[UUID]:
         """The last few of such a size that any process has stored in or near the scope."""
+
+    async def results_after(self, blob: UUID, most: int, most_bytes: int) -> list[UUID]:
+        """If a blob is an activity's result, those of the activities that its run ran next."""

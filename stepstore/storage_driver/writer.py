@@ -85,11 +85,12 @@ class BlobWriter:
             return blob_id, None
 
         if near is None:
-            earlier, parts = await self._bases.search(scope, content)
+            overlap = await self._bases.search(scope, content, unsaved)
         else:
-            earlier, parts = await self._bases.among(content, previous, near, unsaved)
-        chain = chains.plan(blob_id, size, earlier, parts)
-        bases = await self._bases.load([base.id for base in chain.dependencies], unsaved)
+            overlap = await self._bases.among(scope, content, previous, near, unsaved)
+        chain = chains.plan(blob_id, size, overlap.previous, overlap.parts)
+        at_hand = {**unsaved, **overlap.loaded} if overlap.loaded else unsaved
+        bases = await self._bases.load([base.id for base in chain.dependencies], at_hand)
         if len(bases) < len(chain.dependencies):
             chain = DiffChain(blob_id, size)
         prefix = [bases[base.id].content for base in chain.dependencies]
@@ -100,7 +101,7 @@ class BlobWriter:
         ):
             return blob_id, None
         body = await self._bodies.save(scope, data)
-        return blob_id, _Draft(scope, Blob(chain, content), body, earlier)
+        return blob_id, _Draft(scope, Blob(chain, content), body, overlap.previous)
 
     async def commit(self, drafts: Sequence[_Draft], work: UnitOfWork) -> None:
         if drafts:

@@ -7,14 +7,17 @@ except that a workflow under the plugin draws its ids from the workflow's own ra
 import asyncio
 import concurrent.futures
 import inspect
+import json
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from stepstore._util.message_memo import MessageMemo
+from stepstore.errors import ConfigurationError
 from stepstore.upstream import module, require
 
 _UUID_MODULE_USERS = (
@@ -47,6 +50,7 @@ PRIVATE_NAMES = {
         "langgraph._internal._constants:CONFIG_KEY_READ",
         "langgraph._internal._constants:TASKS",
     ),
+    "quick cache keys": ("temporalio.langgraph._task_cache:dumps",),
     "workflow saver": (
         *(f"{home}:uuid" for home in _UUID_MODULE_USERS),
         *(f"{home}:uuid4" for home in _UUID4_USERS),
@@ -72,6 +76,21 @@ _id_order: ContextVar[Any] = ContextVar("id_order", default=None)
 
 def is_temporals_plugin(plugin: object) -> bool:
     return any(cls.__module__.startswith("temporalio.langgraph") for cls in type(plugin).__mro__)
+
+
+@cache
+def speed_up_cache_keys() -> None:
+    """The plugin's task cache prints every message at every step. The keys stay the same."""
+    with suppress(ConfigurationError):
+        require(PRIVATE_NAMES["quick cache keys"])
+        printed = partial(MessageMemo[str]().get, str)
+
+        def dumps(value: Any, **options: Any) -> str:
+            if options.get("default") is str:
+                options["default"] = printed
+            return json.dumps(value, **options)
+
+        module("temporalio.langgraph._task_cache").dumps = dumps
 
 
 def registered_graphs(run_id: str) -> Mapping[str, Any]:

@@ -389,13 +389,8 @@ async def test_a_reset_activity_does_not_call_again(client, activity_id):
 async def was_begun_by_the_first_release(state):
     attempt = current_attempt.get()
     if attempt.info.attempt == 1:
-        place, batch = await attempt.place(), attempt.sink.blobs.batch()
-        name = place.session.digest(name_digest(attempt.key, "", "once", "a").bytes)
-        blob = await batch.add(place.workflow, b"msgpack\0\xa3old")
-        await batch.commit(
-            "INSERT INTO stepstore._call VALUES (:run, :name, :blob)",
-            {"run": place.run, "name": name, "blob": blob},
-        )
+        name, run = name_digest(attempt.key, "", "once", "a"), await attempt.run_context()
+        await attempt.calls.record(run, name, ("msgpack", b"\xa3old"), False, None)
     fail_first_attempt()
     return {"log": [await stepstore.once("a", pay)]}
 

@@ -234,7 +234,7 @@ async def test_refuses_beside_another_sweep(refuses, store, barrier_before):
     assert await first == 1
 
 
-LOCKING = "FROM stepstore._blob WHERE id = ANY (:ids) FOR UPDATE"
+LOCKING = "::UUID[]) FOR UPDATE SKIP LOCKED"
 DELETING = "DELETE FROM stepstore._blob WHERE"
 EMPTYING = "SELECT url FROM stepstore._trash"
 

@@ -104,7 +104,17 @@ ALTER TABLE _call
     ADD checkpoint text COLLATE "C";
 CREATE INDEX ON _call (session, name) WHERE session IS NOT NULL;
 
-ALTER TABLE _holder ADD read_event_stamp text;
+ALTER TABLE _holder ADD read_event_stamp text, ADD is_idle boolean NOT NULL DEFAULT false;
+
+CREATE TABLE _stepless_run (
+    id uuid PRIMARY KEY,
+    seen_at timestamptz NOT NULL DEFAULT now(),
+    closed boolean NOT NULL
+);
+
+CREATE INDEX ON _scope USING hash (name);
+CREATE INDEX _run_id_text ON _run ((CASE WHEN workflow IS NOT NULL THEN CAST(id AS text) END));
+CREATE INDEX ON _attempt (started_at);
 
 CREATE TABLE _log_key (
     only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),

@@ -30,7 +30,7 @@ UNION SELECT session, run FROM _checkpoint WHERE run IS NOT NULL;
 -- `is_final` picks the one attempt that stands for a step: the one that Temporal accepted or, until
 -- that is known, the latest.
 CREATE VIEW _attempt_status AS
-SELECT a.*, r.workflow,
+SELECT a.*, r.workflow, CASE WHEN r.workflow IS NOT NULL THEN r.id::text END AS run_id,
     CASE WHEN a.pass = r.passes AND a.status IN ('completed', 'interrupted')
         THEN 'reported' ELSE a.status END AS shown_status,
     NOT a.rejected AND ((a.kind = 'activity' AND a.pass < r.passes) OR NOT EXISTS (
@@ -43,7 +43,7 @@ FROM _attempt a JOIN _run r ON r.id = a.run;
 
 CREATE OR REPLACE VIEW steps AS
 SELECT s.namespace, s.name AS session_id, w.name AS workflow_id,
-    CASE WHEN a.workflow IS NOT NULL THEN a.run::text END AS run_id,
+    a.run_id,
     split_part(a.key, chr(31), 1) COLLATE "default" AS activity_id,
     a.kind, a.graph, a.node, a.step, coalesce(a.path, '') AS task_path,
     coalesce(a.checkpoint_ns, '') AS checkpoint_ns, a.checkpoint_id::text AS checkpoint_id,
@@ -57,7 +57,7 @@ WHERE a.is_final;
 
 CREATE OR REPLACE VIEW attempts AS
 SELECT s.namespace, s.name AS session_id, w.name AS workflow_id,
-    CASE WHEN a.workflow IS NOT NULL THEN a.run::text END AS run_id,
+    a.run_id,
     split_part(a.key, chr(31), 1) COLLATE "default" AS activity_id,
     a.graph, a.node, a.attempt, a.is_final, a.shown_status AS status,
     a.started_at, a.ended_at, a.ended_at - a.started_at AS duration, a.error,
@@ -69,7 +69,8 @@ LEFT JOIN _scope w ON w.id = a.workflow
 WHERE a.inherited_from IS NULL;
 
 CREATE VIEW _run_summary AS
-SELECT r.id, w.namespace, s.name AS session_id, w.name AS workflow_id, r.id::text AS run_id,
+SELECT r.id, w.namespace, s.name AS session_id, w.name AS workflow_id,
+    CASE WHEN r.workflow IS NOT NULL THEN r.id::text END AS run_id,
     r.workflow_type, r.status, r.started_at, r.closed_at,
     (SELECT count(*) FROM _attempt_status a
         WHERE a.run = r.id AND a.is_final AND a.inherited_from IS NULL) AS steps,
@@ -179,16 +180,23 @@ WHERE CASE WHEN u.id IS NOT NULL THEN u.nth = 1 AND u.first_id IS NOT NULL
     ELSE u.first_id IS NULL AND u.first_node = u.node AND u.in_first_superstep END
 GROUP BY s.namespace, s.name, u.graph, u.node, u.model, day;
 
+-- A workflow's blobs count for the first session that it served. Written from the session's side, so
+-- that a condition on `session_id` or `scope` reads only those blobs.
 CREATE OR REPLACE VIEW storage_usage AS
-SELECT s.namespace,
-    coalesce((SELECT served.name FROM _run r
-        JOIN _scope served ON served.id = r.session
-        WHERE r.workflow = s.id ORDER BY r.started_at LIMIT 1), s.name) AS session_id,
-    s.name AS scope, count(*) AS blobs, sum(b.size) AS payload_bytes,
-    sum(b.stored_size) AS stored_bytes,
-    coalesce(sum(b.stored_size) FILTER (WHERE b.in_s3), 0) AS s3_bytes
-FROM _scope s JOIN _sized_blob b ON b.scope = s.id
-GROUP BY s.id, s.namespace, s.name;
+SELECT owned.namespace, owned.session_id, owned.scope, b.blobs, b.payload_bytes, b.stored_bytes, b.s3_bytes
+FROM (
+    SELECT w.id, w.namespace, served.name AS session_id, w.name AS scope
+    FROM _scope served JOIN _run r ON r.session = served.id JOIN _scope w ON w.id = r.workflow
+    WHERE r.id = (SELECT id FROM _run WHERE workflow = r.workflow ORDER BY started_at, id LIMIT 1)
+    UNION ALL
+    SELECT id, namespace, name, name FROM _scope s
+    WHERE NOT EXISTS (SELECT FROM _run WHERE workflow = s.id)
+) owned, LATERAL (
+    SELECT count(*) AS blobs, sum(size) AS payload_bytes, sum(stored_size) AS stored_bytes,
+        coalesce(sum(stored_size) FILTER (WHERE in_s3), 0) AS s3_bytes
+    FROM _sized_blob WHERE scope = owned.id
+) b
+WHERE b.blobs > 0;
 
 -- Core Postgres has no HMAC. The input has a fixed length, so a hash with the key in front serves.
 CREATE FUNCTION _keyed(key bytea, digest uuid) RETURNS uuid LANGUAGE sql IMMUTABLE
