@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stepstore.checkpoints.backfill import BackfillReport
     from stepstore.checkpoints.importer import ImportReport
     from stepstore.checkpoints.once import StepCache, once
     from stepstore.checkpoints.saver import Checkpointer
@@ -13,12 +14,15 @@ if TYPE_CHECKING:
     from stepstore.history_sink.reconciler import ReconcileReport
     from stepstore.history_sink.records import (
         Attempt,
+        Input,
+        Message,
         Run,
         Session,
         Stats,
         Step,
         StepKind,
         StepStatus,
+        ToolCall,
     )
     from stepstore.retention.erase import ErasePlan
     from stepstore.retention.gc import Amount, GcPlan
@@ -32,6 +36,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Amount",
     "Attempt",
+    "BackfillReport",
     "Check",
     "Checkpointer",
     "ErasePlan",
@@ -39,6 +44,8 @@ __all__ = [
     "History",
     "Hold",
     "ImportReport",
+    "Input",
+    "Message",
     "NamespaceInfo",
     "PrunePlan",
     "ReconcileReport",
@@ -54,6 +61,7 @@ __all__ = [
     "StepStatus",
     "Stepstore",
     "StepstoreError",
+    "ToolCall",
     "VerifyReport",
     "WorkflowSaver",
     "once",
@@ -61,6 +69,7 @@ __all__ = [
 
 # Loaded on first use, so that `stepstore --help` is quick and offload needs no LangGraph.
 _EXPORTS = {
+    "checkpoints.backfill": ["BackfillReport"],
     "checkpoints.importer": ["ImportReport"],
     "checkpoints.once": ["StepCache", "once"],
     "checkpoints.saver": ["Checkpointer"],
@@ -71,12 +80,15 @@ _EXPORTS = {
     "history_sink.reconciler": ["ReconcileReport"],
     "history_sink.records": [
         "Attempt",
+        "Input",
+        "Message",
         "Run",
         "Session",
         "Stats",
         "Step",
         "StepKind",
         "StepStatus",
+        "ToolCall",
     ],
     "retention.erase": ["ErasePlan"],
     "retention.gc": ["Amount", "GcPlan"],

@@ -13,7 +13,7 @@ from stepstore._util.text import first_line
 from stepstore._util.times import human_duration
 from stepstore.database import LONG, Database
 from stepstore.errors import ConfigurationError, StepstoreError
-from stepstore.history_sink.content import CopyPolicy
+from stepstore.history_sink.copy_policy import CopyPolicy
 from stepstore.retention import holders
 from stepstore.retention.namespaces import export_in_the_way
 from stepstore.retention.queries import count_plain

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -20,6 +20,7 @@ from stepstore._util.metrics import Metrics
 from stepstore._util.times import parse_duration
 from stepstore.checkpoints import time_travel
 from stepstore.checkpoints.activity import CheckpointActivity
+from stepstore.checkpoints.backfill import Backfill, BackfillReport
 from stepstore.checkpoints.call_records import CallRecords
 from stepstore.checkpoints.outside import refuse_in_workflow
 from stepstore.checkpoints.reader import ThreadReader
@@ -29,12 +30,15 @@ from stepstore.database import Database
 from stepstore.doctor import Check, Doctor
 from stepstore.errors import ConfigurationError
 from stepstore.history_sink.attempt import Attempt
-from stepstore.history_sink.content import ActivityContent, CopyPolicy
+from stepstore.history_sink.content import ActivityContent
+from stepstore.history_sink.copy_policy import CopyPolicy
 from stepstore.history_sink.delivery import Delivery
+from stepstore.history_sink.messages.seen import SeenMessages
 from stepstore.history_sink.reads import History
 from stepstore.history_sink.rebuild import Rebuilder
 from stepstore.history_sink.reconciler import Reconciler, ReconcileReport
 from stepstore.history_sink.reconciler_loop import ReconcilerLoop
+from stepstore.history_sink.recorder import Recorder
 from stepstore.history_sink.records import Step
 from stepstore.plugin import ClientInterceptor, StepstorePlugin, with_storage
 from stepstore.retention import holds, namespaces
@@ -45,13 +49,15 @@ from stepstore.retention.lift_codec import lift_codec
 from stepstore.retention.namespaces import NamespaceInfo
 from stepstore.retention.prune import Policy, PrunePlan, prune
 from stepstore.retention.rekey import RekeyReport, rekey
+from stepstore.retention.selection import selected
 from stepstore.retention.survey import Survey
 from stepstore.retention.verify import VerifyReport, verify
 from stepstore.sessions import repository as sessions
 from stepstore.sessions.hints import SessionHints
+from stepstore.sessions.labels import LabelKeys, selector
 from stepstore.sessions.namespaces import Namespaces
 from stepstore.sessions.records import Hold, RunRef
-from stepstore.sessions.registry import SessionRegistry
+from stepstore.sessions.registry import SessionRegistry, set_labels
 from stepstore.storage_driver.bases import BaseFinder
 from stepstore.storage_driver.bodies import Bodies
 from stepstore.storage_driver.cache import BlobCache
@@ -86,6 +92,8 @@ class Stepstore:
             unless there is a codec.
         redact: Takes a delta and returns the copy for SQL. The exact value is still stored.
         record_activities: Also record ordinary activities as steps.
+        labels: Keys of a config that become a session's labels, besides `user_id` and `tenant_id`.
+            Under a codec or `redact`, only these do. With an empty list, none does.
         s3_threshold: Bodies above this many compressed bytes go to S3.
         max_payload_size: A larger payload is refused.
         cache_size: Bytes of memory for recent blobs.
@@ -96,6 +104,7 @@ class Stepstore:
     Its methods share some arguments. `namespace` is by default `store.namespace`. `client` is a
     Temporal client; without one, the plugin's or a new one from the TEMPORAL_* variables is used.
     A job changes nothing unless `apply` is true, and calls `progress` with lines for a person.
+    A method's `labels` select the sessions that have all of them.
     """
 
     def __init__(
@@ -109,6 +118,7 @@ class Stepstore:
         plain_delta: bool | None = None,
         redact: Callable[[Any], Any] | None = None,
         record_activities: bool = False,
+        labels: Iterable[str] | None = None,
         s3_threshold: int = 32 * 1024,
         max_payload_size: int = 128 * MIB,
         cache_size: int = 64 * MIB,
@@ -156,11 +166,15 @@ class Stepstore:
         registry = SessionRegistry(database, scopes, self._hints, self._watch, record_activities)
         self._sessions = registry
         policy = self._policy = CopyPolicy(rules, converters, plain_delta, redact)
-        self._new_content = partial(ActivityContent, writer, converters, policy, threshold)
+        self._label_keys = LabelKeys(labels)
+        recorder = self._recorder = Recorder(policy, SeenMessages(database), self._label_keys)
+        self._new_content = partial(ActivityContent, writer, converters, recorder, threshold)
         self.history = History(database, reader, converters, lambda: self.namespace)
 
         self._thread_reader = ThreadReader(database, reader)
-        self._thread_writer = ThreadWriter(database, registry, writer, self._thread_reader, policy)
+        self._thread_writer = ThreadWriter(
+            database, registry, writer, self._thread_reader, recorder
+        )
         self._calls = CallRecords(database, reader, writer)
 
     @classmethod
@@ -325,6 +339,33 @@ class Stepstore:
         finally:
             await source.close()
 
+    async def backfill(
+        self, *, namespace: str | None = None, progress: Progress = silent
+    ) -> BackfillReport:
+        """List the messages and labels of the sessions that an earlier release stored."""
+        name = namespace or self.namespace
+        await self._namespaces.refuse_foreign_codec(name)
+        return await Backfill(
+            self._database,
+            self._scopes,
+            self._writer,
+            self._thread_reader,
+            self.history,
+            self._recorder,
+        ).run(name, progress)
+
+    async def label(
+        self,
+        session_id: object,
+        labels: Mapping[str, Any] | None = None,
+        *,
+        namespace: str | None = None,
+        **more: Any,
+    ) -> None:
+        """Set labels of a `session_id`, from a dict or as `more` keywords. None removes a label."""
+        given = [labels or {}, more]
+        await set_labels(self._database, namespace or self.namespace, str(session_id), given)
+
     async def reconcile(
         self, client: Client | None = None, *, everything: bool = False, progress: Progress = silent
     ) -> ReconcileReport:
@@ -369,6 +410,7 @@ class Stepstore:
         namespace: str | None = None,
         all_namespaces: bool = False,
         graph: str | None = None,
+        labels: Mapping[str, Any] | None = None,
         keep_checkpoints: int | None = None,
         content_only: bool = False,
         include_waiting: bool = False,
@@ -390,21 +432,24 @@ class Stepstore:
         if namespace is None and not all_namespaces:
             namespace = self.namespace
         age = parse_duration(older_than)
-        policy = Policy(age, namespace, graph, keep_checkpoints, content_only, include_waiting)
+        policy = Policy(
+            age, namespace, graph, keep_checkpoints, content_only, include_waiting, selector(labels)
+        )
         return await prune(self._database, self._reader.with_empty_cache(), policy, apply, progress)
 
     async def erase(
         self,
-        session_id: object,
+        session_id: object = None,
         client: Client | None = None,
         *,
         also: Collection[object] = (),
+        labels: Mapping[str, Any] | None = None,
         namespace: str | None = None,
         delete_workflows: bool = False,
         apply: bool = False,
         progress: Progress = silent,
     ) -> ErasePlan:
-        """Remove a session entirely.
+        """Remove a session entirely, or all those with some `labels`.
 
         Args:
             session_id: The session.
@@ -412,7 +457,7 @@ class Stepstore:
             delete_workflows: First delete its closed workflows from Temporal.
         """
         namespace = namespace or (client.namespace if client else self.namespace)
-        names = [str(name) for name in (session_id, *also)]
+        names = await selected(self._database, namespace, [session_id, *also], labels)
         find, plan = self._clients.finder(client), ErasePlan(apply, namespace)
         survey = Survey(self._database, self._converters, find, progress)
         erasure = Erasure(
@@ -421,14 +466,39 @@ class Stepstore:
         return await erasure.run(delete_workflows)
 
     async def hold(
-        self, session_id: object, *, reason: str | None = None, namespace: str | None = None
-    ) -> None:
-        """Protect a `session_id` from prune and erase. `holds` shows the `reason`."""
-        await holds.place(self._database, namespace or self.namespace, str(session_id), reason)
+        self,
+        session_id: object = None,
+        *,
+        labels: Mapping[str, Any] | None = None,
+        reason: str | None = None,
+        namespace: str | None = None,
+    ) -> list[str]:
+        """Protect a `session_id`, or those that now have some `labels`, from prune and erase.
 
-    async def release(self, session_id: object, *, namespace: str | None = None) -> None:
-        """End the hold on a `session_id`."""
-        await holds.release(self._database, namespace or self.namespace, str(session_id))
+        Returns their ids. `holds` shows the `reason`.
+        """
+        namespace = namespace or self.namespace
+        names = await selected(self._database, namespace, [session_id], labels)
+        for name in names:
+            await holds.place(self._database, namespace, name, reason)
+        return names
+
+    async def release(
+        self,
+        session_id: object = None,
+        *,
+        labels: Mapping[str, Any] | None = None,
+        namespace: str | None = None,
+    ) -> list[str]:
+        """End the hold on a `session_id`, or on those with some `labels`. Returns their ids."""
+        namespace = namespace or self.namespace
+        names = await selected(self._database, namespace, [session_id], labels)
+        if labels:
+            held = {each.session_id for each in await self.holds() if each.namespace == namespace}
+            names = [name for name in names if name in held] or names
+        for name in names:
+            await holds.release(self._database, namespace, name)
+        return names
 
     async def holds(self) -> list[Hold]:
         """Every hold, the oldest first."""
@@ -458,6 +528,7 @@ class Stepstore:
             self._new_rewriter(),
             self._bodies,
             self.namespace,
+            self._label_keys.named,
             progress,
         )
 
@@ -533,7 +604,12 @@ class Stepstore:
     def _new_reconciler(self, namespace: temporal.Namespace) -> Reconciler:
         converter = partial(self._converter_of, namespace.name)
         rebuilder = Rebuilder(
-            self._sessions, self._new_content, self._policy, namespace.name, converter
+            self._sessions,
+            self._new_content,
+            self._policy,
+            self._label_keys,
+            namespace.name,
+            converter,
         )
         return Reconciler(
             self._database, self._sessions, rebuilder, namespace, self._record_activities
@@ -555,6 +631,7 @@ class Stepstore:
             self._reconcilers[name],
             self._hints,
             self._converters,
+            self._label_keys,
             record_activities=self._record_activities,
             max_payload_size=self._max_payload_size,
         )

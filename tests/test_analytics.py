@@ -114,7 +114,10 @@ async def repeat(state):
 
 
 async def answer(state):
-    message = RESPONSES["my-model"] | {"tool_calls": [{"function": {"name": "search"}}]}
+    message = RESPONSES["my-model"] | {
+        "type": "ai",
+        "tool_calls": [{"function": {"name": "search"}}],
+    }
     return {"messages": [message, {"content": prose("answer", 9000), "tool_calls": None}]}
 
 

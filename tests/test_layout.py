@@ -80,6 +80,10 @@ def test_sql_stays_in_repository_modules():
 async def test_the_migrations_build_exactly_the_declared_tables(new_database, sql):
     declared = type(sql)(await new_database("template0"))
     await declared("CREATE SCHEMA stepstore")
+    # An index calls these, and tables.py declares only tables.
+    for name, kind in [("_searchable(jsonb, jsonb, jsonb)", "text"), ("_words(text)", "text[]")]:
+        body = f"IMMUTABLE LANGUAGE sql RETURN NULL::{kind}"
+        await declared(f"CREATE FUNCTION stepstore.{name} RETURNS {kind} {body}")
     engine = create_async_engine(declared.url.replace("postgresql:", "postgresql+asyncpg:"))
     async with engine.begin() as connection:
         await connection.run_sync(tables.metadata.create_all)

@@ -25,7 +25,7 @@ from langgraph.checkpoint.base import (
 )
 
 from stepstore._util.text import escape_id
-from stepstore.checkpoints import sends
+from stepstore.checkpoints import inputs, sends
 from stepstore.checkpoints.id_order import IdOrder
 from stepstore.checkpoints.records import Address, Put, Query, Saved, StepNote, Writes
 from stepstore.checkpoints.serde import AllowedTypes, StrictSerializer
@@ -78,6 +78,10 @@ class RecordSaver(BaseCheckpointSaver[str]):
     """A subclass supplies `_get`, `_page`, `_write`, `_now`, `_kind_of` and `_graph_of`."""
 
     wants_graph_types = True
+
+    @property
+    def records_inputs(self) -> bool:
+        return True
 
     def __init__(self, allowed_types: AllowedTypes) -> None:
         super().__init__(serde=StrictSerializer(allowed_types))
@@ -269,6 +273,14 @@ class RecordSaver(BaseCheckpointSaver[str]):
         )
         if metadata.get("source") == "update":
             put.steps = self._update_steps(put, metadata.get("step"))
+        run, at = upstream.graph_run.get(), put.written_at
+        put.inputs = inputs.run_notes(address, at, run, dump)
+        put.inputs += inputs.exit_notes(address, at, run, dump)
+        if metadata.get("source") == "input":
+            put.inputs += inputs.input_notes(
+                address, at, put.changed.get(_START), inputs.held_by(run)
+            )
+        put.config = {"configurable": config["configurable"], "metadata": config.get("metadata")}
         self._unwritten[address] = put
         self._begin_step(address.thread, address.ns)
         return put
@@ -288,6 +300,12 @@ class RecordSaver(BaseCheckpointSaver[str]):
         ]
         step = self._task_step(address, task_id, dict(writes), serialized)
         change = Writes(address, (task_id, task_path, serialized), step)
+        run = upstream.graph_run.get()
+        change.inputs = inputs.run_notes(
+            address, step.started_at if step else self._now(), run, dump
+        )
+        if step:
+            step.held = inputs.held_by(run)
         # A Command on an empty thread goes to an id that is never stored, and continues nothing.
         if not (task_id == _INPUT_TASK and self._thread(address.thread).was_empty):
             change.continues = partial(self._last_stored, address)
@@ -352,8 +370,9 @@ class RecordSaver(BaseCheckpointSaver[str]):
                 started_at=put.written_at,
                 ended_at=put.written_at,
                 writes=[(name, self.serde.dumps_typed(value)) for name, value in task.writes],
+                held=inputs.held_by(before),
             )
-            for index, task in enumerate(tasks)
+            for index, (task, before) in enumerate(tasks)
         ]
 
     def _revive(self, saved: Saved) -> CheckpointTuple:

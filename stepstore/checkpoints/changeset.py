@@ -1,7 +1,7 @@
 """Turns changes to a thread into blobs and rows."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 from uuid import UUID
 
@@ -21,7 +21,7 @@ from stepstore.checkpoints.records import (
 )
 from stepstore.database import UnitOfWork
 from stepstore.history_sink import rows
-from stepstore.history_sink.content import CopyPolicy
+from stepstore.history_sink.recorder import Recorder
 from stepstore.history_sink.repository import add_saver_steps
 from stepstore.history_sink.values import Typed, pack_writes, update_of
 from stepstore.sessions.records import RunContext
@@ -46,7 +46,7 @@ class Changeset:
         self,
         batch: BlobBatch,
         reader: ThreadReader,
-        policy: CopyPolicy,
+        recorder: Recorder,
         context: RunContext,
         sequence: int | None,
         known: Mapping[object, Known],
@@ -54,7 +54,7 @@ class Changeset:
         self.learned: dict[object, Known] = {}
         self._batch = batch
         self._reader = reader
-        self._policy = policy
+        self._recorder = recorder
         self._known = known
         self._namespace = context.session.namespace
         self._context = context
@@ -63,6 +63,8 @@ class Changeset:
         self._pins: list[tuple[UUID, UUID]] = []
         self._writes: list[tuple[UUID, UUID]] = []
         self._steps: list[rows.AttemptRow] = []
+        self._labels: dict[str, str] = {}
+        self._on_commit: list[Callable[[], None]] = []
 
     async def put(self, put: Put) -> None:
         session, address = self._context.session, put.address
@@ -103,6 +105,8 @@ class Changeset:
             address.id,
             put.parent_id,
         )
+        self._labels |= self._recorder.label_keys.of_config(put.config)
+        await self.inputs(put.inputs, known.document.blobs)
         for step in put.steps:
             content = pack_writes(step.key, "", step.writes)
             await self._step(step, await self._batch.add(session, content, near=()), len(content))
@@ -115,6 +119,7 @@ class Changeset:
         blob = await self._batch.add(self._context.session, content, near=near)
         known.writes.append(blob)
         self._writes.append((ref_of(self._namespace, writes.address), blob))
+        await self.inputs(writes.inputs, [blob])
         if writes.step:
             await self._step(writes.step, blob, len(content))
 
@@ -129,30 +134,56 @@ class Changeset:
             repository.add_writes(work, *writer, self._writes)
         if self._steps:
             add_saver_steps(work, self._steps)
+        await self._recorder.add_labels(work, context.session, self._labels)
         await self._batch.commit(work)
+        for callback in self._on_commit if work.is_true("allowed") else ():
+            callback()
+
+    async def inputs(self, notes: Sequence[StepNote], near: Sequence[UUID] = ()) -> None:
+        """`near` are blobs that may hold the same values."""
+        session = self._context.session
+        for note in notes:
+            size = sum(len(value[1]) for _, value in note.writes)
+            value = await compute(size, update_of, note.writes)
+            row: rows.AttemptRow | None = replace(self._row(note), node=None)
+            assert row
+            exact = False
+            if note.kind == "carried":
+                row, remember = await self._recorder.row_for_state(
+                    row, session, value, size, opens=False
+                )
+                self._on_commit.append(remember)
+            else:
+                exact = await self._recorder.add_update(row, session, value, size, note.held)
+            if row and not exact:
+                content = pack_writes("", "", note.writes)
+                row.result = await self._batch.add(session, content, near=near)
+            self._steps += [row] if row else []
 
     async def _step(self, note: StepNote, blob: UUID, size: int) -> None:
-        context, policy = self._context, self._policy
-        row = rows.AttemptRow(
-            run=context.run,
+        recorder, row = self._recorder, self._row(note)
+        row.result = blob
+        if note.error:
+            await recorder.policy.copy_error(row, self._namespace, *note.error)
+        else:
+            update = await compute(size, update_of, note.writes)
+            exact = await recorder.add_update(row, self._context.session, update, size, note.held)
+            if exact and note.status == "completed" and any(blob == b for _, b in self._writes):
+                row.result = None  # `delta` says it all, so the blob may go with its checkpoint.
+        self._steps.append(row)
+
+    def _row(self, note: StepNote) -> rows.AttemptRow:
+        return rows.AttemptRow(
+            run=self._context.run,
             key=note.key,
             attempt=1,
-            session=context.session.id,
+            session=self._context.session.id,
             kind=note.kind,
             status=note.status,
             started_at=note.started_at,
             ended_at=note.ended_at,
-            result=blob,
             write_sequence=self._sequence,
         ).of(note.node)
-        if note.error:
-            await policy.copy_error(row, self._namespace, *note.error)
-        else:
-            update = await compute(size, update_of, note.writes)
-            exact = await policy.copy_update(row, context.session, update, size)
-            if exact and note.status == "completed" and any(blob == b for _, b in self._writes):
-                row.result = None  # `delta` says it all, so the blob may go with its checkpoint.
-        self._steps.append(row)
 
     def _about(self, address: Address) -> Known:
         """A copy to change, which the writer keeps only if the statement commits."""

@@ -22,5 +22,6 @@ def changes_of(saved: Saved, written_at: datetime) -> list[Put | Writes]:
         written_at=written_at,
         ancestors_needed=ancestors_needed(metadata),
         graph_run=str(metadata["run_id"]) if metadata.get("run_id") else None,
+        config={"metadata": metadata},
     )
     return [put, *(Writes(saved.address, task) for task in saved.writes)]

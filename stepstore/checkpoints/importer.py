@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from functools import partial
 
 from stepstore._util.concurrency import Progress
+from stepstore.checkpoints import inputs
 from stepstore.checkpoints import postgres_saver_source as source_sql
 from stepstore.checkpoints.copying import changes_of
 from stepstore.checkpoints.reader import ThreadReader
@@ -92,9 +93,12 @@ class Importer:
                 continue
             at = datetime.fromisoformat(typed_value(saved.head)["ts"])
             changes = changes_of(saved, at)
+            held = inputs.held_in(saved)
             for change in changes:
-                if isinstance(change, Writes):
-                    change.step = _step(saved, change.task, at)
+                if isinstance(change, Put):
+                    change.inputs = inputs.stored_input_notes(saved, at)
+                elif step := _step(saved, change.task, at):
+                    change.step, step.held = step, held
             if address in copied:
                 changes = await self._new_writes(address, changes)
             if changes:

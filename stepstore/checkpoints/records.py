@@ -10,8 +10,9 @@ import ormsgpack
 
 from stepstore._util.text import from_bytes, name_digest, to_bytes
 from stepstore.errors import StepstoreError
+from stepstore.history_sink.messages.held import Held
 from stepstore.history_sink.nodes import Node, as_uuid
-from stepstore.history_sink.records import StepKind, StepStatus
+from stepstore.history_sink.records import InputKind, StepKind, StepStatus
 from stepstore.history_sink.values import Typed
 from stepstore.sessions.records import RunRef
 
@@ -113,16 +114,17 @@ class StoredCheckpoint:
 
 @dataclass(slots=True)
 class StepNote:
-    """A step that no activity records."""
+    """A step that no activity records, or what a graph was given."""
 
     key: str
-    kind: StepKind
+    kind: StepKind | InputKind
     node: Node
     status: StepStatus
     started_at: datetime
     ended_at: datetime
     writes: list[tuple[str, Typed]]
     error: tuple[str, str] | None = None
+    held: Held = field(default_factory=Held)
 
 
 @dataclass(slots=True, weakref_slot=True)
@@ -140,6 +142,9 @@ class Put:
     ancestors_needed: int = 0
     graph_run: str | None = None
     steps: list[StepNote] = field(default_factory=list)
+    inputs: list[StepNote] = field(default_factory=list)
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """Its `metadata` and `configurable`, which may have labels."""
 
 
 @dataclass(slots=True)
@@ -149,6 +154,7 @@ class Writes:
     step: StepNote | None = None
     continues: Callable[[], str | None] = lambda: None
     """Gives the last stored checkpoint that they follow. Their own may be waiting its turn."""
+    inputs: list[StepNote] = field(default_factory=list)
 
 
 @dataclass(slots=True)

@@ -1,6 +1,7 @@
 """SQL on checkpoints, pending writes, the fence and recorded calls."""
 
 from collections.abc import Collection, Sequence
+from datetime import datetime
 from typing import Any
 from uuid import UUID
 
@@ -101,6 +102,12 @@ async def addresses(db: Executor, namespace: str, thread: str) -> list[Address]:
     query = f"SELECT ns, id FROM $_checkpoint c WHERE {_OF_THREAD} ORDER BY ns, id"
     rows = await db.fetch(query, thread=name_digest(namespace, thread))
     return [Address(thread, *row) for row in rows]
+
+
+async def written_at(db: Executor, namespace: str, thread: str) -> dict[Address, datetime]:
+    query = f"SELECT ns, id, written_at FROM $_checkpoint c WHERE {_OF_THREAD}"
+    rows = await db.fetch(query, thread=name_digest(namespace, thread))
+    return {Address(thread, ns, checkpoint_id): at for ns, checkpoint_id, at in rows}
 
 
 async def document_of(db: Executor, ref: UUID) -> UUID | None:

@@ -23,6 +23,7 @@ from stepstore.checkpoints import deleting
 from stepstore.checkpoints.base import RecordSaver, next_version
 from stepstore.checkpoints.call_records import CallRecords
 from stepstore.checkpoints.copying import changes_of
+from stepstore.checkpoints.inputs import stored_state_notes
 from stepstore.checkpoints.outside import refuse_in_workflow, wait_from_thread
 from stepstore.checkpoints.reader import ThreadReader
 from stepstore.checkpoints.records import Put, Query, Saved, Writes, time_of
@@ -118,11 +119,16 @@ class Checkpointer(RecordSaver):
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """The copy has blobs of its own, so either thread can be erased without the other."""
         namespace = self._namespace()
-        for address in await self._reader.addresses(namespace, str(source_thread_id)):
+        addresses = await self._reader.addresses(namespace, str(source_thread_id))
+        head = max((each for each in addresses if not each.ns), key=lambda a: a.id, default=None)
+        for address in addresses:
             for saved in await self._page(Query.at(address)):
                 saved.address = replace(saved.address, thread=str(target_thread_id))
                 now = self._now()
-                write = partial(self._writer.write, namespace, changes_of(saved, now), begun=now)
+                changes = changes_of(saved, now)
+                if address == head:
+                    changes[0].inputs = stored_state_notes(saved, now)
+                write = partial(self._writer.write, namespace, changes, begun=now)
                 await self._database.with_retries(write)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:

@@ -53,6 +53,10 @@ class WorkflowSaver(RecordSaver):
         run.in_use = run.in_use or workflow.patched(PATCH_ID)
         return cast(RecordSaver, super()) if run.in_use else self._in_memory
 
+    @property
+    def records_inputs(self) -> bool:
+        return _run().in_use
+
     def id_order(self, thread: str) -> None:
         """A workflow draws its ids in order already, from `StableIds`."""
 

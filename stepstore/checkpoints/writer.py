@@ -16,7 +16,7 @@ from stepstore.checkpoints.reader import ThreadReader
 from stepstore.checkpoints.records import Fence, Put, Writes, ref_of
 from stepstore.database import Database, UnitOfWork
 from stepstore.errors import ErasedError
-from stepstore.history_sink.content import CopyPolicy
+from stepstore.history_sink.recorder import Recorder
 from stepstore.sessions.records import RunRef
 from stepstore.sessions.registry import SessionRegistry
 from stepstore.sessions.repository import keep_listed
@@ -35,13 +35,13 @@ class ThreadWriter:
         sessions: SessionRegistry,
         blobs: BlobWriter,
         reader: ThreadReader,
-        policy: CopyPolicy,
+        recorder: Recorder,
     ) -> None:
         self._database = database
         self._sessions = sessions
         self._blobs = blobs
         self._reader = reader
-        self._policy = policy
+        self._recorder = recorder
         self._known: LRUCache[object, Known] = database.cached(LRUCache(4096))
 
     async def write(
@@ -66,7 +66,7 @@ class ThreadWriter:
         sequence = fence.sequence if fence else None
         while True:
             changeset = Changeset(
-                self._blobs.batch(), self._reader, self._policy, context, sequence, self._known
+                self._blobs.batch(), self._reader, self._recorder, context, sequence, self._known
             )
             for change in changes:
                 await (

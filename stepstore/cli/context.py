@@ -29,6 +29,10 @@ Apply = Annotated[bool, typer.Option("--apply", help="Do it. Without this, only 
 Local = Annotated[
     bool, typer.Option("--local", help="Use the local stack, in place of STEPSTORE_DATABASE_URL.")
 ]
+Label = Annotated[
+    list[str] | None,
+    typer.Option("--label", metavar="KEY=VALUE", help="Only sessions with this label. Repeatable."),
+]
 Namespace = Annotated[
     str | None, typer.Option("--namespace", "-n", help="Default: TEMPORAL_NAMESPACE, or default.")
 ]
@@ -45,6 +49,12 @@ class Opened:
         from stepstore._util import temporal
 
         return await temporal.connect(plugins=[self.store.plugin()])
+
+
+def labels_of(typed: list[str] | None) -> dict[str, str] | None:
+    from stepstore.sessions.labels import parse_labels
+
+    return parse_labels(typed)
 
 
 def asynchronous(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, None]:

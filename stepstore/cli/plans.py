@@ -9,6 +9,7 @@ from stepstore._util.times import human_duration
 from stepstore.cli.output import say
 
 if TYPE_CHECKING:
+    from stepstore.checkpoints.backfill import BackfillReport
     from stepstore.retention.erase import ErasePlan
     from stepstore.retention.gc import Amount, GcPlan
     from stepstore.retention.prune import PrunePlan
@@ -95,6 +96,7 @@ def show_erase(plan: "ErasePlan") -> None:
         f"{_count(plan.checkpoints, 'checkpoint')} and {_count(plan.blobs, 'blob')} "
         f"({human_bytes(plan.bytes)}) in {_namespaces([plan.namespace])}."
     )
+    _section("Sessions", map(escape_id, plan.sessions))
     if plan.rewritten:
         verb = "Encoded" if plan.applied else "Would encode"
         say(f"{verb} again {_count(plan.rewritten, 'blob')} of others that depended on them.")
@@ -103,6 +105,20 @@ def show_erase(plan: "ErasePlan") -> None:
     _section("In the way", plan.obstacles)
     if not (plan.applied or plan.obstacles):
         say(_DRY_RUN)
+
+
+def show_held(names: list[str], released: bool) -> None:
+    _section(
+        f"{'Released' if released else 'Held'} {_count(len(names), 'session')}",
+        map(escape_id, names),
+    )
+
+
+def show_backfill(report: "BackfillReport") -> None:
+    say(f"Filled in the messages of {_count(report.sessions, 'session')}.")
+    _section(
+        "Left for another try", (f"{escape_id(s)}: {why}" for s, why in report.failures.items())
+    )
 
 
 def show_verify(report: "VerifyReport", deep: bool) -> None:

@@ -3,6 +3,7 @@
 import csv
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,11 +12,12 @@ import typer
 from stepstore._util.json_text import public_fields, to_json
 from stepstore._util.text import escape_id, human_bytes, printable
 from stepstore._util.times import parse_time
-from stepstore.cli.context import Json, Local, Namespace, asynchronous, open_store
+from stepstore.cli.context import Json, Label, Local, Namespace, asynchronous, labels_of, open_store
 from stepstore.cli.output import note, print_json, print_table, print_value, say
-from stepstore.errors import ConfigurationError
+from stepstore.errors import ConfigurationError, NotFoundError
 
 if TYPE_CHECKING:
+    from stepstore.history_sink.reads import History
     from stepstore.history_sink.records import Step
     from stepstore.store import Stepstore
 
@@ -24,17 +26,29 @@ app = typer.Typer()
 Graph = Annotated[str | None, typer.Option(help="Only this graph.")]
 Status = Annotated[str | None, typer.Option(help="Only this status.")]
 _TIME_HELP = "A date, a time (UTC unless it has an offset), or a duration ago such as 36h."
+Since = Annotated[str | None, typer.Option(help=_TIME_HELP)]
+Until = Annotated[str | None, typer.Option(help="The same; not included.")]
 
 
 class Format(StrEnum):
     jsonl = "jsonl"
     csv = "csv"
+    conversations = "conversations"
 
 
 @app.command()
 @asynchronous
 async def sessions(
-    search: Annotated[str | None, typer.Argument(help="Any part of an id.")] = None,
+    search: Annotated[
+        str | None,
+        typer.Argument(
+            help="Words in messages, any part of a session's or workflow's id, or a label."
+        ),
+    ] = None,
+    search_option: Annotated[str | None, typer.Option("--search", hidden=True)] = None,
+    label: Label = None,
+    since: Since = None,
+    until: Until = None,
     status: Status = None,
     graph: Graph = None,
     limit: Annotated[int, typer.Option(min=1, max=100_000)] = 50,
@@ -44,17 +58,29 @@ async def sessions(
 ) -> None:
     """List sessions, the most recently active first."""
     from stepstore.history_sink.reads import SESSION_STATUSES
+    from stepstore.sessions.labels import describe
 
-    status = _one_of(SESSION_STATUSES, status)
+    status, search = _one_of(SESSION_STATUSES, status), search or search_option
     async with open_store(namespace=namespace) as opened:
         found = await opened.store.history.sessions(
-            search=search, status=status, graph=graph, limit=limit + 1, offset=offset
+            search=search,
+            labels=labels_of(label),
+            since=since,
+            until=until,
+            status=status,
+            graph=graph,
+            limit=limit + 1,
+            offset=offset,
         )
+        if search and not await opened.store.history.searches_messages():
+            note("Content is encoded here, so only ids and labels were searched.")
     if as_json:
         print_json(found[:limit])
     elif found:
+        labelled = any(s.labels for s in found[:limit])
         print_table(
-            ["session", "status", "graphs", "runs", "steps", "failed", "last active (UTC)"],
+            ["session", "status", "graphs", "runs", "steps", "failed", "last active (UTC)"]
+            + ["labels"] * labelled,
             [
                 (
                     escape_id(s.session_id),
@@ -64,6 +90,7 @@ async def sessions(
                     s.steps,
                     s.failed_steps,
                     s.last_active_at,
+                    *[describe(s.labels)] * labelled,
                 )
                 for s in found[:limit]
             ],
@@ -137,10 +164,10 @@ def print_steps(steps: Sequence["Step"]) -> None:
 
 @app.command()
 @asynchronous
-async def stats(namespace: Namespace = None, as_json: Json = False) -> None:
+async def stats(label: Label = None, namespace: Namespace = None, as_json: Json = False) -> None:
     """Summarise nodes, tokens and storage."""
     async with open_store(namespace=namespace) as opened:
-        found = await opened.store.history.stats()
+        found = await opened.store.history.stats(labels=labels_of(label))
     if as_json:
         print_json(found)
         return
@@ -167,45 +194,76 @@ async def stats(namespace: Namespace = None, as_json: Json = False) -> None:
 async def export(
     session: Annotated[str | None, typer.Argument(help="Default: every session.")] = None,
     format: Annotated[Format, typer.Option(case_sensitive=False)] = Format.jsonl,
-    since: Annotated[str | None, typer.Option(help=_TIME_HELP)] = None,
-    until: Annotated[str | None, typer.Option(help="The same; not included.")] = None,
+    label: Label = None,
+    since: Since = None,
+    until: Until = None,
     graph: Graph = None,
     status: Status = None,
     namespace: Namespace = None,
     local: Local = False,
 ) -> None:
-    """Write one line for each step to standard output, with the exact value in `delta`."""
-    from stepstore.history_sink.reads import STEP_STATUSES
-    from stepstore.history_sink.records import Step
+    """Write one line for each step, with the exact value in `delta`, or for each conversation."""
+    from stepstore.history_sink.reads import SESSION_STATUSES, STEP_STATUSES
 
+    of_sessions = format is Format.conversations
     filters: dict[str, Any] = {
+        "labels": labels_of(label),
         "since": since and parse_time(since),
         "until": until and parse_time(until),
         "graph": graph,
-        "status": _one_of(STEP_STATUSES, status),
+        "status": _one_of(SESSION_STATUSES if of_sessions else STEP_STATUSES, status),
     }
-    table = csv.writer(sys.stdout, lineterminator="\n")
     # A small cache: each value is read once.
     async with open_store(namespace=namespace, local=local, cache_size=8 * 1024 * 1024) as opened:
         history = opened.store.history
         if session is not None:
             session = (await history.session(await history.resolve(session))).session_id
-        if format is Format.csv:
-            table.writerow(name for name in Step.__slots__ if not name.startswith("_"))
-        async for step in history.stream(session, **filters):
-            row = public_fields(step)
-            row["delta"], row["error"] = await history.delta(step), await history.error(step)
-            row["delta_complete"] = step.delta_complete or row["delta"] is not None
-            if format is Format.jsonl:
-                print(to_json(row))
-            else:
-                table.writerow(_csv_cell(name, value) for name, value in row.items())
+        if of_sessions:
+            await _export_conversations(history, session, filters)
+        else:
+            await _export_steps(history, session, filters, format)
+
+
+async def _export_conversations(
+    history: "History", only: str | None, filters: dict[str, Any]
+) -> None:
+    from stepstore.history_sink.messages.openai_format import to_openai
+
+    # One list, since pages would shift as sessions become active.
+    for session in await history.sessions(search=only, limit=None, **filters):
+        if only not in (None, session.session_id):
+            continue
+        with suppress(NotFoundError):
+            if messages := to_openai(await history.messages(session.session_id)):
+                line = {"id": session.session_id, "labels": session.labels, "messages": messages}
+                print(to_json(line))
+
+
+async def _export_steps(
+    history: "History", only: str | None, filters: dict[str, Any], format: Format
+) -> None:
+    from stepstore.history_sink.records import Step
+
+    table = csv.writer(sys.stdout, lineterminator="\n")
+    if format is Format.csv:
+        table.writerow([*(name for name in Step.__slots__ if not name.startswith("_")), "labels"])
+    session = None
+    async for step in history.stream(only, **filters):
+        if session is None or session.session_id != step.session_id:
+            session = await history.session(step.session_id)
+        row = public_fields(step) | {"labels": session.labels}
+        row["delta"], row["error"] = await history.delta(step), await history.error(step)
+        row["delta_complete"] = step.delta_complete or row["delta"] is not None
+        if format is Format.jsonl:
+            print(to_json(row))
+        else:
+            table.writerow(_csv_cell(name, value) for name, value in row.items())
 
 
 def _csv_cell(name: str, value: Any) -> Any:
     if value is None:
         return ""
-    if name == "delta":
+    if name in ("delta", "labels"):
         return to_json(value)  # JSON starts no formula: a string starts with a quote.
     if not isinstance(value, str):
         return value.isoformat() if hasattr(value, "isoformat") else value

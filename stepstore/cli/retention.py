@@ -1,6 +1,7 @@
 """The commands that delete, protect and check what is stored."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
@@ -8,7 +9,16 @@ import typer
 from stepstore._util.text import escape_id
 from stepstore._util.times import parse_duration
 from stepstore.cli import maintenance, plans
-from stepstore.cli.context import Apply, Json, Local, Namespace, asynchronous, open_store
+from stepstore.cli.context import (
+    Apply,
+    Json,
+    Label,
+    Local,
+    Namespace,
+    asynchronous,
+    labels_of,
+    open_store,
+)
 from stepstore.cli.maintenance import ContentOnly, Grace, Graph, IncludeWaiting, KeepCheckpoints
 from stepstore.cli.output import print_json, print_table, progress, say
 from stepstore.errors import ConfigurationError
@@ -61,6 +71,7 @@ async def prune(
         bool, typer.Option("--all-namespaces", help="Prune every namespace of the store.")
     ] = False,
     graph: Graph = None,
+    label: Label = None,
     keep_checkpoints: KeepCheckpoints = None,
     content_only: ContentOnly = False,
     include_waiting: IncludeWaiting = False,
@@ -77,6 +88,7 @@ async def prune(
                 namespace=namespace,
                 all_namespaces=all_namespaces,
                 graph=graph,
+                labels=labels_of(label),
                 keep_checkpoints=keep_checkpoints,
                 content_only=content_only,
                 include_waiting=include_waiting,
@@ -89,7 +101,10 @@ async def prune(
 @app.command()
 @asynchronous
 async def erase(
-    sessions: Annotated[list[str], typer.Argument(help="Ids, as `stepstore sessions` lists them.")],
+    sessions: Annotated[
+        list[str] | None, typer.Argument(help="Ids, as `stepstore sessions` lists them.")
+    ] = None,
+    label: Label = None,
     delete_workflows: Annotated[
         bool,
         typer.Option("--delete-workflows", help="First delete its closed workflows from Temporal."),
@@ -100,11 +115,19 @@ async def erase(
     as_json: Json = False,
 ) -> None:
     """Remove sessions entirely, from Postgres and S3."""
+    try:
+        labels = labels_of(label)
+    except ConfigurationError as error:
+        raise ConfigurationError(f"{error} Nothing was deleted.") from None
     async with open_store(temporal=True, namespace=namespace, local=local) as opened:
-        first, *others = [await opened.store.history.resolve(typed) for typed in sessions]
+        names = [await opened.store.history.resolve(typed) for typed in sessions or ()]
         with progress() as told:
             plan = await opened.store.erase(
-                first, also=others, delete_workflows=delete_workflows, apply=apply, progress=told
+                also=names,
+                labels=labels,
+                delete_workflows=delete_workflows,
+                apply=apply,
+                progress=told,
             )
     _finish(plan, as_json, plans.show_erase, plan.obstacles)
 
@@ -113,6 +136,7 @@ async def erase(
 @asynchronous
 async def hold(
     session: Annotated[str | None, typer.Argument(help="The session's id.")] = None,
+    label: Label = None,
     release: Annotated[bool, typer.Option("--release", help="End the session's hold.")] = False,
     listing: Annotated[bool, typer.Option("--list", help="List every hold.")] = False,
     reason: Annotated[str | None, typer.Option(help="A note that --list shows.")] = None,
@@ -121,16 +145,26 @@ async def hold(
     as_json: Json = False,
 ) -> None:
     """Protect a session from prune and erase."""
-    if listing == (session is not None) or listing + release + (reason is not None) > 1:
+    labels = labels_of(label)
+    if (
+        listing + (session is not None) + bool(labels) != 1
+        or listing + release + (reason is not None) > 1
+    ):
         raise ConfigurationError(
             "Write one of `hold SESSION [--reason TEXT]`, `hold SESSION --release` "
-            "and `hold --list`."
+            "and `hold --list`. `--label KEY=VALUE` may stand for SESSION."
         )
     async with open_store(namespace=namespace, local=local) as opened:
         store = opened.store
-        if session is None:
+        if listing:
             holds = [each for each in await store.holds() if namespace in (None, each.namespace)]
             _finish(holds, as_json, _show_holds)
+            return
+        if session is None:
+            change = store.release if release else partial(store.hold, reason=reason)
+            names = await change(labels=labels)
+            held = {"namespace": store.namespace, "sessions": names, "held": not release}
+            _finish(held, as_json, lambda _: plans.show_held(names, release))
             return
         name = await store.history.resolve(session)
         await (store.release(name) if release else store.hold(name, reason=reason))
@@ -173,6 +207,18 @@ async def rekey(local: Local = False, as_json: Json = False) -> None:
         with progress() as told:
             report = await opened.store.rekey(progress=told)
     _finish(report, as_json, plans.show_rekey, report.failures)
+
+
+@app.command()
+@asynchronous
+async def backfill(
+    namespace: Namespace = None, local: Local = False, as_json: Json = False
+) -> None:
+    """List the messages and labels of sessions that an earlier release stored."""
+    async with open_store(namespace=namespace, local=local) as opened:
+        with progress() as told:
+            report = await opened.store.backfill(progress=told)
+    _finish(report, as_json, plans.show_backfill, report.failures)
 
 
 app.command()(maintenance.worker)

@@ -1,7 +1,7 @@
 """Compiles a statement for asyncpg, in a store's own schema.
 
 A statement is SQLAlchemy Core, or else hand-written, with `:name` for a parameter and `$name` for
-a declared table or view. A hand-written one is compiled once.
+a declared table, view or function. A hand-written one is compiled once.
 """
 
 from collections.abc import Iterable, Mapping
@@ -42,6 +42,7 @@ def compile_statement(
 def _compile_text(sql: str, schema: str) -> tuple[str, list[str]]:
     prefix = _DIALECT.identifier_preparer.quote_schema(schema)
     declared = (*(table.name for table in tables.metadata.tables.values()), *tables.VIEWS)
+    declared += tables.FUNCTIONS
     qualified = Template(sql).substitute({name: f"{prefix}.{name}" for name in declared})
     compiled: Any = text(qualified).compile(dialect=_DIALECT)
     return compiled.string, compiled.positiontup

@@ -35,12 +35,15 @@ VIEWS = (
     "retention_log",
     *("_attempt_status", "_blob_dependency", "_pin", "_run_summary", "_session_run"),
     *("_session_summary", "_sized_blob"),
+    *("messages", "tool_calls", "inputs", "_message", "_message_row"),
 )
+FUNCTIONS = ("_lower", "_message_of", "_searchable", "_text_of", "_words")
 
 metadata = MetaData(schema=SCHEMA)
 
 _Time = DateTime(timezone=True)
 _SortedText = Text(collation="C")
+_GIN: dict[str, Any] = {"postgresql_using": "gin", "postgresql_with": {"fastupdate": "off"}}
 
 
 def _table(owner: str, name: str, *items: Any) -> Table:
@@ -169,9 +172,21 @@ session = _table(
     Column("loaded_at", _Time),  # By a checkpointer. It has no index, so setting it is cheap.
     Column("cleared_at", _Time),  # When `adelete_thread` last deleted its content.
     _required("namespace", Text),
+    _required("labels", JSONB, default="'{}'"),
+    _required("label_sources", JSONB, default="'{}'"),  # A LabelSource for each key.
+    Column("unread_before", _Time),  # `backfill` has yet to list the messages from before then.
     _index("namespace", "active_at", "id"),
+    _index("labels", postgresql_ops={"labels": "jsonb_path_ops"}, **_GIN),
 )
 """A thread, or a workflow that has steps and no thread. Its name is its scope's."""
+
+pruned_label = _table(
+    "sessions",
+    "_pruned_label",
+    _key("session", BigInteger, _to_scope("CASCADE")),
+    _required("labels", JSONB),
+)
+"""The labels of a pruned session, so that erase can find its blobs while any remain."""
 
 run = _table(
     "sessions",
@@ -269,13 +284,26 @@ attempt = _table(
     Column("codec_context", JSONB),
     Column("usage", JSONB),
     Column("delta", JSONB),
+    Column("messages", JSONB),  # history_sink/messages/entries.py explains these two.
+    Column("message_copies", JSONB),
     PrimaryKeyConstraint("run", "key", "attempt"),
     _index("session"),
     _index("started_at"),
     _index_if_set("input"),
     _index_if_set("result"),
+    Index(
+        "_attempt_words_idx",
+        text(
+            f'({SCHEMA}._words({SCHEMA}._searchable(delta, messages, message_copies))) COLLATE "C"'
+        ),
+        postgresql_where=text("message_copies IS NOT NULL"),
+        **_GIN,
+    ),
 )
-"""One attempt at one step. An attempt writes only its own row, so none can overwrite another."""
+"""One attempt at one step. An attempt writes only its own row, so none can overwrite another.
+
+A row of an InputKind is no step. It holds what a graph was given, and is kept like a step's row.
+"""
 
 model_prices = _table(
     "history_sink",

@@ -19,6 +19,7 @@ from stepstore.database import Database, UnitOfWork
 from stepstore.errors import ErasedError, UnavailableError
 from stepstore.history_sink import repository, rows
 from stepstore.history_sink.content import ActivityContent, NewContent, describe_error
+from stepstore.history_sink.messages.given import Given
 from stepstore.history_sink.nodes import Node
 from stepstore.history_sink.records import StepStatus
 from stepstore.history_sink.values import Typed
@@ -77,6 +78,8 @@ class Attempt:
         self.key = rows.activity_key(info.activity_id, info.scheduled_time)
         self.loop = asyncio.get_running_loop()
         self.input: Payload | UUID | None = None
+        self.given = Given()
+        self._is_written = False
         self._begun = arrival().at  # Reading the input counts against the timeout.
         self.handoff = Handoff(info.workflow_id, self._begun + seconds_allowed(info))
 
@@ -127,11 +130,13 @@ class Attempt:
             content = self._new_content(row, context, self._codec_context())
             if self.input is not None:
                 await content.set_input(self.input)
+            await content.set_given(self.given, again=self._is_written)
             if fill:
                 await fill(content)
             work = UnitOfWork()
             repository.report_attempt(work, row)
             await content.commit(work)
+            self._is_written = True
             if row.result and content.result_content and not row.codec_context:
                 self.handoff.committed = content.result_content, row.result
 

@@ -1,10 +1,7 @@
 """Puts a step's input, result and error into its row: exact in blobs, and copied for SQL."""
 
 import dataclasses
-import logging
 from collections.abc import Callable
-from copy import deepcopy
-from typing import Any
 from uuid import UUID
 
 from temporalio.api.common.v1 import Payload
@@ -12,21 +9,18 @@ from temporalio.converter import ActivitySerializationContext
 from temporalio.exceptions import ApplicationError
 
 from stepstore._util.concurrency import compute
-from stepstore._util.text import sql_safe
 from stepstore.database import UnitOfWork
+from stepstore.history_sink import repository
+from stepstore.history_sink.messages.given import Given
+from stepstore.history_sink.messages.held import Held
 from stepstore.history_sink.nodes import outcome_of
+from stepstore.history_sink.recorder import Recorder, input_key, input_row
 from stepstore.history_sink.rows import AttemptRow
-from stepstore.history_sink.sql_copy import copy_for_sql
-from stepstore.history_sink.usage import find_usage
 from stepstore.history_sink.values import json_payload, payload_value
-from stepstore.sessions.namespaces import Namespaces
 from stepstore.sessions.records import RunContext
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.driver import to_content
-from stepstore.storage_driver.records import Scope
 from stepstore.storage_driver.writer import BlobWriter
-
-logger = logging.getLogger("stepstore")
 
 
 def describe_error(error: BaseException) -> tuple[str, str]:
@@ -36,67 +30,6 @@ def describe_error(error: BaseException) -> tuple[str, str]:
     return type(error).__name__, str(error)
 
 
-class CopyPolicy:
-    """Decides what SQL may see."""
-
-    def __init__(
-        self,
-        namespaces: Namespaces,
-        converters: Converters,
-        plain_delta: bool | None,
-        redact: Callable[[Any], Any] | None,
-    ) -> None:
-        self._namespaces = namespaces
-        self._converters = converters
-        self._plain_delta = plain_delta
-        self._redact = redact
-        self.keeps_copies = plain_delta is True
-        """The user wants copies even beside a codec."""
-        self.restricts_copies = redact is not None or plain_delta is False
-
-    async def copy_update(self, row: AttemptRow, session: Scope, update: Any, size: int) -> bool:
-        """Set the row's delta and usage, and say whether the delta is the exact value."""
-        plain = await self.is_plain(session.namespace)
-
-        def copy() -> bool:
-            row.usage = find_usage(update, session.digest)
-            if update is None:
-                return True
-            row.delta, row.delta_complete = None, False
-            if not plain:
-                return False
-            try:
-                shown = self._redact(deepcopy(update)) if self._redact else update
-            except Exception as error:
-                # Its message may quote what it was meant to hide.
-                logger.warning("`redact` raised %s; that delta is left out.", type(error).__name__)
-                return False
-            made = copy_for_sql(shown)
-            unedited = shown is update or shown == update
-            row.delta, row.delta_complete = made.value, made.complete and unedited
-            return made.exact and shown is update
-
-        return await compute(size, copy)
-
-    async def copy_error(self, row: AttemptRow, namespace: str, kind: str, message: str) -> bool:
-        """Set the row's error, and say whether that is the exact text."""
-        if self._redact or not await self.is_plain(namespace):
-            row.error = sql_safe(kind[:200])
-            return False
-        made = copy_for_sql(f"{kind}: {message}")
-        row.error = made.value
-        return made.exact
-
-    async def is_plain(self, namespace: str) -> bool:
-        if self._plain_delta is not None:
-            return self._plain_delta
-        known = await self._namespaces.rules_for_writing(namespace, in_temporal=False)
-        if self._converters.codec(namespace):
-            return False
-        # A process without the workers' `redact`, such as a cron job, must not undo it.
-        return self._redact is not None or not known.restricts_copy
-
-
 class ActivityContent:
     """Fills one activity's row, and then writes the blobs that it needs."""
 
@@ -104,7 +37,7 @@ class ActivityContent:
         self,
         writer: BlobWriter,
         converters: Converters,
-        policy: CopyPolicy,
+        recorder: Recorder,
         threshold: int,
         row: AttemptRow,
         run: RunContext,
@@ -113,7 +46,10 @@ class ActivityContent:
         assert run.workflow
         self.result_content: bytes | None = None
         self._batch = writer.batch()
-        self._policy = policy
+        self._recorder = recorder
+        self._given = Given()
+        self._inputs: list[AttemptRow] = []
+        self._remember: Callable[[], None] | None = None
         self._threshold = threshold
         self._row = row
         self._session, self._workflow = run.session, run.workflow
@@ -122,23 +58,60 @@ class ActivityContent:
             row.codec_context = dataclasses.asdict(context)
 
     async def commit(self, work: UnitOfWork | None = None) -> None:
-        await self._batch.commit(work)
+        await self._batch.commit(await self._with_given(work))
+        if self._remember:
+            self._remember()
 
     async def set_input(self, given: Payload | UUID) -> None:
         self._row.input = given if isinstance(given, UUID) else (await self._add(given))[0]
+
+    async def set_given(self, given: Given, *, again: bool = False) -> None:
+        """Call it after `set_input`. With `again`, this attempt has stored its inputs already."""
+        self._given, row = given, self._row
+        if again or given.has_saver or row.inherited_from or not row.input:
+            return
+        state, self._remember = await self._recorder.row_for_state(
+            row, self._session, given.held.state, 0, opens=given.opens
+        )
+        if state:
+            state.input, state.codec_context = row.input, row.codec_context
+            self._inputs.append(state)
+        for answer in given.resumes:
+            (payload,) = self._converter.payload_converter.to_payloads([answer])
+            value = payload_value(payload, self._converter.payload_converter)
+            resume = input_row(row, "resume")
+            resume.input, _ = await self._add(payload)
+            resume.key = input_key(
+                "resume", str(row.checkpoint_id), self._session.digest(payload.data).hex
+            )
+            resume.step, resume.codec_context = None, row.codec_context
+            await self._recorder.add_update(
+                resume, self._session, value, payload.ByteSize(), Held()
+            )
+            self._inputs.append(resume)
 
     async def set_result(self, payload: Payload, size: int, is_node: bool) -> None:
         """The caller gives the `size` of the payload's data, since each look at that copies it."""
         row, threshold = self._row, self._threshold
         value = await compute(size, payload_value, payload, self._converter.payload_converter)
         row.status, update, is_all = outcome_of(value) if is_node else ("completed", value, True)
-        exact = await self._policy.copy_update(row, self._session, update, size)
+        exact = await self._recorder.add_update(row, self._session, update, size, self._given.held)
         if not (exact and is_all) or size >= threshold or payload.ByteSize() >= threshold:
             row.result, self.result_content = await self._add(payload)
 
     async def set_error(self, kind: str, message: str) -> None:
-        if not await self._policy.copy_error(self._row, self._session.namespace, kind, message):
+        if not await self._recorder.policy.copy_error(
+            self._row, self._session.namespace, kind, message
+        ):
             self._row.result, _ = await self._add(json_payload(f"{kind}: {message}"))
+
+    async def _with_given(self, work: UnitOfWork | None) -> UnitOfWork | None:
+        if self._inputs or self._given.labels:
+            work = work or UnitOfWork()
+            await self._recorder.add_labels(work, self._session, self._given.labels)
+            if self._inputs:
+                repository.add_saver_steps(work, self._inputs)
+        return work
 
     async def _add(self, payload: Payload) -> tuple[UUID, bytes]:
         if self._row.codec_context and self._converter.payload_codec:

@@ -7,8 +7,8 @@ from temporalio.converter import ActivitySerializationContext
 
 from stepstore._util.concurrency import compute
 from stepstore.history_sink import values
-from stepstore.history_sink.nodes import member, outcome_of
-from stepstore.history_sink.records import Step
+from stepstore.history_sink.nodes import member, outcome_of, received_by
+from stepstore.history_sink.records import INPUT_KINDS, Step
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.driver import from_content
 from stepstore.storage_driver.reader import BlobReader
@@ -21,17 +21,17 @@ class ExactValues:
 
     async def input(self, step: Step) -> Any:
         """What a `step` received. None unless it ran as an activity; see `store.state_at`."""
-        if not step._location.input:
-            return None
-        value = await self._value(step, step._location.input)
-        if not step._location.is_node:
-            return value
-        args = list(member(value, "args"))
-        kwargs = {key: item for key, item in member(value, "kwargs").items() if key != "config"}
-        return args[0] if len(args) == 1 and not kwargs else {"args": args, "kwargs": kwargs}
+        value = await self.argument(step)
+        return received_by(value) if value is not None and step._location.is_node else value
+
+    async def argument(self, step: Step) -> Any:
+        """The whole input of a `step`'s activity, with the config that Temporal's plugin adds."""
+        return await self._value(step, step._location.input) if step._location.input else None
 
     async def delta(self, step: Step) -> Any:
         """The exact update that a `step` returned, as plain data."""
+        if step.kind in INPUT_KINDS and step._location.input:
+            return await self.input(step)
         if not step._location.result or step.error:
             return step.delta
         if step.kind != "activity":

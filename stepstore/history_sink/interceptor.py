@@ -31,12 +31,15 @@ from temporalio.worker import (
 from stepstore._util.settings import MAINTENANCE
 from stepstore.history_sink import oversize
 from stepstore.history_sink.attempt import Attempt, current_attempt
+from stepstore.history_sink.copy_policy import contained
 from stepstore.history_sink.delivery import Delivery, Heartbeats
+from stepstore.history_sink.messages.given import add_note, given_to
 from stepstore.history_sink.nodes import Node, node_of
 from stepstore.history_sink.reconciler_loop import ReconcilerLoop
 from stepstore.history_sink.records import StepStatus
 from stepstore.history_sink.values import join_arguments
 from stepstore.sessions.hints import SessionHints
+from stepstore.sessions.labels import LabelKeys
 from stepstore.sessions.records import RunRef
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.handoff import arrival, handoff
@@ -63,12 +66,13 @@ class HistoryInterceptor(Interceptor):
         reconciler: ReconcilerLoop,
         hints: SessionHints,
         converters: Converters,
+        label_keys: LabelKeys,
         *,
         record_activities: bool,
         max_payload_size: int,
     ) -> None:
         self._reconciler = reconciler
-        settings = record_activities, max_payload_size
+        settings = label_keys, record_activities, max_payload_size
         self._new_watcher = partial(_RunWatcher, reconciler, hints, converters, *settings)
         self._new_recorder = partial(
             _ActivityRecorder, new_attempt, delivery, reconciler, converters, *settings
@@ -110,6 +114,7 @@ class _RunWatcher(WorkflowOutboundInterceptor):
         reconciler: ReconcilerLoop,
         hints: SessionHints,
         converters: Converters,
+        label_keys: LabelKeys,
         record_activities: bool,
         max_payload_size: int,
         next: WorkflowOutboundInterceptor,
@@ -122,6 +127,7 @@ class _RunWatcher(WorkflowOutboundInterceptor):
         self._has_default_converter = own is DefaultPayloadConverter
         self._reconciler = reconciler
         self._hints = hints
+        self._label_keys = label_keys
         self._record_activities = record_activities
         self._limit = max_payload_size
         self._session: str | None = None
@@ -134,6 +140,7 @@ class _RunWatcher(WorkflowOutboundInterceptor):
                 self._session = session
                 self._reconciler.from_thread(self._announce, session)
         if node:
+            add_note(input.args[0], self._label_keys)
             input = oversize.guard_input(input, self._limit, self._has_default_converter)
         return super().start_activity(_without_replayed_payloads(input))
 
@@ -175,6 +182,7 @@ class _ActivityRecorder(ActivityInboundInterceptor):
         delivery: Delivery,
         reconciler: ReconcilerLoop,
         converters: Converters,
+        label_keys: LabelKeys,
         record_activities: bool,
         max_payload_size: int,
         next: ActivityInboundInterceptor,
@@ -184,6 +192,7 @@ class _ActivityRecorder(ActivityInboundInterceptor):
         self._delivery = delivery
         self._reconciler = reconciler
         self._converters = converters
+        self._label_keys = label_keys
         self._record_activities = record_activities
         self._limit = max_payload_size
 
@@ -206,6 +215,8 @@ class _ActivityRecorder(ActivityInboundInterceptor):
         if attempt.is_step:
             self._reconciler.watch(attempt.run)
             attempt.input = _input_of(input)
+            with contained():
+                attempt.given = given_to(node, input.args, self._label_keys)
             announcer = _Announcer(attempt)
         try:
             result, payload, size = await self._execute(input, attempt)

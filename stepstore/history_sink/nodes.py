@@ -51,6 +51,13 @@ def node_of(activity_type: str, argument: Any) -> Node | None:
     )
 
 
+def received_by(argument: Any) -> Any:
+    """What a node is called with, from its activity's argument."""
+    args = list(member(argument, "args"))
+    kwargs = {key: item for key, item in member(argument, "kwargs").items() if key != "config"}
+    return args[0] if len(args) == 1 and not kwargs else {"args": args, "kwargs": kwargs}
+
+
 def outcome_of(output: Any) -> tuple[StepStatus, Any, bool]:
     """A node's status and update, and whether the update is all that it returned."""
     if member(output, "langgraph_interrupts") is not None:

@@ -1,5 +1,7 @@
 """SQL that reads sessions, runs and steps for `store.history`."""
 
+import json
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, TypeVar
@@ -8,7 +10,8 @@ from uuid import UUID
 from stepstore._util.text import sql_safe
 from stepstore.database import Executor, Row
 from stepstore.history_sink.records import Attempt, Location, Run, Session, Stats, Step
-from stepstore.history_sink.rows import AttemptKey
+from stepstore.history_sink.rows import AttemptKey, ListedMessage
+from stepstore.sessions.labels import Labels
 from stepstore.sessions.records import SessionRef
 from stepstore.storage_driver.repository import exact_name
 
@@ -42,18 +45,69 @@ LATERAL (
     WHERE (j.run, j.key, j.attempt) = (wanted.run, wanted.key, wanted.attempt) OFFSET 0
 ) a ORDER BY wanted.number
 """
-# The page is picked first, so that only its sessions are summed up.
+_ANY_ROW = """
+SELECT a.*, 0 AS number, a.status AS shown_status, r.workflow, w.name, w.exact_name
+FROM $_attempt a JOIN $_run r ON r.id = a.run LEFT JOIN $_scope w ON w.id = r.workflow
+"""
+_PREVIEW = """(
+    SELECT left($_text_of($_message_of(delta, copy), copy, ' '), 200)
+    FROM (
+        SELECT * FROM $_message_row WHERE session = listed.id AND messages @> '[{"r": "user"}]'
+        ORDER BY ended_at LIMIT 1
+    ) first, ROWS FROM (jsonb_array_elements(messages), jsonb_array_elements(message_copies))
+        e (entry, copy)
+    WHERE entry ->> 'r' = 'user' LIMIT 1
+) AS preview"""
+# The page is picked first, so that only its sessions are summed up. `active_at` may be a minute
+# behind.
 _SESSIONS = """
 SELECT summed.* FROM (
-    SELECT id FROM $_session own
-    WHERE namespace = :namespace AND (CAST(:search AS text) IS NULL
-        OR strpos(lower((SELECT name FROM $_scope WHERE id = own.id)), lower(:search)) > 0)
+    SELECT id FROM $_session WHERE namespace = :namespace {picked}
+        AND active_at >= coalesce(CAST(:since AS timestamptz) - interval '1 minute', '-infinity')
     ORDER BY active_at DESC, id DESC OFFSET :skip
 ) page, LATERAL (SELECT * FROM $_session_summary WHERE id = page.id OFFSET 0) summed
 WHERE (CAST(:status AS text) IS NULL OR status = :status)
     AND (CAST(:graph AS text) IS NULL OR :graph = ANY (graphs))
+    AND (:since IS NULL OR last_active_at >= :since)
+    AND (CAST(:until AS timestamptz) IS NULL OR started_at < :until)
 LIMIT :limit OFFSET :offset
 """
+_LABELLED = "SELECT id FROM $_session WHERE labels @> CAST(:labels AS jsonb)"
+# The index has single words, so a term of several is then looked for as it was written.
+_FOUND = """
+WITH named AS (
+    SELECT id FROM $_scope WHERE namespace = :namespace AND strpos($_lower(name), $_lower(:search)) > 0
+), terms AS MATERIALIZED (
+    SELECT DISTINCT term, $_words(term) AS words
+    FROM unnest(CAST(:terms AS text[])) typed, $_lower(typed) term WHERE $_words(term) <> '{}'
+)
+SELECT id FROM named
+UNION SELECT served.session FROM named JOIN $_run r ON r.workflow = named.id,
+    LATERAL (SELECT session FROM $_session_run WHERE run = r.id OFFSET 0) served
+UNION SELECT id FROM $_session, jsonb_each_text(labels)
+    WHERE namespace = :namespace AND $_lower(:search) IN ($_lower(value), $_lower(key || '=' || value))
+UNION SELECT session FROM terms, LATERAL (
+    SELECT DISTINCT session FROM $_attempt
+    WHERE message_copies IS NOT NULL AND NOT rejected
+        AND $_words($_searchable(delta, messages, message_copies)) COLLATE "C" @> words
+        AND (words = ARRAY[term] OR strpos($_searchable(delta, messages, message_copies), term) > 0)
+) said GROUP BY session HAVING count(*) = (SELECT count(*) FROM terms)
+"""
+_MOST_TERMS = 32
+_NODES_OF_SESSIONS = """
+SELECT graph, node, count(*) AS runs, count(*) FILTER (WHERE failed) AS failures,
+    avg(failed::int)::float8 AS failure_rate, sum(attempt - 1) AS retries,
+    avg((attempt > 1)::int)::float8 AS retry_rate,
+    percentile_cont(0.5) WITHIN GROUP (ORDER BY seconds) AS p50_seconds,
+    percentile_cont(0.95) WITHIN GROUP (ORDER BY seconds) AS p95_seconds
+FROM $_attempt_status, LATERAL (
+    SELECT shown_status IN ('failed', 'timed_out'), extract(epoch FROM ended_at - started_at)
+) each (failed, seconds)
+WHERE session = ANY (:ids) AND is_final AND inherited_from IS NULL AND status <> 'running'
+    AND kind NOT IN ('cached', 'update')
+GROUP BY graph, node ORDER BY p95_seconds DESC NULLS LAST
+"""
+"""`node_stats` has no column that could select sessions."""
 _STATS = {
     "nodes": """
         SELECT graph, node, runs, failures, failure_rate, retries, retry_rate,
@@ -97,18 +151,29 @@ async def sessions(
     namespace: str,
     *,
     search: str | None,
+    labels: Labels,
+    since: datetime | None,
+    until: datetime | None,
     status: str | None,
     graph: str | None,
-    limit: int,
+    limit: int | None,
     offset: int,
 ) -> list[Session]:
-    filtered = bool(status or graph)
+    search = _text(search and search.strip())
+    picks = [query for query, given in ((_LABELLED, labels), (_FOUND, search)) if given]
+    page = _SESSIONS.format(picked="".join(f" AND id = ANY (ARRAY({each}))" for each in picks))
+    terms = (re.sub(r"^[\W_]+|(?<![\W_])[\W_]+$", "", term) for term in (search or "").split())
+    filtered = bool(status or graph or since or until)
     rows = await db.fetch(
-        _SESSIONS,
+        f"SELECT *, {_PREVIEW} FROM ({page}) listed",
         namespace=namespace,
-        search=_text(search),
+        search=search,
+        terms=list(filter(None, terms))[:_MOST_TERMS],
+        labels=json.dumps(labels),
         status=_text(status),
         graph=_text(graph),
+        since=since,
+        until=until,
         limit=limit,
         skip=0 if filtered else offset,
         offset=offset if filtered else 0,
@@ -117,7 +182,8 @@ async def sessions(
 
 
 async def session(db: Executor, ref: SessionRef) -> Session | None:
-    row = await db.one("SELECT * FROM $_session_summary WHERE id = :id", id=ref.id)
+    query = f"SELECT *, {_PREVIEW} FROM $_session_summary listed WHERE id = :id"
+    row = await db.one(query, id=ref.id)
     return _build(Session, row, session_id=ref.name) if row else None
 
 
@@ -206,9 +272,84 @@ async def storage(db: Executor, session: SessionRef) -> tuple[int, int]:
     return handed_over, stored
 
 
-async def stats(db: Executor, namespace: str) -> Stats:
+async def stats(db: Executor, namespace: str, only: Sequence[SessionRef] | None = None) -> Stats:
+    wanted, chosen = "namespace = :namespace", _STATS
+    if only is not None:
+        narrowed = f"{wanted} AND session_id = ANY (:names)"
+        chosen = {name: query.replace(wanted, narrowed) for name, query in _STATS.items()}
+        chosen["nodes"] = _NODES_OF_SESSIONS
+    refs = {"ids": [s.id for s in only or ()], "names": [sql_safe(s.name) for s in only or ()]}
     found = {
-        name: [dict(row) for row in await db.fetch(query, namespace=namespace)]
-        for name, query in _STATS.items()
+        name: [dict(row) for row in await db.fetch(query, namespace=namespace, **refs)]
+        for name, query in chosen.items()
     }
     return Stats(found["nodes"], found["tokens"], found["storage"][0], found["largest"])
+
+
+# Conversations
+
+
+async def messages(
+    db: Executor, session: SessionRef, limit: int | None, offset: int
+) -> list[ListedMessage]:
+    rows = await db.fetch(
+        """
+        SELECT m.*, CASE WHEN r.workflow IS NOT NULL THEN CAST(r.id AS text) END AS run_id
+        FROM $_message m JOIN $_run r ON r.id = m.run
+        WHERE m.session = :session ORDER BY position LIMIT :limit OFFSET :offset
+        """,
+        session=session.id,
+        limit=limit,
+        offset=offset,
+    )
+    return [
+        _build(
+            ListedMessage,
+            row,
+            place=row["entry"].get("l"),
+            message=None if "x" in (row["copy"] or ()) else row["message"],
+            source=AttemptKey(row["value_run"], row["value_key"], row["value_attempt"]),
+        )
+        for row in rows
+    ]
+
+
+async def stored_rows(db: Executor, session: SessionRef, keys: Sequence[AttemptKey]) -> list[Step]:
+    """Rows of any kind, inputs too, as steps that have no number."""
+    rows = await db.fetch(
+        f"""
+        {_ANY_ROW} WHERE (a.run, a.key, a.attempt) IN (SELECT * FROM unnest(
+            CAST(:runs AS uuid[]), CAST(:keys AS text[]), CAST(:attempts AS int[])))
+        """,
+        runs=[key.run for key in keys],
+        keys=[key.key for key in keys],
+        attempts=[key.attempt for key in keys],
+    )
+    return [_step(session, row) for row in rows]
+
+
+async def inputs(db: Executor, session: SessionRef) -> list[Step]:
+    rows = await db.fetch(
+        f"""
+        {_ANY_ROW} WHERE a.session = :session AND kind IN ('input', 'resume')
+            AND (delta IS NOT NULL OR input IS NOT NULL OR result IS NOT NULL)
+        ORDER BY a.started_at, checkpoint_id, kind
+        """,
+        session=session.id,
+    )
+    return [_step(session, row) for row in rows]
+
+
+async def has_hidden_messages(db: Executor, namespace: str) -> bool:
+    """Judged by the latest sessions, since a reader cannot know the workers' `plain_delta`."""
+    return await db.exists(
+        """
+        SELECT WHERE coalesce((
+            SELECT bool_or(message_copies IS NULL) FROM $_attempt
+            WHERE messages IS NOT NULL AND session = ANY (ARRAY(
+                SELECT id FROM $_session WHERE namespace = :namespace
+                ORDER BY active_at DESC LIMIT 10))
+        ), (SELECT has_codec FROM $_namespace WHERE name = :namespace))
+        """,
+        namespace=namespace,
+    )

@@ -1,18 +1,30 @@
 """`store.history`: typed, paged reads of sessions, runs and steps."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import replace
-from datetime import datetime
-from typing import get_args
+from datetime import UTC, datetime
+from typing import Any, cast, get_args
 
 from stepstore._util.concurrency import chunks
 from stepstore._util.text import escape_id, unescape_id
+from stepstore._util.times import parse_time
 from stepstore.database import LONG, Database
 from stepstore.errors import NotFoundError
 from stepstore.history_sink import queries
 from stepstore.history_sink.exact import ExactValues
-from stepstore.history_sink.records import Attempt, Run, Session, Stats, Step, StepStatus
+from stepstore.history_sink.messages.reading import read_messages
+from stepstore.history_sink.records import (
+    Attempt,
+    Input,
+    Message,
+    Run,
+    Session,
+    Stats,
+    Step,
+    StepStatus,
+)
 from stepstore.sessions import repository as sessions
+from stepstore.sessions.labels import checked
 from stepstore.sessions.records import SessionRef, SessionStatus
 from stepstore.sessions.registry import unknown_session
 from stepstore.storage_driver.codecs import Converters
@@ -29,6 +41,7 @@ class History(ExactValues):
 
     A `session_id` may be any value whose `str` is the id, and an unknown one raises NotFoundError.
     `namespace` is by default `store.namespace`. `limit` and `offset` pick a page of the result.
+    `labels` keeps the sessions that have all of those labels.
     """
 
     def __init__(
@@ -47,15 +60,21 @@ class History(ExactValues):
         *,
         namespace: str | None = None,
         search: str | None = None,
+        labels: Mapping[str, Any] | None = None,
+        since: datetime | str | None = None,
+        until: datetime | str | None = None,
         status: str | None = None,
         graph: str | None = None,
-        limit: int = 50,
+        limit: int | None = 50,
         offset: int = 0,
     ) -> list[Session]:
         """Sessions, the most recently active first.
 
         Args:
-            search: Any part of the id, in any case.
+            search: Words in its messages, any part of its id or a workflow's, or a label's value.
+                Case does not matter. See `searches_messages`.
+            since: Only sessions that were active then or later. Text is a date or such as "36h".
+            until: Only sessions that started before then.
             status: Only sessions with this status.
             graph: Only sessions in which this graph ran.
         """
@@ -63,11 +82,45 @@ class History(ExactValues):
             self._database,
             namespace or self._default_namespace(),
             search=search,
+            labels=checked(labels or {}),
+            since=_moment(since),
+            until=_moment(until),
             status=status,
             graph=graph,
             limit=limit,
             offset=offset,
         )
+
+    async def searches_messages(self, *, namespace: str | None = None) -> bool:
+        """False where content is encoded, so that `search` covers only ids and labels."""
+        namespace = namespace or self._default_namespace()
+        return not await queries.has_hidden_messages(self._database, namespace)
+
+    async def messages(
+        self,
+        session_id: object,
+        *,
+        namespace: str | None = None,
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> list[Message]:
+        """Each of a session's messages once, in order, and exactly as it was."""
+        session = await self._find(session_id, namespace)
+        return await read_messages(self._database, self, session, limit, offset)
+
+    async def inputs(self, session_id: object, *, namespace: str | None = None) -> list[Input]:
+        """The exact inputs and resume values that a session's graphs were given, oldest first."""
+        rows = await queries.inputs(self._database, await self._find(session_id, namespace))
+        return [
+            Input(
+                cast(Any, row.kind),
+                await self.delta(row),
+                row.started_at,
+                row.run_id,
+                row.checkpoint_id,
+            )
+            for row in rows
+        ]
 
     async def session(self, session_id: object, *, namespace: str | None = None) -> Session:
         """One session."""
@@ -126,6 +179,7 @@ class History(ExactValues):
         session_id: object = None,
         *,
         namespace: str | None = None,
+        labels: Mapping[str, Any] | None = None,
         graph: str | None = None,
         status: str | None = None,
         since: datetime | None = None,
@@ -139,7 +193,7 @@ class History(ExactValues):
             since: Only steps that started then or later.
             until: Only steps that started before then.
         """
-        async for session in self._one_or_all(session_id, namespace):
+        async for session in self._one_or_all(session_id, namespace, labels):
             order = await queries.step_order(
                 self._database, session, graph=graph, status=status, since=since, until=until
             )
@@ -147,10 +201,14 @@ class History(ExactValues):
                 for step in await queries.steps(self._database, session, page):
                     yield step
 
-    async def stats(self, *, namespace: str | None = None) -> Stats:
+    async def stats(
+        self, *, namespace: str | None = None, labels: Mapping[str, Any] | None = None
+    ) -> Stats:
         """Totals of nodes, tokens and storage."""
         database = self._database.with_timeout(LONG)
-        return await queries.stats(database, namespace or self._default_namespace())
+        namespace = namespace or self._default_namespace()
+        only = await sessions.labelled(database, namespace, checked(labels)) if labels else None
+        return await queries.stats(database, namespace, only)
 
     async def storage(self, session_id: object, *, namespace: str | None = None) -> tuple[int, int]:
         """The bytes handed over for a session and its workflows, and the bytes stored."""
@@ -171,11 +229,23 @@ class History(ExactValues):
         raise unknown_session(session_id, namespace)
 
     async def _one_or_all(
-        self, session_id: object, namespace: str | None
+        self, session_id: object, namespace: str | None, labels: Mapping[str, Any] | None
     ) -> AsyncIterator[SessionRef]:
+        if labels:
+            namespace = namespace or self._default_namespace()
+            for session in await sessions.labelled(self._database, namespace, checked(labels)):
+                if session_id is None or session.name == str(session_id):
+                    yield session
+            return
         if session_id is not None:
             yield await self._find(session_id, namespace)
             return
         namespace = namespace or self._default_namespace()
         async for session in sessions.sessions_in(self._database, namespace):
             yield session
+
+
+def _moment(given: datetime | str | None) -> datetime | None:
+    if isinstance(given, str):
+        return parse_time(given)
+    return given.replace(tzinfo=UTC) if given and not given.tzinfo else given

@@ -14,12 +14,15 @@ from temporalio.converter import ActivitySerializationContext, DataConverter
 from stepstore._util.settings import MAINTENANCE
 from stepstore._util.text import first_line
 from stepstore.errors import ConfigurationError, StepstoreError
-from stepstore.history_sink.content import CopyPolicy, NewContent, describe_error
+from stepstore.history_sink.content import NewContent, describe_error
+from stepstore.history_sink.copy_policy import CopyPolicy, contained
 from stepstore.history_sink.events import Activity
+from stepstore.history_sink.messages.given import given_to
 from stepstore.history_sink.nodes import Node, node_of
 from stepstore.history_sink.records import StepStatus
 from stepstore.history_sink.rows import AttemptRow
 from stepstore.history_sink.values import join_arguments, payload_value
+from stepstore.sessions.labels import LabelKeys
 from stepstore.sessions.records import RunContext, RunRef
 from stepstore.sessions.registry import SessionRegistry
 from stepstore.storage_driver.codecs import CODEC_SETTING
@@ -31,12 +34,14 @@ class Rebuilder:
         sessions: SessionRegistry,
         new_content: NewContent,
         policy: CopyPolicy,
+        label_keys: LabelKeys,
         namespace: str,
         converter: Callable[[], DataConverter],
     ) -> None:
         self._sessions = sessions
         self._new_content = new_content
         self._policy = policy
+        self._label_keys = label_keys
         self._namespace = namespace
         self._converter = converter
         self._ordinary_types: LRUCache[str, bool] = LRUCache(1000)
@@ -91,6 +96,9 @@ class Rebuilder:
         converter = self._converter().with_context(context)
         content = self._new_content(row, run_context, context)
         await content.set_input(given)
+        with contained():
+            argument = payload_value(given, converter.payload_converter)
+            await content.set_given(given_to(node, [argument], self._label_keys))
         if activity.status == "completed":
             for result in await _decode(converter, activity.ended.result.payloads[:1]):
                 size = len(result.data)
@@ -118,6 +126,8 @@ class Rebuilder:
                 delta=None,
                 delta_complete=True,
                 usage=None,
+                messages=None,
+                message_copies=None,
                 error=None,
             )
             if attempt == accepted.attempt - 1 and activity.started:

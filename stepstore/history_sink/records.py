@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 from uuid import UUID
 
 from stepstore.sessions.records import RunStatus, SessionStatus
@@ -11,6 +11,10 @@ StepStatus = Literal[
     "running", "reported", "completed", "interrupted", "failed", "timed_out", "cancelled"
 ]
 StepKind = Literal["activity", "workflow", "cached", "update", "graph"]
+InputKind = Literal["input", "resume", "carried"]
+"""A graph's input, an answer to an interrupt, or messages that were first seen in a state."""
+INPUT_KINDS = get_args(InputKind)
+Role = Literal["system", "user", "assistant", "tool"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +33,9 @@ class Session:
     checkpoints: int
     forks: int
     held: bool
+    labels: dict[str, str]
+    preview: str | None
+    """The start of the user's first message, as SQL sees it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +111,53 @@ class Step:
     @property
     def duration(self) -> timedelta | None:
         return self.ended_at - self.started_at if self.ended_at else None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A model's request that a tool be run."""
+
+    id: str | None
+    name: str
+    arguments: Any
+    """Parsed, if the model gave valid JSON."""
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One message of a session: a row of the `messages` view, with its exact content."""
+
+    position: int
+    role: Role
+    text: str
+    message_id: str | None
+    name: str | None
+    tool_calls: list[ToolCall]
+    tool_call_id: str | None
+    failed: bool
+    """It is a tool's result, and an error."""
+    edited: bool
+    created_at: datetime
+    run_id: str | None
+    activity_id: str | None
+    node: str | None
+    step: int | None
+    step_number: int | None
+    """The `number` of the step that added it. None for an input."""
+    checkpoint_ns: str
+    value: Any = field(repr=False)
+    """What it was read from, as plain data. Several results of Anthropic's tools share one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """What a graph was given: a row of the `inputs` view, with the exact `value`."""
+
+    kind: Literal["input", "resume"]
+    value: Any
+    created_at: datetime
+    run_id: str | None
+    checkpoint_id: str | None
 
 
 @dataclass(frozen=True, slots=True)

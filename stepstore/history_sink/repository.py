@@ -3,7 +3,8 @@
 import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
+from typing import Any
 from uuid import UUID
 
 from sqlalchemy import delete, func, null, update
@@ -13,10 +14,16 @@ from stepstore.database import Connection, Executor, UnitOfWork
 from stepstore.database.statements import among
 from stepstore.database.tables import attempt
 from stepstore.database.unit_of_work import IF_ALLOWED
-from stepstore.history_sink.rows import AttemptKey, AttemptRow, RecordedAttempt, Verdicts
+from stepstore.history_sink.rows import (
+    AttemptKey,
+    AttemptRow,
+    RecordedAttempt,
+    RecordedMessage,
+    Verdicts,
+)
 from stepstore.sessions.records import RunState
 
-HAS_COPY = "(delta IS NOT NULL OR error LIKE '%: %')"
+HAS_COPY = "(delta IS NOT NULL OR message_copies IS NOT NULL OR error LIKE '%: %')"
 """True of an attempt's row that shows content. An error without its message is only a type."""
 
 _NAMES = [field.name for field in fields(AttemptRow)]
@@ -55,7 +62,7 @@ def report_attempt(work: UnitOfWork, row: AttemptRow) -> None:
 
 
 def add_saver_steps(work: UnitOfWork, rows: Sequence[AttemptRow]) -> None:
-    """Steps that ran in no activity. They are settled at once, and numbered after failed tries."""
+    """Inputs, and steps that ran in no activity. They are settled, and numbered after failures."""
     work.add(
         "steps",
         f"""
@@ -68,6 +75,55 @@ def add_saver_steps(work: UnitOfWork, rows: Sequence[AttemptRow]) -> None:
         ON CONFLICT DO NOTHING
         """,
         attempts=_as_json(rows),
+    )
+
+
+# Messages
+
+
+async def recorded_messages(
+    db: Executor, row: AttemptRow, fingerprints: Collection[str]
+) -> list[RecordedMessage] | None:
+    """Those with these fingerprints from before `row`, oldest first. None if it has none at all."""
+    found = await db.fetch(
+        """
+        WITH earlier AS (
+            SELECT messages, ended_at, checkpoint_id FROM $_message_row
+            WHERE session = :session AND ended_at <= :at
+        )
+        SELECT entry ->> 'p', entry ->> 'i', ended_at, checkpoint_id, ended_at = newest
+        FROM (SELECT max(ended_at) AS newest FROM earlier) latest LEFT JOIN (
+            SELECT * FROM earlier, jsonb_array_elements(messages) each (entry)
+            WHERE entry ->> 'p' IN (SELECT unnest(CAST(:prints AS text[])))
+        ) alike ON true
+        WHERE newest IS NOT NULL ORDER BY ended_at
+        """,
+        session=row.session,
+        at=row.started_at,
+        prints=list(fingerprints),
+    )
+    return [RecordedMessage(*each) for each in found if each[0]] if found else None
+
+
+async def message_entries(db: Executor, key: AttemptKey) -> list[dict[str, Any]] | None:
+    listed: list[dict[str, Any]] | None = await db.value(
+        "SELECT messages FROM $_attempt WHERE (run, key, attempt) = (:run, :key, :attempt)",
+        **asdict(key),
+    )
+    return listed
+
+
+async def add_messages(db: Executor, row: AttemptRow) -> None:
+    """List the messages of a stored step, unless its content has been deleted meanwhile."""
+    await db.fetch(
+        f"""
+        UPDATE $_attempt a SET messages = given.messages, message_copies = given.message_copies
+        FROM {_GIVEN} given
+        WHERE (a.run, a.key, a.attempt) = (given.run, given.key, given.attempt)
+            AND a.messages IS NULL AND a.delta IS NOT DISTINCT FROM given.delta
+            AND (a.delta IS NOT NULL OR a.result IS NOT NULL)
+        """,
+        attempts=_as_json([row]),
     )
 
 
@@ -167,6 +223,7 @@ async def undo_saver_steps(db: Executor, run: UUID, first_sequence: int) -> None
 async def clear_content(db: Executor, session_id: int) -> None:
     """Timings, counts and the types of errors stay."""
     cleared = {"delta": null(), "delta_complete": False, "input": None, "result": None}
+    cleared |= {"messages": null(), "message_copies": null()}
     steps = update(attempt).where(attempt.c.session == session_id)
     await db.fetch(steps.values(error=func.split_part(attempt.c.error, ": ", 1), **cleared))
 
@@ -201,11 +258,12 @@ def replace_copy(work: UnitOfWork, row: AttemptRow, version: int) -> None:
     work.guard(
         f"""
         UPDATE $_attempt SET delta = CAST(:delta AS jsonb), delta_complete = :complete,
-            error = :error, result = :result
+            message_copies = CAST(:copies AS jsonb), error = :error, result = :result
         WHERE (run, key, attempt) = (:run, :key, :attempt) AND {_ROW_VERSION} = :version
         RETURNING run
         """,
         delta=None if row.delta is None else json.dumps(row.delta),
+        copies=None if row.message_copies is None else json.dumps(row.message_copies),
         complete=row.delta_complete,
         error=row.error,
         result=row.result,

@@ -7,7 +7,7 @@ from uuid import UUID
 
 from stepstore._util.text import sql_safe
 from stepstore.history_sink.nodes import Node
-from stepstore.history_sink.records import StepKind, StepStatus
+from stepstore.history_sink.records import InputKind, StepKind, StepStatus
 
 
 @dataclass(slots=True)
@@ -16,7 +16,7 @@ class AttemptRow:
     key: str
     attempt: int
     session: int
-    kind: StepKind
+    kind: StepKind | InputKind
     status: StepStatus
     started_at: datetime
     ended_at: datetime | None = None
@@ -32,6 +32,8 @@ class AttemptRow:
     delta: Any = None
     delta_complete: bool = True
     usage: list[dict[str, Any]] | None = None
+    messages: list[dict[str, Any]] | None = None
+    message_copies: list[dict[str, Any]] | None = None
     error: str | None = None
     codec_context: dict[str, Any] | None = None
     write_sequence: int | None = None
@@ -58,6 +60,37 @@ class RecordedAttempt:
     status: StepStatus
     started_at: datetime
     is_settled: bool
+
+
+@dataclass(frozen=True, slots=True)
+class RecordedMessage:
+    """What a message in a state is compared with."""
+
+    fingerprint: str
+    id: str | None
+    at: datetime
+    checkpoint_id: UUID | None
+    is_newest: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ListedMessage:
+    """A message's place in its session, and where its exact value is."""
+
+    position: int
+    edited: bool
+    ended_at: datetime
+    run: UUID
+    run_id: str | None
+    key: str
+    is_step: bool
+    node: str | None
+    step: int | None
+    checkpoint_ns: str | None
+    message: Any
+    """Its SQL copy, if that is exact. Otherwise it is at `place` in the value of `source`."""
+    place: str | None
+    source: AttemptKey
 
 
 @dataclass(slots=True)

@@ -9,9 +9,9 @@ from temporalio.converter import ActivitySerializationContext
 from stepstore._util.concurrency import chunks
 from stepstore.database import LONG, Database, UnitOfWork
 from stepstore.history_sink import queries, repository, values
-from stepstore.history_sink.content import CopyPolicy
+from stepstore.history_sink.copy_policy import CopyPolicy
 from stepstore.history_sink.exact import ExactValues
-from stepstore.history_sink.records import Step
+from stepstore.history_sink.records import INPUT_KINDS, Step
 from stepstore.history_sink.rows import AttemptKey, AttemptRow
 from stepstore.sessions.records import SessionRef
 from stepstore.storage_driver.codecs import Converters
@@ -45,10 +45,10 @@ class Copies:
         changed, done = 0, set()
         for _ in range(3):  # A row that someone else changes meanwhile is left for the next round.
             versions = await repository.attempts_with_copies(self._database, session.id)
-            if not (left := [(0, key) for key in versions if key not in done]):
+            if not (left := [key for key in versions if key not in done]):
                 break
             for page in chunks(left, _PAGE):
-                for step in await queries.steps(self._database, session, page):
+                for step in await queries.stored_rows(self._database, session, page):
                     key = AttemptKey(step._location.run, step._location.key, step.attempt)
                     renew = partial(self._renew, step, key, versions[key])
                     if (outcome := await self._database.with_retries(renew, 10)) is not None:
@@ -70,10 +70,12 @@ class Copies:
                 step.kind != "activity" and await self._exact.error(step) == step.error
             )
         else:
-            new.delta_complete, is_only_value = False, not result
+            new.delta_complete = False
+            is_only_value = not (result or (step.kind in INPUT_KINDS and step._location.input))
             if await self._policy.is_plain(step.namespace):
-                await self._policy.copy_update(new, session, await self._exact.delta(step), 0)
-            if new.delta == step.delta and new.delta is not None:
+                new.messages = await repository.message_entries(self._database, key)
+                await self._policy.copy_again(new, step.namespace, await self._exact.delta(step))
+            if new.delta == step.delta and new.delta is not None and step.delta_complete:
                 return False
         batch = self._writer.batch()
         if is_only_value:

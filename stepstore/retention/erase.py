@@ -55,6 +55,7 @@ class ErasePlan:
     """The runs that stay in Temporal, with their inline payloads, without `delete_workflows`."""
     obstacles: list[str] = field(default_factory=list)
     """What stands in the way. With `apply`, any of these raises RefusedError."""
+    sessions: list[str] = field(default_factory=list)
 
 
 class Erasure:
@@ -79,7 +80,7 @@ class Erasure:
         self._progress = progress
         self._plan = plan
         self._namespace = plan.namespace
-        self._names = list(dict.fromkeys(names))
+        self._names = plan.sessions = list(dict.fromkeys(names))
         self._erased = Erased([name_digest(plan.namespace, name) for name in self._names], [], [])
         self._scopes: list[SessionRef] = []
         self._deleted: list[Holder] = []

@@ -15,6 +15,7 @@ from stepstore.retention.log import logged
 from stepstore.retention.removal import delete_history
 from stepstore.retention.waiting import is_waiting
 from stepstore.sessions import repository as sessions
+from stepstore.sessions.labels import Labels
 from stepstore.storage_driver.reader import BlobReader
 from stepstore.storage_driver.repository import lock_scope
 
@@ -34,6 +35,7 @@ class Policy:
     keep_checkpoints: int | None
     content_only: bool
     include_waiting: bool = False
+    labels: Labels | None = None
 
     def __post_init__(self) -> None:
         if self.keep_checkpoints is not None and not 1 <= self.keep_checkpoints < 2**31:
@@ -106,16 +108,18 @@ async def prune(
             async for session, used_at in queries.last_uses(
                 database,
                 policy.namespace,
+                policy.labels,
                 whole=policy.removes_session,
                 content=policy.content_only,
                 keep=policy.keep_checkpoints or 0,
             ):
                 _count(plan, await judge(session, used_at))
                 progress(f"{plan.sessions:,} sessions")
-            if apply and policy.removes_session:
+            if apply and policy.removes_session and not policy.labels:
                 await sessions.expire_loading_runs(database, plan.namespaces, cutoff)
         finally:
             details |= asdict(policy) | asdict(plan)
+            details["labels"] = policy.labels and sorted(policy.labels)  # Values name people.
             del details["examples"]
     return plan
 

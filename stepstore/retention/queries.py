@@ -16,6 +16,7 @@ from stepstore.retention.records import (
     SessionUse,
     ThreadHead,
 )
+from stepstore.sessions.labels import Labels
 from stepstore.sessions.records import SessionRef
 from stepstore.sessions.repository import SESSION_REFS, session_ref
 from stepstore.storage_driver.repository import exact_name
@@ -56,15 +57,22 @@ _HAS_CONTENT = f"({HAS_COPY} OR input IS NOT NULL OR result IS NOT NULL)"
 
 
 async def last_uses(
-    db: Executor, namespace: str | None, *, whole: bool, content: bool, keep: int
+    db: Executor,
+    namespace: str | None,
+    labels: Labels | None,
+    *,
+    whole: bool,
+    content: bool,
+    keep: int,
 ) -> AsyncIterator[tuple[int, datetime]]:
     """Each session that has something to prune, and a time at or after which it was last used.
 
     That is the `whole` session, its steps' `content`, or more checkpoints than it may `keep`.
     """
+    labelled = "AND labels @> CAST(:labels AS jsonb)" if labels else ""
     async for page in db.pages(
         f"""
-        SELECT id, greatest(active_at, loaded_at) FROM $_session s WHERE id > :after
+        SELECT id, greatest(active_at, loaded_at) FROM $_session s WHERE id > :after {labelled}
             AND (CAST(:namespace AS text) IS NULL OR namespace = :namespace)
             AND (:whole OR EXISTS (SELECT FROM $_checkpoint WHERE session = s.id OFFSET :keep)
                 OR (:content AND EXISTS (
@@ -73,6 +81,7 @@ async def last_uses(
         """,
         -1,
         namespace=namespace,
+        labels=json.dumps(labels),
         whole=whole,
         content=content,
         keep=keep,

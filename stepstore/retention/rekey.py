@@ -1,11 +1,12 @@
 """Passes every key and body through the codec again, and clears what was stored around it."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 from stepstore._util.concurrency import Progress
 from stepstore.database import LONG, Database
 from stepstore.errors import ConfigurationError
-from stepstore.history_sink.content import CopyPolicy
+from stepstore.history_sink.copy_policy import CopyPolicy
 from stepstore.retention.copies import Copies
 from stepstore.retention.lease import lease
 from stepstore.retention.log import logged
@@ -48,6 +49,7 @@ async def rekey(
     rewriter: Rewriter,
     bodies: Bodies,
     own: str,
+    named_labels: Sequence[str],
     progress: Progress,
 ) -> RekeyReport:
     database, report = database.with_timeout(LONG), RekeyReport()
@@ -77,6 +79,9 @@ async def rekey(
                 async for session in sessions.sessions_in(database, name):
                     report.copies += await copies.renew(session)
                     progress(f"Cleared {report.copies:,} copies")
+        for name in (*encoded, *redacted):
+            async for session in sessions.sessions_in(database, name):
+                await sessions.drop_default_labels(database, session.id, named_labels)
         async for scope in scopes_in(database, encoded):
             report.bodies += await rewriter.store_again(scope, encoded=True)
             report.keys += 1

@@ -2,17 +2,19 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from typing import Any
 from uuid import UUID
 
 from cachetools import TTLCache
 
 from stepstore._util.text import escape_id, name_digest
 from stepstore.database import Database
-from stepstore.errors import ErasedError, NotFoundError, StepstoreError
+from stepstore.errors import ConfigurationError, ErasedError, NotFoundError, StepstoreError
 from stepstore.sessions import repository
 from stepstore.sessions.hints import SessionHints
+from stepstore.sessions.labels import checked, checked_key
 from stepstore.sessions.records import RunContext, RunRef
 from stepstore.storage_driver.scopes import Scopes
 
@@ -121,6 +123,18 @@ class SessionRegistry:
     async def _session_of(self, run: RunRef) -> str:
         known = await repository.get_run(self._database, run.run_id)
         return known.session if known else run.workflow_id
+
+
+async def set_labels(
+    database: Database, namespace: str, session: str, given: Sequence[Mapping[str, Any]]
+) -> None:
+    if not all(isinstance(each, Mapping) for each in given):
+        raise ConfigurationError('`labels` is a dict, such as {"user_id": "u1"}.')
+    labels = {key: value for each in given for key, value in each.items()}
+    removed = [checked_key(key) for key, value in labels.items() if value is None]
+    kept = checked({key: value for key, value in labels.items() if value is not None})
+    if not await repository.set_labels(database, name_digest(namespace, session), kept, removed):
+        raise unknown_session(session, namespace)
 
 
 def unknown_session(session_id: object, namespace: str) -> NotFoundError:

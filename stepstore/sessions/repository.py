@@ -1,6 +1,7 @@
 """SQL on namespaces, sessions, runs, holds and tombstones."""
 
-from collections.abc import AsyncIterator, Collection, Sequence
+import json
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import asdict, fields
 from datetime import datetime, timedelta
 from typing import Any
@@ -13,6 +14,7 @@ from stepstore._util.text import name_digest, sql_safe
 from stepstore.database import Connection, Executor, Row, UnitOfWork
 from stepstore.database.statements import among
 from stepstore.database.tables import hold, namespace, run, scope, session, stepless_run
+from stepstore.sessions.labels import Labels, LabelSource
 from stepstore.sessions.records import (
     Hold,
     RunContext,
@@ -329,7 +331,11 @@ async def delete_session(connection: Connection, removed: SessionRef) -> None:
     await connection.fetch(
         """
         WITH runs AS (DELETE FROM $_run WHERE session = :session AND NOT only_loaded),
-            own AS (DELETE FROM $_session WHERE id = :session)
+            own AS (DELETE FROM $_session WHERE id = :session RETURNING id, labels),
+            labelled AS (
+                INSERT INTO $_pruned_label AS old (session, labels)
+                SELECT id, labels FROM own WHERE labels <> '{}'
+                ON CONFLICT (session) DO UPDATE SET labels = old.labels || excluded.labels)
         INSERT INTO $_tombstone (digest, removed_at) VALUES (:digest, clock_timestamp())
         ON CONFLICT (digest) DO UPDATE SET removed_at = excluded.removed_at
         """,
@@ -375,6 +381,96 @@ async def results_after(db: Executor, blob: UUID, most: int, most_bytes: int) ->
         most=most,
         most_bytes=most_bytes,
     )
+
+
+# Labels
+
+
+def label_from_config(
+    work: UnitOfWork, session_id: int, labels: Labels, sources: Mapping[str, LabelSource]
+) -> None:
+    """Take the keys in `sources`, except those that were set from outside."""
+    free = "- ARRAY(SELECT key FROM jsonb_each_text(label_sources) WHERE value = 'set')"
+    given, origins = f"(CAST(:labels AS jsonb) {free})", f"(CAST(:sources AS jsonb) {free})"
+    work.add(
+        "labelled",
+        f"""
+        UPDATE $_session SET labels = labels || {given}, label_sources = label_sources || {origins}
+        WHERE id = :session AND NOT (labels @> {given} AND label_sources @> {origins})
+        """,
+        session=session_id,
+        labels=json.dumps({key: labels[key] for key in sources}),
+        sources=json.dumps(sources),
+    )
+
+
+async def set_labels(db: Executor, digest: UUID, labels: Labels, removed: Sequence[str]) -> bool:
+    """False if there is no such session."""
+    return await db.exists(
+        """
+        UPDATE $_session SET labels = (labels || CAST(:labels AS jsonb)) - CAST(:removed AS text[]),
+            label_sources = label_sources || CAST(:sources AS jsonb)
+        WHERE id = (SELECT id FROM $_scope WHERE digest = :digest) RETURNING id
+        """,
+        digest=digest,
+        labels=json.dumps(labels),
+        removed=removed,
+        sources=json.dumps(dict.fromkeys([*labels, *removed], "set")),
+    )
+
+
+async def labelled(
+    db: Executor, namespace: str, labels: Labels, *, pruned: bool = False
+) -> list[SessionRef]:
+    """With `pruned`, also what remains of such sessions, unless one has since got other labels."""
+    rows = await db.fetch(
+        f"""
+        {SESSION_REFS} WHERE namespace = :namespace AND id = ANY (ARRAY(
+            SELECT id FROM $_session WHERE labels @> CAST(:labels AS jsonb)
+            UNION SELECT session FROM $_pruned_label old WHERE :pruned AND labels @> :labels
+                AND NOT EXISTS (
+                    SELECT FROM $_session WHERE id = old.session
+                        AND NOT (old.labels || labels) @> :labels)
+        )) ORDER BY name
+        """,
+        namespace=namespace,
+        labels=json.dumps(labels),
+        pruned=pruned,
+    )
+    return list(map(session_ref, rows))
+
+
+async def drop_default_labels(db: Executor, session_id: int, named: Sequence[str]) -> None:
+    """Keep only those that a user has named or set."""
+    await db.fetch(
+        """
+        UPDATE $_session SET labels = labels - ARRAY(
+            SELECT key FROM jsonb_each_text(label_sources)
+            WHERE value = 'default' AND key <> ALL (:named))
+        WHERE id = :session AND labels <> '{}'
+        """,
+        session=session_id,
+        named=named,
+    )
+
+
+async def unread_sessions(
+    db: Executor, namespace: str
+) -> AsyncIterator[tuple[SessionRef, datetime]]:
+    """Those that an earlier release stored, each with the time of the upgrade."""
+    async for page in db.pages(
+        f"SELECT ref.*, unread_before FROM ({SESSION_REFS}) ref JOIN $_session own USING (id) "
+        "WHERE id > :after AND own.namespace = :namespace AND unread_before IS NOT NULL "
+        "ORDER BY id LIMIT 500",
+        -1,
+        namespace=namespace,
+    ):
+        for row in page:
+            yield session_ref(row), row["unread_before"]
+
+
+async def note_read(db: Executor, session_id: int) -> None:
+    await db.fetch(update(session).where(session.c.id == session_id).values(unread_before=None))
 
 
 # Holds

@@ -12,9 +12,10 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache, partial, wraps
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, proxy
 
 from stepstore._util.message_memo import MessageMemo
 from stepstore.errors import ConfigurationError
@@ -38,6 +39,7 @@ PRIVATE_NAMES = {
         *(f"langgraph.pregel._executor:{name}.submit" for name in _EXECUTORS),
         "langgraph.pregel._checkpoint:create_checkpoint",
         "langgraph.pregel._loop:PregelLoop.put_writes",
+        "langgraph.pregel._loop:PregelLoop._first",
         "langgraph.pregel._loop:PregelLoop._put_checkpoint",
         f"langgraph.pregel._loop:SyncPregelLoop.{_QUEUED_PUT}",
         f"langgraph.pregel._loop:AsyncPregelLoop.{_QUEUED_PUT}",
@@ -64,11 +66,38 @@ SAVER_KEY = "__pregel_checkpointer"
 READER_KEY = "__pregel_read"
 """In a task's config. LangGraph makes this function anew whenever it prepares the task to run."""
 SENDS_CHANNEL = "__pregel_tasks"
+_SCRATCHPAD_KEY = "__pregel_scratchpad"
+_REPLACING_CHANNELS = {"LastValue", "LastValueAfterFinish", "EphemeralValue", "AnyValue"}
 
+
+@dataclass(slots=True)
+class GraphRun:
+    """What a saver may know of the run of a graph, or of the update_state, that is writing."""
+
+    state: Mapping[str, Any]
+    """From before the superstep's nodes could change it."""
+    appended: Sequence[str]
+    """The channels that have a reducer."""
+    command: Any = None
+    """The Command that it was given, until a saver takes it."""
+    at_exit: Callable[[], Mapping[str, Any]] | None = None
+    """Gives the state now, if it saves nothing before its exit."""
+
+
+@dataclass(frozen=True, slots=True)
+class RunningTask:
+    config: Mapping[str, Any]
+    appended: Sequence[str] | None
+    has_saver: bool
+    """One of ours, which is told of every input and write."""
+
+
+graph_run: ContextVar[GraphRun | None] = ContextVar("graph_run", default=None)
+"""During a saver's put or put_writes."""
 finishing_task: ContextVar[tuple[Any, bool] | None] = ContextVar("finishing_task", default=None)
 """During a saver's put_writes: LangGraph's task, and whether its node cache answered."""
 updating_tasks: ContextVar[Sequence[Any]] = ContextVar("updating_tasks", default=())
-"""During the put of an update_state: its tasks, each with a `name` and `writes`."""
+"""During the put of an update_state: its tasks, with a `name` and `writes`, each with a GraphRun."""
 queued_change: ContextVar[Any] = ContextVar("queued_change", default=None)
 """During a put or put_writes that LangGraph had queued: what the saver made of it back then."""
 _id_order: ContextVar[Any] = ContextVar("id_order", default=None)
@@ -98,6 +127,61 @@ def registered_graphs(run_id: str) -> Mapping[str, Any]:
     return graphs.get(run_id) or {}
 
 
+def running_task() -> RunningTask | None:
+    """The task whose code is calling."""
+    config = module("langchain_core.runnables.config").var_child_runnable_config.get()
+    if not config:
+        return None
+    configurable = config.get("configurable") or {}
+    # The reader is a partial function, of the scratchpad, the channels and more.
+    channels = getattr(configurable.get(READER_KEY), "args", ())[1:2]
+    return RunningTask(
+        config,
+        _appended(channels[0]) if channels and isinstance(channels[0], Mapping) else None,
+        getattr(configurable.get(SAVER_KEY), "records_inputs", False)
+        and configurable.get("__pregel_durability") != "exit",
+    )
+
+
+def resumes_in(config: Mapping[str, Any]) -> list[Any]:
+    """The answers to interrupts, in the config that Temporal's plugin gives an activity."""
+    scratchpad = (config.get("configurable") or {}).get(_SCRATCHPAD_KEY) or {}
+    answers = [*(scratchpad.get("resume") or ()), scratchpad.get("null_resume")]
+    return [answer for answer in answers if answer is not None]
+
+
+def _appended(channels: Mapping[str, Any]) -> list[str]:
+    return [
+        name
+        for name, channel in channels.items()
+        if type(channel).__name__ not in _REPLACING_CHANNELS and _is_state(name)
+    ]
+
+
+def _is_state(channel: str) -> bool:
+    return not channel.startswith(("branch:", "join:", "__pregel"))
+
+
+def _state_of(loop: Any) -> dict[str, Any]:
+    values: dict[str, Any] = {
+        name: getattr(channel, "value", None) for name, channel in loop.channels.items()
+    }
+    return {
+        name: value.copy() if type(value) in (list, dict) else value
+        for name, value in values.items()
+        if _is_state(name) and type(value) is not object  # That stands for no value.
+    }
+
+
+def _run_of(loop: Any) -> GraphRun | None:
+    return getattr(loop, "stepstore_run", None)
+
+
+def _note_state(loop: Any) -> None:
+    if run := _run_of(loop):
+        run.state = _state_of(loop)
+
+
 def types_within(annotations: list[Any]) -> set[tuple[str, ...]]:
     """The models, dataclasses and enums that these types are made of."""
     return set(
@@ -119,6 +203,7 @@ def prepare_savers() -> None:
     require(PRIVATE_NAMES["savers"])
     _pass_on_types()
     _pass_on_tasks()
+    _pass_on_inputs()
     _pass_on_queued_changes()
     _limit_queued_puts()
     _keep_ids_in_order()
@@ -151,13 +236,34 @@ def _pass_on_tasks() -> None:
     @wraps(put_writes)
     def put_writes_of_task(loop: Any, task_id: str, *args: Any, **kwargs: Any) -> Any:
         task = getattr(loop, "tasks", {}).get(task_id)
-        with _setting(finishing_task, (task, bool(kwargs.get("cached"))) if task else None):
+        finishing = (task, bool(kwargs.get("cached"))) if task else None
+        with _setting(finishing_task, finishing), _setting(graph_run, _run_of(loop)):
             return put_writes(loop, task_id, *args, **kwargs)
 
     loop_class.put_writes = put_writes_of_task
     main = module("langgraph.pregel.main")
     for name in _UPDATE_WRITERS:
         setattr(main, name, _noting_updates(getattr(main, name)))
+
+
+@cache
+def _pass_on_inputs() -> None:
+    loop_class = module("langgraph.pregel._loop").PregelLoop
+    first, command = loop_class._first, module("langgraph.types").Command
+
+    @wraps(first)
+    def note_and_start(loop: Any, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(type(loop.checkpointer), "records_inputs"):
+            weak_loop = proxy(loop)
+            loop.stepstore_run = GraphRun(
+                _state_of(loop),
+                _appended(loop.channels),
+                loop.input if isinstance(loop.input, command) else None,
+                (lambda: _state_of(weak_loop)) if loop.durability == "exit" else None,
+            )
+        return first(loop, *args, **kwargs)
+
+    loop_class._first = note_and_start
 
 
 @contextmanager
@@ -218,12 +324,14 @@ def _limit_queued_puts() -> None:
 
     @wraps(match)
     def wait_and_match(loop: Any) -> Any:
+        _note_state(loop)
         if oldest := overdue(loop):
             concurrent.futures.wait(oldest)
         return match(loop)
 
     @wraps(amatch)
     async def await_and_match(loop: Any) -> Any:
+        _note_state(loop)
         if oldest := overdue(loop):
             await asyncio.wait(oldest)
         return await amatch(loop)
@@ -249,7 +357,7 @@ def _keep_ids_in_order() -> None:
 
     @wraps(put_checkpoint)
     def put_in_order(loop: Any, *args: Any, **kwargs: Any) -> Any:
-        with ordering(loop, loop.checkpoint_config):
+        with ordering(loop, loop.checkpoint_config), _setting(graph_run, _run_of(loop)):
             return put_checkpoint(loop, *args, **kwargs)
 
     @wraps(update)
@@ -281,8 +389,10 @@ def _noting_updates(original: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(original)
     def noting(*args: Any, **kwargs: Any) -> Any:
-        writes = signature.bind(*args, **kwargs).arguments.get("writes", ())
-        updating_tasks.set([task for *_, task in writes if task])
+        given = signature.bind(*args, **kwargs).arguments
+        state = given["saved"].checkpoint["channel_values"] if given.get("saved") else {}
+        before = GraphRun(dict(state), _appended(given.get("channels", {})))
+        updating_tasks.set([(task, before) for *_, task in given.get("writes", ()) if task])
         return original(*args, **kwargs)
 
     return noting

@@ -45,6 +45,18 @@ async def test_a_released_store_opens_whole(version, new_database, open_store, b
             assert await store.history.delta(step) == {"messages": [messages[count]]}
             assert (await store.state_at(step))["messages"] == messages[: count + 1]
 
+        where = {"namespace": namespace["name"]}
+        assert await store.history.messages("thread", **where) == []
+        before = await store.history.session("thread", **where)
+        assert [(await store.backfill(**where)).sessions for _ in range(2)] == [1, 0]
+        listed = await store.history.messages("thread", **where)
+        assert [(m.value, m.step_number) for m in listed] == list(
+            zip(messages, range(1, 7), strict=True)
+        )
+        assert await store.history.session("thread", **where) == before
+        found = await store.history.sessions(search=messages[0]["content"].split()[0], **where)
+        assert len(found) == (not namespace["encrypted"])
+
         saver = store.checkpointer(namespace=namespace["name"])
         saved = [each async for each in saver.alist({"configurable": {"thread_id": "thread"}})]
         assert len(saved) == 10

@@ -131,6 +131,8 @@ BEGIN
     IF NEW.started_at < (SELECT cleared_at FROM _session WHERE id = NEW.session) THEN
         NEW.delta = NULL;
         NEW.delta_complete = false;
+        NEW.messages = NULL;
+        NEW.message_copies = NULL;
         NEW.input = NULL;
         NEW.result = NULL;
         NEW.error = split_part(NEW.error, ': ', 1);
@@ -139,4 +141,5 @@ BEGIN
     RETURN NEW;
 END $$;
 CREATE TRIGGER leave_out_deleted_content BEFORE INSERT ON _attempt
-FOR EACH ROW WHEN (NEW.kind = 'activity') EXECUTE FUNCTION _leave_out_deleted_content();
+FOR EACH ROW WHEN (NEW.kind = 'activity' OR NEW.input IS NOT NULL)
+EXECUTE FUNCTION _leave_out_deleted_content();

@@ -39,7 +39,8 @@ SELECT a.*, r.workflow, CASE WHEN r.workflow IS NOT NULL THEN r.id::text END AS 
             AND (other.attempt > a.attempt OR (other.kind = 'activity' AND other.pass < r.passes))
         OFFSET 0  -- Keeps this a probe by key, for the few rows that need one.
     )) AS is_final
-FROM _attempt a JOIN _run r ON r.id = a.run;
+FROM _attempt a JOIN _run r ON r.id = a.run
+WHERE a.kind NOT IN ('input', 'resume', 'carried');
 
 CREATE OR REPLACE VIEW steps AS
 SELECT s.namespace, s.name AS session_id, w.name AS workflow_id,
@@ -109,7 +110,7 @@ SELECT s.id, s.digest, own.active_at, own.loaded_at, s.exact_name, s.namespace, 
     coalesce(least(a.first_at, c.first_at, r.first_at), own.active_at) AS started_at,
     coalesce(greatest(a.last_at, c.last_at, r.last_at), own.active_at) AS last_active_at,
     r.runs, a.steps, a.failed_steps, c.checkpoints, c.forks,
-    EXISTS (SELECT FROM _hold WHERE session = s.id) AS held
+    EXISTS (SELECT FROM _hold WHERE session = s.id) AS held, own.labels
 FROM _session own JOIN _scope s ON s.id = own.id,
 LATERAL (
     SELECT count(*) AS steps,
@@ -135,8 +136,9 @@ LATERAL (
 
 CREATE OR REPLACE VIEW sessions AS
 SELECT namespace, session_id, status, graphs, started_at, last_active_at,
-    runs, steps, failed_steps, checkpoints, forks, held
+    runs, steps, failed_steps, checkpoints, forks, held, labels
 FROM _session_summary;
+COMMENT ON COLUMN sessions.labels IS 'Says whose it is, such as by user_id and tenant_id. Every value is text.';
 
 CREATE OR REPLACE VIEW node_stats AS
 SELECT namespace, graph, node, count(*) AS runs,
@@ -197,6 +199,158 @@ FROM (
     FROM _sized_blob WHERE scope = owned.id
 ) b
 WHERE b.blobs > 0;
+
+-- The rows that list messages: final steps, and what graphs were given.
+CREATE VIEW _message_row AS
+SELECT session, run, key, attempt, kind, graph, node, step, path, checkpoint_ns, checkpoint_id,
+    started_at, ended_at, delta, messages, message_copies, true AS is_step
+FROM _attempt_status WHERE messages IS NOT NULL AND is_final AND inherited_from IS NULL
+UNION ALL
+SELECT session, run, key, attempt, kind, graph, node, step, path, checkpoint_ns, checkpoint_id,
+    started_at, ended_at, delta, messages, message_copies, false
+FROM _attempt WHERE messages IS NOT NULL AND kind IN ('input', 'carried');
+
+-- Writers leave out what they know to be old, but they run side by side and see only their own
+-- input. So this drops three more kinds of repeat, and works on one session at a time.
+CREATE VIEW _message AS
+SELECT own.id AS session, m.* FROM _session own, LATERAL (
+    WITH called AS (
+        -- An entrypoint returns after its tasks, and shares their superstep.
+        SELECT *, coalesce(is_step AND path IS NULL AND node = max(graph) FILTER (
+            WHERE path IS NOT NULL AND node <> graph) OVER (PARTITION BY run, checkpoint_id), false
+        ) AS is_caller
+        FROM _message_row WHERE session = own.id
+    ), placed AS (
+        -- Parallel tasks keep the order in which the state gets their writes.
+        SELECT *, row_number() OVER superstep AS turn, max(ended_at) OVER superstep AS placed_at
+        FROM called
+        WINDOW superstep AS (
+            PARTITION BY run, coalesce(checkpoint_id::text, key)
+            ORDER BY is_caller, path NULLS FIRST, is_step AND kind <> 'update',
+                node COLLATE "C", started_at, key)
+    ), listed AS (
+        SELECT run, key, attempt, is_step, graph, node, step, checkpoint_ns, started_at, ended_at,
+            dense_rank() OVER (ORDER BY placed_at, checkpoint_id, turn, run, key) AS source, n,
+            2 * coalesce(cardinality(string_to_array(checkpoint_ns, '|')), 0) - is_caller::int
+                AS depth,
+            entry, entry ->> 'p' COLLATE "C" AS print, entry ->> 'i' COLLATE "C" AS id,
+            copy, _message_of(whole, copy) AS message
+        FROM (SELECT *, delta #> '{}' AS whole FROM placed OFFSET 0) p,
+            ROWS FROM (jsonb_array_elements(messages), jsonb_array_elements(message_copies))
+                WITH ORDINALITY e (entry, copy, n)
+    ), judged AS (
+        SELECT *,
+            -- It was seen in a state, but another writer had it on record by then.
+            coalesce((entry ->> 'k')::int < count(*) OVER earlier, false)
+            -- A subgraph's node or an entrypoint passes on what the steps inside it returned.
+            OR coalesce(is_step AND last_value(depth) OVER earlier > depth
+                AND coalesce(last_value(id) OVER earlier = id, true), false) AS is_repeat
+        FROM listed
+        WINDOW earlier AS (
+            PARTITION BY print ORDER BY source GROUPS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
+    ), versions AS (
+        -- A message with a known id keeps its place, and shows its last version.
+        SELECT run, key, is_step, graph, node, step, checkpoint_ns, started_at, ended_at, source, n,
+            row_number() OVER same AS version, print <> last_value(print) OVER same AS edited,
+            last_value(entry) OVER same AS entry, last_value(copy) OVER same AS copy,
+            last_value(message) OVER same AS message, last_value(run) OVER same AS value_run,
+            last_value(key) OVER same AS value_key, last_value(attempt) OVER same AS value_attempt
+        FROM judged WHERE NOT is_repeat
+        WINDOW same AS (
+            PARTITION BY coalesce(id, source || '.' || n) ORDER BY source, n
+            ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)
+    )
+    SELECT row_number() OVER (ORDER BY source, n) AS position, * FROM versions WHERE version = 1
+) m;
+
+CREATE VIEW messages AS
+SELECT s.namespace, s.name AS session_id, m.position, m.entry ->> 'r' AS role,
+    _text_of(m.message, m.copy, '') AS text,
+    m.message IS NOT NULL AND m.copy -> 'x' IS DISTINCT FROM 'true' AS text_complete,
+    CASE WHEN m.copy -> 'f' ? 'id' THEN m.copy #>> '{f,id}' ELSE m.message ->> 'id' END
+        AS message_id,
+    CASE WHEN m.copy -> 'f' ? 'name' THEN m.copy #>> '{f,name}' ELSE m.message ->> 'name' END
+        AS name,
+    CASE WHEN m.copy -> 'f' ? 'tool_call_id' THEN m.copy #>> '{f,tool_call_id}'
+        ELSE m.message ->> 'tool_call_id' END AS tool_call_id,
+    m.edited, m.ended_at AS created_at,
+    (SELECT id::text FROM _run WHERE id = m.run AND workflow IS NOT NULL) AS run_id,
+    CASE WHEN m.is_step THEN split_part(m.key, chr(31), 1) END COLLATE "default" AS activity_id,
+    m.graph, m.node, CASE WHEN m.is_step THEN m.step END AS step,
+    coalesce(m.checkpoint_ns, '') AS checkpoint_ns
+FROM _scope s, LATERAL (SELECT * FROM _message WHERE session = s.id OFFSET 0) m;
+
+-- Models reuse the ids of calls, so a call's result is the next message with its id.
+CREATE VIEW tool_calls AS
+SELECT s.namespace, s.name AS session_id, c.position, c.id AS tool_call_id, c.name,
+    _parsed(c.arguments) AS arguments,
+    CASE WHEN c.result_position IS NULL THEN 'pending' WHEN c.failed THEN 'error' ELSE 'success' END
+        AS status,
+    c.result_position, c.ended_at AS called_at,
+    CASE WHEN c.result_position IS NOT NULL THEN c.duration END AS duration, c.graph, c.node
+FROM _scope s, LATERAL (
+    SELECT m.position, m.ended_at, m.graph, m.node, e.*,
+        lead(CASE WHEN e.number IS NULL THEN m.position END) OVER same AS result_position,
+        lead(m.entry ? 'e') OVER same AS failed,
+        lead(CASE WHEN m.is_step THEN m.ended_at - m.started_at END) OVER same AS duration
+    FROM _message m, LATERAL (
+        SELECT m.entry -> 'c' ->> number AS digest, *
+        FROM _calls_of(m.message, m.copy, jsonb_array_length(m.entry -> 'c'))
+        UNION ALL SELECT m.entry ->> 'o', NULL, NULL, NULL, NULL WHERE m.entry ? 'o'
+    ) e
+    WHERE m.session = s.id
+    WINDOW same AS (PARTITION BY e.digest COLLATE "C" ORDER BY m.position, e.number)
+) c
+WHERE c.number IS NOT NULL;
+
+CREATE VIEW inputs AS
+SELECT s.namespace, s.name AS session_id, a.kind, a.delta AS value,
+    a.delta_complete AS value_complete, a.started_at AS created_at,
+    CASE WHEN r.workflow IS NOT NULL THEN a.run::text END AS run_id,
+    a.checkpoint_id::text AS checkpoint_id
+FROM _attempt a JOIN _scope s ON s.id = a.session JOIN _run r ON r.id = a.run
+WHERE a.kind IN ('input', 'resume')
+    AND (a.delta IS NOT NULL OR a.input IS NOT NULL OR a.result IS NOT NULL);
+
+COMMENT ON COLUMN messages.namespace IS 'The Temporal namespace.';
+COMMENT ON COLUMN messages.session_id IS 'The LangGraph thread id, or the workflow id where there is none.';
+COMMENT ON COLUMN messages.position IS 'Its place in the session, from 1.';
+COMMENT ON COLUMN messages.role IS 'system, user, assistant or tool.';
+COMMENT ON COLUMN messages.text IS 'A copy of its text. Null where delta is off.';
+COMMENT ON COLUMN messages.text_complete IS 'False where text was cut, cleaned, redacted or turned off.';
+COMMENT ON COLUMN messages.message_id IS 'Its own id, if it had one.';
+COMMENT ON COLUMN messages.name IS 'The tool or agent that it names as its author.';
+COMMENT ON COLUMN messages.tool_call_id IS 'The call that it answers.';
+COMMENT ON COLUMN messages.edited IS 'True if it came again with its id and other content, which is shown.';
+COMMENT ON COLUMN messages.created_at IS 'When its step ended, or when the graph was given it.';
+COMMENT ON COLUMN messages.run_id IS 'The Temporal run id. Null outside Temporal.';
+COMMENT ON COLUMN messages.activity_id IS 'With run_id, the step that added it. Null for an input.';
+COMMENT ON COLUMN messages.graph IS 'The graph or entrypoint.';
+COMMENT ON COLUMN messages.node IS 'The node or task that added it. Null for an input.';
+COMMENT ON COLUMN messages.step IS 'The LangGraph superstep. Null for an input.';
+COMMENT ON COLUMN messages.checkpoint_ns IS 'The subgraph that it first appeared in. Empty for the root graph.';
+
+COMMENT ON COLUMN tool_calls.namespace IS 'The Temporal namespace.';
+COMMENT ON COLUMN tool_calls.session_id IS 'The LangGraph thread id, or the workflow id where there is none.';
+COMMENT ON COLUMN tool_calls.position IS 'The position of the message that made the call.';
+COMMENT ON COLUMN tool_calls.tool_call_id IS 'The id that the model gave it.';
+COMMENT ON COLUMN tool_calls.name IS 'The tool.';
+COMMENT ON COLUMN tool_calls.arguments IS 'A copy of its arguments. A string if they are not valid JSON.';
+COMMENT ON COLUMN tool_calls.status IS 'success, error, or pending while no message answers it.';
+COMMENT ON COLUMN tool_calls.result_position IS 'The position of the message that answers it.';
+COMMENT ON COLUMN tool_calls.called_at IS 'The time of the message that made the call.';
+COMMENT ON COLUMN tool_calls.duration IS 'The duration of the step that returned its result.';
+COMMENT ON COLUMN tool_calls.graph IS 'The graph or entrypoint.';
+COMMENT ON COLUMN tool_calls.node IS 'The node or task that made the call.';
+
+COMMENT ON COLUMN inputs.namespace IS 'The Temporal namespace.';
+COMMENT ON COLUMN inputs.session_id IS 'The LangGraph thread id, or the workflow id where there is none.';
+COMMENT ON COLUMN inputs.kind IS 'input or resume.';
+COMMENT ON COLUMN inputs.value IS 'A copy of the value, like a delta.';
+COMMENT ON COLUMN inputs.value_complete IS 'False where value was cut, cleaned, redacted or turned off.';
+COMMENT ON COLUMN inputs.created_at IS 'When the graph was given it.';
+COMMENT ON COLUMN inputs.run_id IS 'The Temporal run id. Null outside Temporal.';
+COMMENT ON COLUMN inputs.checkpoint_id IS 'The checkpoint that it made or resumed.';
 
 -- Core Postgres has no HMAC. The input has a fixed length, so a hash with the key in front serves.
 CREATE FUNCTION _keyed(key bytea, digest uuid) RETURNS uuid LANGUAGE sql IMMUTABLE

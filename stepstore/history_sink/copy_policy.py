@@ -1,0 +1,165 @@
+"""Decides what SQL may see of a step, and makes that copy."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+from stepstore._util.concurrency import compute
+from stepstore._util.text import sql_safe
+from stepstore.errors import StepstoreError
+from stepstore.history_sink.messages.entries import NewMessage, copies_of, list_messages, locate
+from stepstore.history_sink.messages.held import Held, Selection
+from stepstore.history_sink.records import INPUT_KINDS
+from stepstore.history_sink.rows import AttemptRow
+from stepstore.history_sink.sql_copy import copy_for_sql
+from stepstore.history_sink.usage import find_usage
+from stepstore.sessions.namespaces import Namespaces
+from stepstore.storage_driver.codecs import Converters
+from stepstore.storage_driver.records import Scope
+
+logger = logging.getLogger("stepstore")
+
+_LARGEST_REPEATING = 4096
+"""The copy of a larger update leaves out what the node's input already held."""
+
+
+@contextmanager
+def contained() -> Iterator[None]:
+    """A value that cannot be read as messages must not fail its step or its checkpoint."""
+    try:
+        yield
+    except StepstoreError:
+        raise
+    except Exception as error:
+        # Its message may quote content.
+        logger.warning("A step's messages are not listed, because of a %s.", type(error).__name__)
+
+
+class CopyPolicy:
+    """Decides what SQL may see."""
+
+    def __init__(
+        self,
+        namespaces: Namespaces,
+        converters: Converters,
+        plain_delta: bool | None,
+        redact: Callable[[Any], Any] | None,
+    ) -> None:
+        self._namespaces = namespaces
+        self._converters = converters
+        self._plain_delta = plain_delta
+        self._redact = redact
+        self.keeps_copies = plain_delta is True
+        """The user wants copies even beside a codec."""
+        self.restricts_copies = redact is not None or plain_delta is False
+
+    async def copy_update(
+        self, row: AttemptRow, session: Scope, update: Any, size: int, held: Held
+    ) -> bool:
+        """Set the row's delta and messages, and say whether the delta is the exact value."""
+        plain = await self.is_plain(session.namespace)
+
+        def copy() -> bool:
+            if row.kind not in INPUT_KINDS:
+                row.usage = find_usage(update, session.digest)
+            if update is None:
+                return True
+            kept, found = update, []
+            with contained():
+                is_input = row.kind == "input"
+                selection = held.select(update, is_input=is_input) if row.kind != "resume" else ()
+                found = list_messages(row, session, update, selection)
+                if size > _LARGEST_REPEATING and plain:
+                    kept = held.leave_out(update, selection)
+            return self._copy(row, plain, update, kept, found)
+
+        return await compute(size, copy)
+
+    async def copy_state(
+        self, row: AttemptRow, session: Scope, state: Any, size: int, selection: Selection
+    ) -> None:
+        """The same for a whole state, of which only the `selection`'s messages are new."""
+        plain = await self.is_plain(session.namespace)
+
+        def copy() -> None:
+            found = list_messages(row, session, state, selection)
+            self._copy(row, plain, state, Held().leave_out(state, selection), found)
+
+        await compute(size, copy)
+
+    async def copy_again(self, row: AttemptRow, namespace: str, exact: Any) -> None:
+        """Copy a stored value as this process would. The row's `messages` stay."""
+        found = [locate(exact, entry.get("l")) for entry in row.messages or ()]
+        self._copy(row, await self.is_plain(namespace), exact, exact, found)
+
+    async def copy_messages(self, row: AttemptRow, session: Scope, update: Any, held: Held) -> None:
+        """List the messages of a stored step, whose delta stays as it is."""
+        found = list_messages(row, session, update, held.select(update))
+        if not found or row.delta is None:
+            return
+        if await self.is_plain(session.namespace):
+            with contained():
+                shown = self._shown(update)
+                redact = self._shown if self._redact else None
+                row.message_copies = copies_of(found, redact, update, shown, row.delta)
+        else:
+            # The delta was redacted by a function that this process lacks, and shows all it may.
+            row.message_copies = copies_of(found, lambda _: None, update, row.delta, row.delta)
+
+    def _copy(
+        self, row: AttemptRow, plain: bool, value: Any, kept: Any, found: Sequence[NewMessage]
+    ) -> bool:
+        row.delta, row.delta_complete = None, False
+        if not plain:
+            return False
+        if kept is not value and kept == value:
+            kept = value
+        elif kept is not value:
+            found = [replace(new, path=new.reduced_path) for new in found]
+        try:
+            shown = self._shown(kept)
+        except Exception as error:
+            # Its message may quote what it was meant to hide.
+            logger.warning("`redact` raised %s; that delta is left out.", type(error).__name__)
+            return False
+        exact = False
+        if row.kind != "carried":
+            made = copy_for_sql(shown)
+            unedited = shown is value or shown == value
+            row.delta, row.delta_complete = made.value, made.complete and unedited
+            exact = made.exact and shown is value
+        with contained():
+            if found or row.kind == "resume":
+                redact = self._shown if self._redact else None
+                row.message_copies = copies_of(found, redact, kept, shown, row.delta)
+        return exact and row.delta is not None
+
+    def _shown(self, value: Any) -> Any:
+        return self._redact(deepcopy(value)) if self._redact else value
+
+    async def copy_error(self, row: AttemptRow, namespace: str, kind: str, message: str) -> bool:
+        """Set the row's error, and say whether that is the exact text."""
+        if self._redact or not await self.is_plain(namespace):
+            row.error = sql_safe(kind[:200])
+            return False
+        made = copy_for_sql(f"{kind}: {message}")
+        row.error = made.value
+        return made.exact
+
+    async def is_plain(self, namespace: str) -> bool:
+        if self._plain_delta is not None:
+            return self._plain_delta
+        known = await self._namespaces.rules_for_writing(namespace, in_temporal=False)
+        if self._converters.codec(namespace):
+            return False
+        # A process without the workers' `redact`, such as a cron job, must not undo it.
+        return self._redact is not None or not known.restricts_copy
+
+    async def hides_content(self, namespace: str) -> bool:
+        known = await self._namespaces.rules_for_writing(namespace, in_temporal=False)
+        return (
+            self.restricts_copies or known.restricts_copy or bool(self._converters.codec(namespace))
+        )

@@ -1,0 +1,227 @@
+"""How a row of `_attempt` lists its new messages, in two parallel arrays.
+
+There is an entry for each message, so keys are one letter and usual values are left out.
+
+`messages` has no content:
+    r   the role
+    p   its fingerprint: a keyed digest of its role, text and tool calls
+    i   a keyed digest of its id
+    l   where it is in the exact value; see `locate`
+    c   a keyed digest of each tool call's id
+    o   that of the call which it answers
+    e   set if it is a tool's error
+    k   set if it was only seen in a state: how many with its fingerprint were on record by then
+
+`message_copies` is part of the SQL copy, and points into `delta`:
+    a   the message's path in `delta`, unless that is {messages,0}
+    m   the message itself, where `delta` lacks it. It is null if SQL may not see it.
+    t   the paths of its text, unless that is {content}
+    c   the paths of its tool calls, unless they are the items of `tool_calls`
+    f   its `id`, `name` and `tool_call_id`, where its own keys do not give them
+    x   set if the copy is not the exact message: true if its text differs, and otherwise false
+    w   codes in the part of the text that was cut, for search
+"""
+
+import json
+import re
+from base64 import b64encode
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stepstore._util.text import sql_safe, to_bytes
+from stepstore.history_sink.messages.forms import Parsed, Path, read, takes_shorthand
+from stepstore.history_sink.messages.held import Selection
+from stepstore.history_sink.rows import AttemptRow
+from stepstore.history_sink.sql_copy import PREVIEW, copy_for_sql
+from stepstore.storage_driver.records import Scope
+
+Entry = dict[str, Any]
+
+_USUAL_PLACE = "0.0.0"
+_MOST_INLINE = 4 * 1024 * 1024
+_MOST_CODES = 256
+_SEARCHED_FOR_CODES = 1024 * 1024
+_CODE = re.compile(rb"(?=\d*[a-z])(?=[a-z]*\d)[a-z\d]{5,40}|\d{6,40}")
+_WORDS_ONLY = bytes(byte if bytes([byte]).isalnum() else 32 for byte in range(256)).lower()
+
+
+@dataclass(frozen=True, slots=True)
+class NewMessage:
+    message: Parsed
+    item: Any
+    """What it was read from, and `part` says which of that item's messages it is."""
+    part: int
+    path: Path
+    reduced_path: Path
+    """Its path once the old messages are left out."""
+
+
+def list_messages(
+    row: AttemptRow, session: Scope, value: Any, selection: Selection
+) -> list[NewMessage]:
+    """Set the row's `messages` to the selected ones of a value."""
+    found = [
+        NewMessage(message, listed.items[index], part, listed.path_of(index), listed.path_of(rank))
+        for listed, indexes in selection
+        for rank, index in enumerate(indexes)
+        for part, message in enumerate(listed.read(index))
+    ]
+    row.messages = _entries(found, value, session) or None
+    return found
+
+
+def fingerprint(session: Scope, message: Parsed) -> str:
+    return _digest(session, message.gist())
+
+
+def id_digest(session: Scope, message: Parsed) -> str | None:
+    return message.id and _digest(session, f"{message.role}\0{message.id}")
+
+
+def _entries(found: Sequence[NewMessage], value: Any, session: Scope) -> list[Entry]:
+    entries = []
+    for new in found:
+        message = new.message
+        place = ".".join(map(str, [*_ranks(value, new.path), new.part]))
+        # Gemini's calls may have no id, and are then answered by name.
+        answers = message.role == "tool" and (message.tool_call_id or message.name)
+        entry = {
+            "r": message.role,
+            "p": fingerprint(session, message),
+            "i": id_digest(session, message),
+            "l": place != _USUAL_PLACE and place,
+            "c": [_digest(session, call.id or call.name) for call in message.calls.values()],
+            "o": answers and _digest(session, answers),
+            "e": message.failed,
+        }
+        entries.append({key: item for key, item in entry.items() if item})
+    return entries
+
+
+def locate(value: Any, place: str | None) -> NewMessage:
+    """The message that an entry's `l` names."""
+    *ranks, part = map(int, (place or _USUAL_PLACE).split("."))
+    path: Path = ()
+    for rank in ranks:
+        path += (_sorted_keys(value)[rank] if isinstance(value, Mapping) else rank,)
+        value = value[path[-1]]
+    return NewMessage(read(value, shorthand=takes_shorthand(path))[part], value, part, path, path)
+
+
+def part_of(item: Any, place: str | None) -> NewMessage:
+    """The same, from the item itself."""
+    part = int((place or _USUAL_PLACE).rpartition(".")[2])
+    return NewMessage(read(item, shorthand=True)[part], item, part, (), ())
+
+
+def copies_of(
+    found: Sequence[NewMessage],
+    redact: Callable[[Any], Any] | None,
+    kept: Any,
+    shown: Any,
+    delta: Any,
+) -> list[Entry]:
+    """`kept` is what was left of the value, `shown` is that after `redact`, and `delta` its copy."""
+    copies, room = [], _MOST_INLINE
+    for new in found:
+        path = new.path
+        item = _at(shown, path) if redact else new.item
+        copy: Entry = {}
+        if redact and not _has_same_shape(shown, kept, path):
+            # It has dropped some of the list, so it gets this message by itself.
+            item, delta_item = _at(redact(_nested(new.item, path)), _first_items(path)), None
+        else:
+            delta_item = _at(delta, path)
+        made = copy_for_sql(item)
+        if delta_item is None or delta_item != made.value:
+            room -= len(json.dumps(made.value))
+            copy["m"] = made.value = made.value if room > 0 else None
+        elif path != ("messages", 0):
+            copy["a"] = _array(path)
+        copies.append(copy | _parts(new, item, made.value, path))
+    return copies
+
+
+def _parts(new: NewMessage, item: Any, copied: Any, path: Path) -> Entry:
+    messages = read(copied, shorthand=takes_shorthand(path))
+    if new.part >= len(messages):
+        return {"m": None}
+    message, own = messages[new.part], copied if isinstance(copied, dict) else {}
+    parts: Entry = {}
+    if list(message.texts) != ([] if own.get("content") is None else [("content",)]):
+        parts["t"] = list(map(_array, message.texts))
+    if list(message.calls) != [("tool_calls", index) for index in range(len(message.calls))]:
+        parts["c"] = list(map(_array, message.calls))
+    named = {"id": message.id, "name": message.name, "tool_call_id": message.tool_call_id}
+    if fields := {key: item for key, item in named.items() if own.get(key) != item}:
+        parts["f"] = fields
+    if copied != new.item:
+        parts["x"] = message.texts != new.message.texts
+    if parts.get("x"):
+        uncut = read(item, shorthand=takes_shorthand(path))[new.part].text
+        if codes := _codes(uncut[PREVIEW - 40 : _SEARCHED_FOR_CODES]):
+            parts["w"] = codes
+    return parts
+
+
+def _codes(text: str) -> str:
+    """An index of every word in long texts would be larger than the rest of the store."""
+    words = dict.fromkeys(to_bytes(text).translate(_WORDS_ONLY).split())
+    codes = [word for word in words if not word.isalpha() and _CODE.fullmatch(word)]
+    return b" ".join(codes[:_MOST_CODES]).decode()
+
+
+def _has_same_shape(shown: Any, kept: Any, path: Path) -> bool:
+    lists = [(_at(shown, path[:end]), _at(kept, path[:end])) for end in range(len(path))]
+    return _at(shown, path) is not None and all(
+        isinstance(after, list) and len(after) == len(before)
+        for after, before in lists
+        if isinstance(before, list)
+    )
+
+
+def _digest(session: Scope, text: str) -> str:
+    return b64encode(session.digest(to_bytes(text)).bytes[:6]).decode()
+
+
+def _sorted_keys(value: Mapping[Any, Any]) -> list[Any]:
+    return sorted(value, key=lambda key: (key != "messages", str(key)))
+
+
+def _ranks(value: Any, path: Path) -> Iterator[int]:
+    """A key may be content, and jsonb reorders them. So a key is named by its sorted place."""
+    for key in path:
+        if isinstance(value, Mapping):
+            yield 0 if key == "messages" else _sorted_keys(value).index(key)
+        else:
+            yield key
+        value = value[key]
+
+
+def _at(value: Any, path: Path) -> Any:
+    for key in path:
+        if isinstance(value, Mapping):
+            value = value.get(key)
+        elif isinstance(value, list | tuple) and isinstance(key, int) and key < len(value):
+            value = value[key]
+        else:
+            return None
+    return value
+
+
+def _first_items(path: Path) -> Path:
+    return tuple(0 if isinstance(key, int) else key for key in path)
+
+
+def _nested(item: Any, path: Path) -> Any:
+    for key in reversed(path):
+        item = [item] if isinstance(key, int) else {key: item}
+    return item
+
+
+def _array(path: Path) -> str:
+    """As Postgres writes a text[]."""
+    keys = (sql_safe(str(key)).replace("\\", "\\\\").replace('"', '\\"') for key in path)
+    plain = re.compile(r"(?!null$)[a-z_\d]+")
+    return "{" + ",".join(key if plain.fullmatch(key) else f'"{key}"' for key in keys) + "}"

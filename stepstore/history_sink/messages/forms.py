@@ -1,0 +1,251 @@
+"""Finds chat messages in a value, and reads each library's form of them.
+
+A message may be plain data or a live object. Whatever is of no known form is not a message.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from stepstore._util.json_text import to_json
+from stepstore.history_sink.records import Role, ToolCall
+
+Path = tuple[Any, ...]
+"""The keys and indexes that lead to a part of a value."""
+
+_ROLES: dict[str, Role] = {
+    **dict.fromkeys(["system", "developer", "systemmessagechunk", "system-prompt"], "system"),
+    **dict.fromkeys(["user", "human", "humanmessagechunk", "user-prompt"], "user"),
+    **dict.fromkeys(["assistant", "ai", "aimessagechunk", "model"], "assistant"),
+    **dict.fromkeys(["tool", "function", "toolmessagechunk"], "tool"),
+}
+_TEXTS = (None, "text", "input_text", "output_text")
+_CALLS = ("tool_use", "tool_call", "function_call", "custom_tool_call", "tool-call")
+_RESULTS = (
+    *("tool_result", "function_call_output", "custom_tool_call_output"),
+    *("tool-return", "retry-prompt"),
+)
+_NO_ID = "__fake_id__"
+"""The OpenAI Agents SDK gives this id to every item from a Chat Completions model."""
+_DEEPEST = 6
+_MOST_VISITS = 2000
+
+
+@dataclass(slots=True)
+class Parsed:
+    """One message. Its paths start at the value that it was read from."""
+
+    role: Role
+    id: str | None = None
+    name: str | None = None
+    tool_call_id: str | None = None
+    failed: bool = False
+    texts: dict[Path, Any] = field(default_factory=dict)
+    calls: dict[Path, ToolCall] = field(default_factory=dict)
+
+    @property
+    def text(self) -> str:
+        return "".join(
+            text if isinstance(text, str) else to_json(text, ensure_ascii=False)
+            for text in self.texts.values()
+        )
+
+    def gist(self) -> str:
+        """What stays the same when a reducer converts the message and gives it an id."""
+        calls = [(call.id, call.name, call.arguments) for call in self.calls.values()]
+        about = to_json([self.tool_call_id, calls], sort_keys=True) if calls else self.tool_call_id
+        return f"{self.role}\0{about}\0{self.text}"
+
+
+@dataclass(frozen=True, slots=True)
+class MessageList:
+    """A list of messages within a value, or a message that stands alone."""
+
+    path: Path
+    items: Sequence[Any]
+    alone: bool = False
+
+    def path_of(self, index: int) -> Path:
+        return self.path if self.alone else (*self.path, index)
+
+    def read(self, index: int) -> list[Parsed]:
+        return read(self.items[index], shorthand=takes_shorthand(self.path))
+
+
+def fields_of(value: Any) -> Any:
+    """An object as the dict of its fields, and anything else as it is."""
+    if type(value) is dict or isinstance(value, str | list | tuple | Mapping):
+        return value
+    if hasattr(value, "__dataclass_fields__"):
+        return {name: getattr(value, name, None) for name in value.__dataclass_fields__}
+    return vars(value) if hasattr(value, "__pydantic_fields_set__") else value
+
+
+def takes_shorthand(path: Path) -> bool:
+    """Only under `messages` is a bare string, or a pair of role and text, surely a message."""
+    return "messages" in path[-2:] and (path[-1] == "messages" or isinstance(path[-1], int))
+
+
+def message_lists(value: Any) -> list[MessageList]:
+    """It judges a list by its ends, so the work does not grow with a conversation."""
+    found: list[MessageList] = []
+    visits = _MOST_VISITS
+
+    def visit(item: Any, path: Path) -> None:
+        nonlocal visits
+        visits -= 1
+        fields, named = fields_of(item), path[-1:] == ("messages",)
+        if _form_of(fields) or (named and _is_shorthand(item)):
+            found.append(MessageList(path, [item], alone=True))
+            return
+        children: Iterator[tuple[Any, Any]] = iter(())
+        if isinstance(fields, list | tuple):
+            if named or any(_form_of(fields_of(end)) for end in (*fields[:2], *fields[-2:])):
+                found.append(MessageList(path, fields))
+                return
+            children = enumerate(fields)
+        elif isinstance(fields, Mapping):
+            # However much else a state holds, the usual key is looked at.
+            if "messages" in fields:
+                visit(fields["messages"], (*path, "messages"))
+            children = ((key, child) for key, child in fields.items() if key != "messages")
+        for key, child in children if len(path) < _DEEPEST else ():
+            if (visits := visits - 1) < 0:
+                return
+            if not isinstance(child, str | int | float | None):
+                visit(child, (*path, key))
+
+    visit(value, ())
+    return [each for each in found if each.items]
+
+
+def read(value: Any, *, shorthand: bool = False) -> list[Parsed]:
+    """Usually one. Anthropic puts several tools' results in one message, and each counts."""
+    if shorthand and isinstance(value, str):
+        return [Parsed("user", texts={(): value})]
+    if shorthand and _is_shorthand(value):
+        return _with_content(Parsed(_ROLES[value[0]]), value[1], (1,))
+    fields = fields_of(value)
+    form = _form_of(fields)
+    if form is None:
+        return []
+    if form in _CALLS:
+        return [Parsed("assistant", _id(fields), calls={(): _call(fields)})]
+    if form in _RESULTS:
+        return [_result(fields, ())]
+    start: Path = ()
+    if form in ("kwargs", "data"):
+        start, fields = (form,), fields[form]
+    message = Parsed(_role(fields) or "user", _id(fields), _string(fields.get("name")))
+    if message.role == "tool":
+        message.tool_call_id = _string(fields.get("tool_call_id"))
+        message.failed = fields.get("status") == "error"
+    for key in ("tool_calls", "invalid_tool_calls"):
+        for index, call in enumerate(fields[key] if isinstance(fields.get(key), list) else ()):
+            if isinstance(call := fields_of(call), Mapping):
+                message.calls[*start, key, index] = _call(call)
+    key = "content" if "content" in fields else "parts"
+    if not fields.get(key) and fields.get("refusal"):
+        key = "refusal"
+    return _with_content(message, fields.get(key), (*start, key))
+
+
+def _form_of(fields: Any) -> str | None:
+    if not isinstance(fields, Mapping):
+        return None
+    if _role(fields) and ("content" in fields or "tool_calls" in fields or "parts" in fields):
+        return "message"
+    kind = fields.get("type")
+    if "call_id" in fields and isinstance(kind, str) and kind in (*_CALLS, *_RESULTS):
+        return kind
+    for wrapper in ("kwargs", "data") if kind is not None else ():
+        inner = fields.get(wrapper)
+        if isinstance(inner, Mapping) and _role(inner) and "content" in inner:
+            return wrapper
+    return None
+
+
+def _role(fields: Mapping[Any, Any]) -> Role | None:
+    if "parts" in fields and (kind := _string(fields.get("kind"))) in ("request", "response"):
+        return "user" if kind == "request" else "assistant"  # Pydantic AI.
+    name = _string(fields.get("role")) or _string(fields.get("type")) or ""
+    return _ROLES.get(name[:32].lower())
+
+
+def _is_shorthand(value: Any) -> bool:
+    if isinstance(value, list | tuple) and len(value) == 2:
+        return _string(value[0]) in _ROLES and isinstance(value[1], str | list)
+    return isinstance(value, str)
+
+
+def _with_content(message: Parsed, content: Any, path: Path) -> list[Parsed]:
+    others: list[Parsed] = []
+    if not isinstance(content, list):
+        if content is not None:
+            message.texts[path] = content
+        return [message]
+    listed = {call.id for call in message.calls.values()}
+    for index, block in enumerate(map(fields_of, content)):
+        here = (*path, index)
+        if isinstance(block, str):
+            message.texts[here] = block
+        if not isinstance(block, Mapping):
+            continue
+        kind = _string(block.get("type")) or _string(block.get("part_kind"))
+        key = "content" if "part_kind" in block else "text"
+        if kind in _TEXTS and isinstance(block.get(key), str):
+            message.texts[*here, key] = block[key]
+        elif kind in _CALLS:
+            # LangChain lists a call both in the content and beside it.
+            if (call := _call(block)).id not in listed:
+                message.calls[here] = call
+        elif kind in _RESULTS and message.role == "user":
+            others.append(_result(block, here))
+        elif kind in ("system-prompt", "user-prompt"):
+            others += _with_content(Parsed(_ROLES[kind]), block.get(key), (*here, key))
+    if message.role == "tool" and content and not message.texts and not any(map(_kind, content)):
+        message.texts[path] = content  # A tool's own list, and not blocks.
+    return others if others and not message.texts else [*others, message]
+
+
+def _kind(block: Any) -> bool:
+    return isinstance(block, Mapping) and "type" in block
+
+
+def _call(call: Mapping[Any, Any]) -> ToolCall:
+    """The view `tool_calls` reads the same keys."""
+    function = fields_of(call.get("function"))
+    function = function if isinstance(function, Mapping) else call
+    arguments = next(
+        (function[key] for key in ("args", "arguments", "input") if key in function), None
+    )
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            arguments = str(arguments)
+    name = _string(function.get("name")) or _string(call.get("tool_name")) or ""
+    return ToolCall(_first(call, "call_id", "tool_call_id", "id"), name, arguments)
+
+
+def _result(block: Mapping[Any, Any], path: Path) -> Parsed:
+    result = Parsed("tool", name=_first(block, "tool_name"))
+    result.tool_call_id = _first(block, "tool_use_id", "call_id", "tool_call_id")
+    result.failed = block.get("is_error") is True or block.get("part_kind") == "retry-prompt"
+    key = "output" if "output" in block else "content"
+    return _with_content(result, block.get(key), (*path, key))[-1]
+
+
+def _id(fields: Mapping[Any, Any]) -> str | None:
+    given = fields.get("id")
+    text = str(given) if type(given) is int else _string(given)
+    return None if text == _NO_ID else text
+
+
+def _first(fields: Mapping[Any, Any], *keys: str) -> str | None:
+    return next(filter(None, (_string(fields.get(key)) for key in keys)), None)
+
+
+def _string(value: Any) -> str | None:
+    return value if isinstance(value, str) and value else None

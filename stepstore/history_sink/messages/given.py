@@ -1,0 +1,51 @@
+"""What an activity was given: its state, its labels and any answer to an interrupt."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from stepstore.history_sink.messages.held import Held
+from stepstore.history_sink.nodes import Node, member, received_by
+from stepstore.sessions.labels import LabelKeys, Labels, as_label
+from stepstore.upstream import langgraph as upstream
+
+_NOTE = "stepstore"
+"""A key in a node's input, for what only the workflow knows. It passes through the codec."""
+
+
+@dataclass(slots=True)
+class Given:
+    held: Held = field(default_factory=Held)
+    labels: Labels = field(default_factory=dict)
+    has_saver: bool = False
+    """One of our savers records the graph's input, so the activity need not look for it."""
+    opens: bool = False
+    """It is the first step of a graph's run, so its state stands for the graph's input."""
+    resumes: Sequence[Any] = ()
+
+
+def add_note(argument: Any, keys: LabelKeys) -> None:
+    """In the workflow. Temporal's plugin drops custom `configurable` keys from a node's input."""
+    config, task = member(argument, "langgraph_config"), upstream.running_task()
+    if task and isinstance(config, dict):
+        labels = keys.of_config(task.config)
+        config[_NOTE] = {"labels": labels, "appended": task.appended, "saver": task.has_saver}
+
+
+def given_to(node: Node | None, arguments: Sequence[Any], keys: LabelKeys) -> Given:
+    """Call it before the activity runs, since that may change its arguments."""
+    config = member(arguments[0], "langgraph_config") if node and arguments else None
+    if node is None or config is None:
+        return Given(Held.copy_of(arguments[0] if len(arguments) == 1 else list(arguments)))
+    note = member(config, _NOTE)
+    noted = member(note, "labels")
+    labels = keys.of_config(config)
+    if isinstance(noted, Mapping):
+        labels |= {key: text for key, value in noted.items() if (text := as_label(value))}
+    return Given(
+        Held.copy_of(received_by(arguments[0]), member(note, "appended")),
+        labels,
+        has_saver=bool(member(note, "saver")),
+        opens=node.step == 1 and not node.checkpoint_ns,
+        resumes=upstream.resumes_in(config),
+    )

@@ -1,0 +1,178 @@
+"""Tells what is new in a node's update from what its input already held."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from stepstore.history_sink.messages.forms import MessageList, Path, fields_of, message_lists, read
+
+Selection = Sequence[tuple[MessageList, Sequence[int]]]
+"""Each list of messages in a value, with the indexes of its new items."""
+
+_OVERWRITE = "__overwrite__"
+
+
+@dataclass(frozen=True)
+class Held:
+    """The state that a node was given, as live objects or as plain data."""
+
+    state: Any = None
+    appended: Collection[str] | None = None
+    """The keys whose reducer adds an update to what is there. None where that is unknown."""
+
+    @classmethod
+    def copy_of(cls, state: Any, appended: Collection[str] | None = None) -> Self:
+        """For a node that is yet to run, and may change its lists and dicts in place."""
+        fields = fields_of(state)
+        if isinstance(fields, Mapping):
+            return cls({key: _shallow(value) for key, value in fields.items()}, appended)
+        return cls(_shallow(state), appended)
+
+    @cached_property
+    def _lists(self) -> list[MessageList]:
+        return message_lists(self.state)
+
+    def select(self, update: Any, *, is_input: bool = False) -> Selection:
+        selection = []
+        for listed in message_lists(update):
+            new, last = list(self._new_indexes(listed)), len(listed.items) - 1
+            if is_input and last not in new[-1:] and self._asks_again(listed):
+                new.append(last)
+            selection.append((listed, new))
+        return selection
+
+    def _asks_again(self, listed: MessageList) -> bool:
+        """A user may repeat their words. Only a state that is handed back ends with old ones."""
+        last = listed.read(len(listed.items) - 1)
+        if not last or last[-1].role != "user" or last[-1].id:
+            return False
+        ends = (held.items[-1] for held in self._lists)
+        return len(listed.items) == 1 or not any(_same(listed.items[-1], end) for end in ends)
+
+    def _new_indexes(self, listed: MessageList) -> Sequence[int]:
+        items, key = listed.items, _key_of(listed.path)
+        own = [held for held in self._lists if _key_of(held.path) == key and key is not None]
+        before = own[0].items if own else ()
+        appends = None if self.appended is None else key in self.appended
+        if listed.path[-1:] in ((_OVERWRITE,), ("value",)):
+            appends = False
+        if 0 < len(before) < len(items) and all(map(_same, items, before)):
+            return range(len(before), len(items))
+        if appends is None:
+            appends = not any(_runs_on(items, held.items) for held in self._lists)
+        # A message with no id can be said twice. It is old only where it is not being added.
+        by_content = not appends and (len(items) > 1 or bool(own))
+        new: Sequence[int] = range(len(items))
+        for held in sorted(self._lists, key=lambda held: _key_of(held.path) != key):
+            new = list(_unmatched(listed, new, held, by_content)) if new else new
+        return new
+
+    def leave_out(self, update: Any, selection: Selection) -> Any:
+        """The update without what the state held."""
+        lists = {listed.path: new for listed, new in selection if not listed.alone}
+        # The way to each new message stays as it is, so that its path holds.
+        ways = {
+            listed.path[:length]
+            for listed, new in selection
+            for length in range(len(listed.path) + 1 if new else 0)
+        }
+        alone = {listed.path for listed, _ in selection if listed.alone}
+
+        def reduced(value: Any, before: Any, path: Path) -> Any:
+            before = fields_of(before)
+            if path in lists:
+                return [value[index] for index in lists[path]]
+            if path in alone or len(path) > 8:
+                return value
+            if isinstance(value, list) and path in ways:
+                return [reduced(item, None, (*path, index)) for index, item in enumerate(value)]
+            if isinstance(value, list) and isinstance(before, list | tuple):
+                pairs = zip(value, before, strict=False)
+                return [item for item, old in pairs if not equal(item, old)] + value[len(before) :]
+            if not isinstance(value, dict):
+                return value
+            before = before if isinstance(before, Mapping) else {}
+            return {
+                key: reduced(item, before.get(key), (*path, key))
+                for key, item in value.items()
+                if (*path, key) in ways or not (key in before and equal(item, before[key]))
+            }
+
+        return reduced(update, self.state, ())
+
+
+def equal(plain: Any, live: Any, depth: int = 0) -> bool:
+    """Whether some plain data is what a value would be stored as."""
+    live = fields_of(live)
+    try:
+        if plain is live or plain == live:
+            return True
+    except Exception:  # Such as an array, which has no one answer.
+        return False
+    if depth == 16:
+        return False
+    if isinstance(plain, dict) and isinstance(live, Mapping):
+        return plain.keys() == live.keys() and all(
+            equal(item, live[key], depth + 1) for key, item in plain.items()
+        )
+    if isinstance(plain, list) and isinstance(live, list | tuple) and len(plain) == len(live):
+        return all(equal(*pair, depth + 1) for pair in zip(plain, live, strict=True))
+    return False
+
+
+def _shallow(value: Any) -> Any:
+    return value.copy() if type(value) in (list, dict) else value
+
+
+def _key_of(path: Path) -> Any:
+    """The state's key. An update may be a list of updates."""
+    return next((part for part in path if isinstance(part, str)), None)
+
+
+def _identity(item: Any) -> tuple[str | None, str]:
+    parsed = read(item, shorthand=True)
+    return parsed[-1].id if parsed else None, "\0".join(each.gist() for each in parsed)
+
+
+def _same(item: Any, held: Any) -> bool:
+    if equal(item, held):
+        return True
+    (item_id, gist), (held_id, held_gist) = _identity(item), _identity(held)
+    return bool(gist) and gist == held_gist and (item_id == held_id or not (item_id and held_id))
+
+
+def _runs_on(items: Sequence[Any], held: Sequence[Any]) -> bool:
+    """Whether a list looks like the held one, perhaps trimmed and with more at its end."""
+    if len(held) == 1:
+        is_question = [each.role for each in read(held[0], shorthand=True)] == ["user"]
+        return is_question and any(_same(item, held[0]) for item in items)
+    return any(
+        _same(items[index], held[-1]) and _same(items[index - 1], held[-2])
+        for index in range(1, len(items))
+    )
+
+
+def _unmatched(
+    listed: MessageList, indexes: Sequence[int], held: MessageList, by_content: bool
+) -> Iterator[int]:
+    """It looks only as far back as the update is long, and at the start, which trimming keeps."""
+    count = len(held.items)
+    start = max(0, count - 2 * len(listed.items) - 2)
+    places: dict[str, list[tuple[int, str | None]]] = {}
+    identities = [_identity(listed.items[index]) for index in indexes]
+    if by_content or any(item_id for item_id, _ in identities):
+        for place in reversed([*range(min(2, start)), *range(start, count)]):
+            held_id, gist = _identity(held.items[place])
+            places.setdefault(gist, []).append((place, held_id))
+    matched = -1
+    for index, (item_id, gist) in zip(indexes, identities, strict=True):
+        alike = places.get(gist, []) if gist else []
+        if item_id and any(held_id == item_id for _, held_id in alike):
+            continue
+        while by_content and alike and alike[-1][0] <= matched:
+            alike.pop()
+        if by_content and alike and not (item_id and alike[-1][1]):
+            matched = alike.pop()[0]
+        else:
+            yield index

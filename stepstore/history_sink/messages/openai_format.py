@@ -1,0 +1,69 @@
+"""A conversation in the message format of OpenAI's Chat Completions."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from stepstore._util.json_text import to_json
+from stepstore.history_sink.records import Message, ToolCall
+
+
+def to_openai(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    converted: list[dict[str, Any]] = []
+    for message in _without_subagents(messages):
+        each: dict[str, Any] = {"role": message.role, "content": _content(message)}
+        if message.name:
+            each["name"] = message.name
+        if message.role == "tool":
+            each["tool_call_id"] = message.tool_call_id
+        if message.tool_calls:
+            each["tool_calls"] = [_call(call, message.value) for call in message.tool_calls]
+            # The Responses API lists parallel calls one by one. This format wants them together.
+            if not message.text and converted and "tool_calls" in converted[-1]:
+                converted[-1]["tool_calls"] += each["tool_calls"]
+                continue
+        converted.append(each)
+    return converted
+
+
+def _without_subagents(messages: Sequence[Message]) -> Iterator[Message]:
+    """A graph that runs inside a tool would come between that tool's call and its result."""
+    last_result = {m.tool_call_id: index for index, m in enumerate(messages) if m.role == "tool"}
+    waiting: set[str | None] = set()
+    caller = ""
+    for index, message in enumerate(messages):
+        inside = message.checkpoint_ns != caller and message.checkpoint_ns.startswith(caller)
+        if waiting and inside and message.tool_call_id not in waiting:
+            continue
+        if message.role == "tool":
+            waiting.discard(message.tool_call_id)
+        else:
+            waiting = {c.id for c in message.tool_calls if last_result.get(c.id, -1) > index}
+            caller = message.checkpoint_ns
+        yield message
+
+
+def _content(message: Message) -> Any:
+    given = message.value.get("content") if isinstance(message.value, dict) else None
+    if isinstance(given, list) and message.role == "user":
+        kinds = [block.get("type") if isinstance(block, dict) else None for block in given]
+        if "image_url" in kinds and all(kind in ("text", "image_url") for kind in kinds):
+            return given
+    return message.text or (None if message.tool_calls else "")
+
+
+def _call(call: ToolCall, source: Any) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": _arguments(call, source)}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _arguments(call: ToolCall, source: Any) -> str:
+    """As the model wrote them, where the message still has that."""
+    listed = source.get("tool_calls") if isinstance(source, dict) else None
+    for each in listed if isinstance(listed, list) else ():
+        function = each.get("function") if isinstance(each, dict) else None
+        text = function.get("arguments") if isinstance(function, dict) else None
+        if isinstance(text, str) and call.id and each.get("id") == call.id:
+            return text
+    if isinstance(call.arguments, str):
+        return call.arguments
+    return to_json(call.arguments or {}, ensure_ascii=False, separators=(",", ":"))

@@ -1,0 +1,203 @@
+"""Picks out, from a whole state, the messages that a session does not have on record.
+
+That is how a user's words are found where no saver sees the graph's input, and how a subgraph's
+own prompt is told from the messages that it shares with its parent.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from cachetools import LRUCache
+
+from stepstore._util.concurrency import compute
+from stepstore.database import Database
+from stepstore.history_sink import repository
+from stepstore.history_sink.messages.entries import Entry, fingerprint, id_digest
+from stepstore.history_sink.messages.forms import MessageList, Parsed, message_lists
+from stepstore.history_sink.messages.held import Selection
+from stepstore.history_sink.rows import AttemptRow, RecordedMessage
+from stepstore.storage_driver.records import Scope
+
+_MOST_FINGERPRINTS = 200_000
+_LISTS_OF_A_SESSION = 8
+
+
+@dataclass(slots=True)
+class _Read:
+    """How far a list has been read. It is taken to be the same list while its ends are."""
+
+    length: int = 0
+    last: Sequence[str] = ()
+    counts: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(slots=True)
+class _Memory:
+    """What this process knows of a session. Losing it costs a query, and nothing else."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    newest: str | None = None
+    lists: dict[object, _Read] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class _Item:
+    index: int
+    message: Parsed
+    prints: Sequence[str]
+    nth: int = 0
+    """Which one it is, in its list, of those with its fingerprint."""
+
+
+@dataclass(slots=True)
+class _Tail:
+    """The part of a list that has not been read before."""
+
+    listed: MessageList
+    key: object
+    read: _Read
+    start: int
+    items: list[_Item]
+    ending: list[_Item]
+    """The list's last two items, whether or not they were read before."""
+
+
+@dataclass(frozen=True, slots=True)
+class Unseen:
+    selection: Selection
+    known: list[int]
+    """For each new message, how many with its fingerprint are on record before it."""
+    endings: list[str]
+    """The fingerprint of each list's last message."""
+    remember: Callable[[], None]
+    """Call it once they are stored."""
+
+
+class SeenMessages:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._memories: LRUCache[int, _Memory] = database.cached(
+            LRUCache(_MOST_FINGERPRINTS, lambda m: min(20 + len(m.counts), _MOST_FINGERPRINTS))
+        )
+
+    def note(self, session: Scope, entries: Iterable[Entry]) -> None:
+        """A step or an input has added these messages."""
+        memory = self._memories.get(session.id) or _Memory()
+        for entry in entries:
+            memory.counts[entry["p"]] += 1
+            memory.newest = entry["p"]
+        self._memories[session.id] = memory
+
+    def forget(self, session: Scope) -> None:
+        self._memories.pop(session.id, None)
+
+    async def unseen(
+        self, session: Scope, row: AttemptRow, state: Any, size: int, *, opens: bool
+    ) -> Unseen:
+        """The state is that at `row`'s start. If it `opens` a graph's run, it is a new turn."""
+        memory = self._memories.get(session.id) or _Memory()
+        tails = await compute(
+            size, lambda: [_tail(session, memory, listed) for listed in message_lists(state)]
+        )
+        doubtful = [
+            item for tail in tails for item in tail.items if item.nth > memory.counts[_print(item)]
+        ]
+        questions = [tail for tail in tails if _may_ask_again(tail, memory, opens)]
+        asked = [*doubtful, *(item for tail in questions for item in tail.ending)]
+        recorded: dict[str, list[RecordedMessage]] = defaultdict(list)
+        if asked:
+            prints = {each for item in asked for each in item.prints}
+            found = await repository.recorded_messages(self._database, row, prints)
+            if found is None and opens and (memory.counts or memory.lists):
+                self.forget(session)  # Its content has been deleted.
+                return await self.unseen(session, row, state, size, opens=opens)
+            for message in found or ():
+                recorded[message.fingerprint].append(message)
+
+        def is_new(item: _Item) -> bool:
+            alike = recorded[_print(item)]
+            return item.nth > max(len(alike), memory.counts[_print(item)]) and not has_id(item)
+
+        def has_id(item: _Item) -> bool:
+            digest = id_digest(session, item.message)
+            return bool(digest) and any(each.id == digest for each in recorded[_print(item)])
+
+        def is_asked_again(before: _Item | None, question: _Item) -> bool:
+            """A count cannot tell, where the earlier one has left the list."""
+            if not recorded[_print(question)] or has_id(question):
+                return False
+            last = recorded[_print(question)][-1]
+            answers = (
+                recorded[_print(before)] if before and before.message.role == "assistant" else []
+            )
+            if answers and answers[-1].at > last.at:
+                return True
+            return opens and not last.is_newest and last.checkpoint_id != row.checkpoint_id
+
+        selection, known = [], []
+        for tail in tails:
+            new = {item.index: item for item in tail.items if is_new(item)}
+            if any(tail is each for each in questions):
+                *before, question = tail.ending
+                if is_asked_again(before[0] if before else None, question):
+                    new.setdefault(question.index, question)
+            selection.append((tail.listed, list(new)))
+            for item in new.values():
+                known += [max(len(recorded[each]), item.nth - 1) for each in item.prints]
+        endings = [_print(tail.ending[-1]) for tail in tails if tail.ending]
+        return Unseen(selection, known, endings, partial(self._remember, session, memory, tails))
+
+    def _remember(self, session: Scope, memory: _Memory, tails: Sequence[_Tail]) -> None:
+        memory = self._memories.get(session.id) or memory
+        for tail in tails:
+            read = tail.read
+            if read.length != tail.start or not tail.items:
+                continue  # A parallel node has read further.
+            for item in tail.items:
+                read.counts[_print(item)] = item.nth
+                memory.counts[_print(item)] = max(memory.counts[_print(item)], item.nth)
+            read.length, read.last = tail.items[-1].index + 1, tail.items[-1].prints
+            memory.lists.pop(tail.key, None)
+            memory.lists[tail.key] = read
+            if len(memory.lists) > _LISTS_OF_A_SESSION:
+                del memory.lists[next(iter(memory.lists))]
+        self._memories[session.id] = memory
+
+
+def _print(item: _Item) -> str:
+    return item.prints[-1]
+
+
+def _tail(session: Scope, memory: _Memory, listed: MessageList) -> _Tail:
+    parsed: dict[int, _Item | None] = {}
+
+    def item_at(index: int) -> _Item | None:
+        if index not in parsed:
+            messages = listed.read(index) if 0 <= index < len(listed.items) else []
+            prints = [fingerprint(session, message) for message in messages]
+            parsed[index] = _Item(index, messages[-1], prints) if messages else None
+        return parsed[index]
+
+    first = item_at(0)
+    key = listed.path, first and _print(first)
+    read = memory.lists.get(key) or _Read()
+    start, last_read = read.length, read.last
+    if not ((last := item_at(start - 1)) and last.prints == last_read):
+        read, start = _Read(), 0
+    items, counts = [], Counter[str]()
+    for item in filter(None, map(item_at, range(start, len(listed.items)))):
+        counts[_print(item)] += 1
+        nth = read.counts[_print(item)] + counts[_print(item)]
+        items.append(_Item(item.index, item.message, item.prints, nth))
+    count = len(listed.items)
+    ending = list(filter(None, map(item_at, (count - 2, count - 1))))
+    return _Tail(listed, key, read, start, items, ending)
+
+
+def _may_ask_again(tail: _Tail, memory: _Memory, opens: bool) -> bool:
+    if not tail.ending or tail.ending[-1].message.role != "user":
+        return False
+    return opens or (bool(tail.items) and _print(tail.ending[-1]) != memory.newest)

@@ -1,0 +1,78 @@
+"""Adds a session's labels, inputs and messages to the statement that writes a step."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from stepstore._util.text import name_digest
+from stepstore.database import UnitOfWork
+from stepstore.history_sink.copy_policy import CopyPolicy, contained
+from stepstore.history_sink.messages.held import Held
+from stepstore.history_sink.messages.seen import SeenMessages
+from stepstore.history_sink.records import InputKind
+from stepstore.history_sink.rows import AttemptRow
+from stepstore.sessions import repository as sessions
+from stepstore.sessions.labels import LabelKeys, Labels
+from stepstore.storage_driver.records import Scope
+
+
+class Recorder:
+    def __init__(self, policy: CopyPolicy, seen: SeenMessages, label_keys: LabelKeys) -> None:
+        self.policy = policy
+        self.label_keys = label_keys
+        self._seen = seen
+
+    async def add_labels(self, work: UnitOfWork, session: Scope, labels: Labels) -> None:
+        sources = {key: self.label_keys.source(key) for key in labels}
+        if "default" in sources.values() and await self.policy.hides_content(session.namespace):
+            sources = {key: source for key, source in sources.items() if source != "default"}
+        if sources:
+            sessions.label_from_config(work, session.id, labels, sources)
+
+    async def add_update(
+        self, row: AttemptRow, session: Scope, update: Any, size: int, held: Held
+    ) -> bool:
+        """Fill a row from an update or an input. Returns whether its delta is the exact value."""
+        exact = await self.policy.copy_update(row, session, update, size, held)
+        if row.messages:
+            self._seen.note(session, row.messages)
+        return exact
+
+    async def add_stored_update(
+        self, row: AttemptRow, session: Scope, update: Any, held: Held
+    ) -> None:
+        """The same for a row that has its delta already."""
+        await self.policy.copy_messages(row, session, update, held)
+        self._seen.note(session, row.messages or ())
+
+    async def row_for_state(
+        self, at: AttemptRow, session: Scope, state: Any, size: int, *, opens: bool
+    ) -> tuple[AttemptRow | None, Callable[[], None]]:
+        """A row for the messages in a state that are not on record, and a call for its commit.
+
+        The row has no blob yet. If the state `opens` a graph's run, it is that graph's input.
+        """
+        with contained():
+            unseen = await self._seen.unseen(session, at, state, size, opens=opens)
+            if not (opens or unseen.known):
+                return None, unseen.remember
+            row = input_row(at, "input" if opens else "carried")
+            await self.policy.copy_state(row, session, state, size, unseen.selection)
+            for entry, known in zip(row.messages or (), unseen.known, strict=False):
+                entry["k"] = known
+            # Parallel nodes and retries see the same state, and so write the same row.
+            prints = unseen.endings if opens else [entry["p"] for entry in row.messages or ()]
+            row.key = input_key(row.kind, str(at.checkpoint_id or at.key), *prints)
+            return row, unseen.remember
+        return None, lambda: None
+
+
+def input_row(at: AttemptRow, kind: InputKind) -> AttemptRow:
+    """A row that is no step, for what was given at the start of `at`."""
+    row = AttemptRow(at.run, at.key, 1, at.session, kind, "completed", at.started_at, at.started_at)
+    kept = ("graph", "step", "path", "checkpoint_ns", "checkpoint_id", "write_sequence")
+    return replace(row, **{name: getattr(at, name) for name in kept})
+
+
+def input_key(kind: str, *parts: str) -> str:
+    return f"{kind}\x1f{name_digest(*parts).hex[:16]}"

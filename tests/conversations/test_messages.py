@@ -1,0 +1,267 @@
+"""Messages of every form and graphs of every shape, on a plain graph."""
+
+import json
+from typing import TypedDict
+
+from langchain.agents import create_agent
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.tools import tool
+from langgraph.func import entrypoint, task
+from langgraph.graph import START, StateGraph
+from langgraph.types import Command
+from langgraph_swarm import create_handoff_tool, create_swarm
+
+from stepstore.history_sink.messages.openai_format import to_openai
+from tests.conversations import graphs
+from tests.conversations.graphs import Merged, Replaced, assistant, chat, rows, said, thread, user
+from tests.support.agents import chain, prose
+
+
+class Scripted(GenericFakeChatModel):
+    def bind_tools(self, *args, **kwargs):
+        return self
+
+
+def model(*replies):
+    return Scripted(messages=iter(replies))
+
+
+def calling(name, **arguments):
+    return AIMessage("", tool_calls=[{"id": f"call-{name}", "name": name, "args": arguments}])
+
+
+async def nothing(state):
+    return None
+
+
+OPENAI_CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+PARTS = [
+    {"part_kind": "text", "content": "One"},
+    {"part_kind": "tool-call", "tool_name": "f", "args": '{"a": 1}', "tool_call_id": "c"},
+]
+FORMS = {
+    "openai": [
+        {"role": "developer", "content": "Be brief"},
+        {"role": "user", "content": [{"type": "text", "text": "Hi"}, {"type": "image_url"}]},
+        {"role": "assistant", "content": "One", "tool_calls": [OPENAI_CALL]},
+        {"role": "tool", "tool_call_id": "c", "content": "Two"},
+    ],
+    "anthropic": [
+        ("system", "Be brief"),
+        "Hi",
+        {
+            "role": "assistant",
+            "content": [
+                {"type": "thinking", "thinking": "Hm"},
+                {"type": "text", "text": "One"},
+                {"type": "tool_use", "id": "c", "name": "f", "input": {"a": 1}},
+            ],
+        },
+        {
+            "role": "user",
+            "content": [
+                {"type": "tool_result", "tool_use_id": "c", "content": [{"text": "Two"}]},
+            ],
+        },
+    ],
+    "responses": [
+        {"type": "message", "role": "system", "content": "Be brief"},
+        {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+        {"type": "reasoning", "summary": []},
+        {"type": "function_call", "call_id": "c", "name": "f", "arguments": '{"a": 1}'},
+        {"type": "function_call_output", "call_id": "c", "output": "Two"},
+    ],
+    "pydantic": [
+        {
+            "kind": "request",
+            "parts": [
+                {"part_kind": "system-prompt", "content": "Be brief"},
+                {"part_kind": "user-prompt", "content": "Hi"},
+            ],
+        },
+        {"kind": "response", "parts": PARTS},
+        {
+            "kind": "request",
+            "parts": [{"part_kind": "tool-return", "tool_call_id": "c", "content": "Two"}],
+        },
+    ],
+}
+
+
+async def test_every_form_reads_alike_in_sql_and_exactly(store, sql):
+    for name, messages in FORMS.items():
+        await chat(store, name, *messages, node=nothing)
+        reply = "" if name == "responses" else "One"
+        expected = [("system", "Be brief"), ("user", "Hi"), ("assistant", reply), ("tool", "Two")]
+        assert await said(sql, name) == expected, name
+        exported = to_openai(await store.history.messages(name))
+        assert exported[3] == {"role": "tool", "tool_call_id": "c", "content": "Two"}, name
+        (call,) = exported[2]["tool_calls"]
+        assert (call["id"], json.loads(call["function"]["arguments"])) == ("c", {"a": 1})
+    calls = await rows(
+        sql, "SELECT tool_call_id, name, arguments, status FROM stepstore.tool_calls"
+    )
+    assert calls == [("c", "f", {"a": 1}, "success")] * len(FORMS)
+
+
+async def test_odd_messages_fail_no_node_and_stay_text(store, sql):
+    broken_call = {"id": "c", "function": {"name": "f", "arguments": '{"a": \\u0000'}}
+    odd = [
+        None,
+        {"role": ["user"], "content": "no role"},
+        {"role": "user", "type": {}, "content": {"a": b"bytes"}, "id": [1], "tool_calls": 3},
+        {"role": "assistant", "content": [None, 4, {"type": []}], "tool_calls": [5, broken_call]},
+        user("nul \0 and '); DROP TABLE x; --"),
+        user("start " + prose(1, 5_000_000)[:50_000] + " QK7P2M " + "x" * 5_000_000),
+    ]
+    await chat(store, "t", *odd)
+    listed = await said(sql, "t")
+    assert [role for role, _ in listed] == ["user", "assistant", "user", "user", "assistant"]
+    assert listed[2][1] == "nul \N{SYMBOL FOR NULL} and '); DROP TABLE x; --"
+    assert len(listed[3][1]) == 1025
+    complete = await rows(sql, "SELECT text_complete FROM stepstore.messages ORDER BY position")
+    assert [flag for (flag,) in complete][2:] == [False, False, True]
+    assert [m.text for m in await store.history.messages("t")][2:4] == [
+        each["content"] for each in odd[4:]
+    ]
+    ((arguments, status),) = await rows(sql, "SELECT arguments, status FROM stepstore.tool_calls")
+    assert (arguments, status) == ('{"a": \\u0000', "pending")
+    for word in ("START", "qk7p2m"):
+        assert len(await store.history.sessions(search=word)) == 1
+
+
+async def test_messages_beyond_the_cut_of_a_large_delta_keep_their_text(store, sql):
+    texts = [f"{number} {prose(number, 1000)}" for number in range(300)]
+    await chat(store, "t", *map(user, texts), node=nothing)
+    assert [text for _, text in await said(sql, "t")] == texts
+
+
+async def test_a_swarm_lists_each_call_once(store, sql):
+    @tool
+    def book(seat: str):
+        """Books a seat."""
+        return f"booked {seat}"
+
+    handoff = create_handoff_tool(agent_name="bob")
+    alice = create_agent(model(calling(handoff.name)), [handoff], name="alice")
+    bob = create_agent(model(calling("book", seat="1A"), "Done", "Bye"), [book], name="bob")
+    swarm = create_swarm([alice, bob], default_active_agent="alice")
+    app = swarm.compile(checkpointer=store.checkpointer())
+    for text in ("Book it", "Thanks"):
+        state = await app.ainvoke({"messages": text}, thread("t"))
+
+    listed = await rows(sql, "SELECT text, message_id FROM stepstore.messages ORDER BY position")
+    assert listed == [(m.text, m.id) for m in state["messages"]]
+    calls = await rows(sql, "SELECT name, status FROM stepstore.tool_calls ORDER BY position")
+    assert calls == [(handoff.name, "success"), ("book", "success")]
+
+
+async def test_a_subagent_is_listed_but_not_exported(store, sql):
+    researcher = create_agent(model("Found it"))
+
+    @tool
+    async def research(topic: str):
+        """Asks the subagent."""
+        return (await researcher.ainvoke({"messages": topic}))["messages"][-1].text
+
+    replies = model(calling("research", topic="Owls"), "Done")
+    agent = create_agent(replies, [research], checkpointer=store.checkpointer())
+    await agent.ainvoke({"messages": "Go"}, thread("t"))
+    assert [text for _, text in await said(sql, "t")] == [
+        *("Go", "", "Owls", "Found it", "Found it", "Done")
+    ]
+    exported = to_openai(await store.history.messages("t"))
+    assert [each["role"] for each in exported] == ["user", "assistant", "tool", "assistant"]
+
+
+async def test_a_subgraph_and_an_entrypoint_pass_on_messages_with_no_id(store, sql):
+    outer = StateGraph(Replaced)
+    outer.add_node("inner", chain(graphs.whole_list, state=Replaced).compile())
+    outer.add_edge(START, "inner")
+    app, history = outer.compile(checkpointer=store.checkpointer()), []
+
+    @task
+    async def reply(messages):
+        return assistant("ok")
+
+    @entrypoint(checkpointer=store.checkpointer())
+    async def functional(messages, *, previous=None):
+        messages = [*(previous or []), *messages]
+        return [*messages, await reply(messages)]
+
+    for _ in range(3):
+        history = (await app.ainvoke({"messages": [*history, user("yes")]}, thread("t")))[
+            "messages"
+        ]
+        await functional.ainvoke([user("yes")], thread("f"))
+    assert await said(sql, "t") == await said(sql, "f") == graphs.YES_OK * 3
+
+
+async def test_edits_updates_commands_and_exit_durability(store, sql):
+    app = chain(graphs.ask, state=Merged).compile(checkpointer=store.checkpointer())
+    await app.ainvoke({"messages": HumanMessage("Frist", id="1")}, thread("t"))
+    await app.aupdate_state(thread("t"), {"messages": [HumanMessage("First", id="1")]}, START)
+    await app.ainvoke(None, thread("t"))
+    (asked,) = (await app.aget_state(thread("t"))).interrupts
+    answer = {asked.id: {"verdict": "yes"}}
+    await app.ainvoke(Command(resume=answer, update={"messages": [user("And this")]}), thread("t"))
+    listed = await rows(sql, "SELECT text, edited FROM stepstore.messages ORDER BY position")
+    assert listed == [
+        ("First", True),
+        ("And this", False),
+        ("answered yes", False),
+    ]
+    assert [e.value for e in await store.history.inputs("t") if e.kind == "resume"] == [answer]
+
+    app = chain(graphs.say_ok, state=Replaced).compile(checkpointer=store.checkpointer())
+    await app.ainvoke({"messages": [user("yes")]}, thread("u"))
+    await app.aupdate_state(thread("u"), {"messages": [assistant("ok"), user("more")]})
+    assert await said(sql, "u") == [*graphs.YES_OK, ("user", "more")]
+
+    app = chain(graphs.say_ok, state=Merged).compile(checkpointer=store.checkpointer())
+    for _ in range(2):
+        await app.ainvoke({"messages": [user("yes")]}, thread("exit"), durability="exit")
+    assert await said(sql, "exit") == graphs.YES_OK * 2
+
+
+async def test_redact_covers_text_calls_inputs_and_search(open_store, sql):
+    def redact(update):
+        shown = [m for m in update["messages"] if m["role"] != "system"]
+        return json.loads(json.dumps({"messages": shown}).replace("4111", "[card]"))
+
+    store = await open_store(redact=redact)
+    call = {"id": "c", "function": {"name": "pay", "arguments": '{"card": "4111"}'}}
+    given = [{"role": "system", "content": "Rules"}, user("Use 4111"), assistant(None)]
+    given[2]["tool_calls"] = [call]
+    await chat(store, "t", *given, user_id="u1")
+    assert [text for _, text in await said(sql, "t")] == [None, "Use [card]", "", "ok"]
+    assert [m.text for m in await store.history.messages("t")] == ["Rules", "Use 4111", "", "ok"]
+    kept = await rows(sql, "SELECT concat(delta, message_copies) FROM stepstore._attempt")
+    assert not any("4111" in text or "Rules" in text for (text,) in kept)
+    assert await store.history.sessions(search="4111") == []
+    (session,) = await store.history.sessions(search="card")
+    assert session.labels == {}
+
+
+async def test_a_copy_leaves_out_what_the_input_held(store, sql):
+    class State(TypedDict):
+        messages: list
+        files: dict
+
+    async def edit(state):
+        number = len(state["messages"])
+        files = state["files"] | {f"{number % 5}.txt": prose(number, 1000)}
+        return {"messages": [*state["messages"], AIMessage(prose(-number, 400))], "files": files}
+
+    builder = chain(edit, state=State)
+    builder.add_conditional_edges("edit", lambda s: "edit" if len(s["messages"]) < 20 else [])
+    app = builder.compile(checkpointer=store.checkpointer())
+    state = await app.ainvoke({"messages": [], "files": {}}, thread("t"))
+
+    first, *_, last = await store.history.steps("t")
+    assert first.delta_complete
+    assert not last.delta_complete
+    assert (len(last.delta["messages"]), list(last.delta["files"])) == (1, ["4.txt"])
+    assert (await store.history.delta(last))["files"] == state["files"]
+    assert [text for _, text in await said(sql, "t")] == [m.text for m in state["messages"]]

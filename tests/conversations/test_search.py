@@ -1,0 +1,97 @@
+"""Finding sessions, and the commands that list and export them."""
+
+import csv
+import json
+from datetime import UTC, datetime
+
+import pytest
+
+from stepstore import StepstoreError
+from stepstore.cli import reading, retention
+from tests.conversations.graphs import assistant, chat, rows, user
+from tests.support.codecs import ENCRYPTING
+from tests.support.commands import stepstore_command
+
+CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"code": "ZFA04Y"}'}}
+RESULT = {"role": "tool", "tool_call_id": "c", "content": json.dumps("one\nHATHAT café")}
+
+
+async def test_search(store, sql):
+    await chat(store, "order-1", user("I am mia_li_3668. Refund, please!"), user_id="Alice")
+    await chat(store, "order-1", user("ZFA04Y"))
+    middle = datetime.now(UTC)
+    await chat(store, "order-2", user("Li and Mia: 3668 ÉTÉ 100% 予約を変更"))
+    await chat(store, "other", assistant(None) | {"tool_calls": [CALL]}, RESULT)
+
+    async def found(search=None, **filters):
+        return sorted(s.session_id for s in await store.history.sessions(search=search, **filters))
+
+    expected = {
+        "zfa04y": ["order-1", "other"],
+        "ZFA04": [],
+        "refund ZFA04Y": ["order-1"],
+        "refund? été": [],
+        "mia_li_3668": ["order-1"],
+        "3668": ["order-1", "order-2"],
+        "été": ["order-2"],
+        "予約": ["order-2"],
+        "約予": [],
+        "hathat CAFÉ": ["other"],
+        "DER-": ["order-1", "order-2"],
+        "alice": ["order-1"],
+        "user_id=alice": ["order-1"],
+        "content": [],
+        **dict.fromkeys(["%", "_", "\\", "'", "a:* & !b", "\0", "(", "z" * 10_000], []),  # noqa: RUF024
+    }
+    assert {search: await found(search) for search in expected} == expected
+    assert await found("3668", labels={"user_id": "Alice"}) == ["order-1"]
+    assert await found(until=middle) == ["order-1"]
+    assert await found("3668", since=middle) == ["order-2"]
+    (session,) = await store.history.sessions(search="alice")
+    assert session.preview == "I am mia_li_3668. Refund, please!"
+    assert await store.history.searches_messages()
+    assert await rows(sql, "SELECT FROM pg_extension WHERE extname <> 'plpgsql'") == []
+
+
+async def test_commands(store, open_store, database_url, monkeypatch, capsys):
+    given = [user("=1+1 \x1b[2J"), assistant(None) | {"tool_calls": [CALL]}, RESULT]
+    await chat(store, "mine", *given, user_id="u=1\x1b")
+    await chat(store, "theirs", user("Hi"), user_id="u2")
+    hidden = await open_store(data_converter=ENCRYPTING)
+    hidden.checkpointer = lambda graph, make=hidden.checkpointer: make(namespace="hidden")
+    await chat(hidden, "encoded", user("Hi"))
+    mine = ("--label", "user_id=u=1\x1b")
+
+    monkeypatch.setenv("STEPSTORE_DATABASE_URL", database_url)
+
+    async def run(command, **options):
+        """In this process, since each new one takes seconds."""
+        monkeypatch.setenv("TEMPORAL_NAMESPACE", options.pop("namespace", "default"))
+        await command.__wrapped__(**options)
+        return capsys.readouterr()
+
+    listed = await run(reading.sessions, search="zfa04y", since="1h", label=mine[1:])
+    table = await run(reading.export, format=reading.Format.csv, label=mine[1:])
+    stats = await run(reading.stats, label=mine[1:], as_json=True)
+    encoded = await run(reading.sessions, search="Hi", namespace="hidden")
+    export = ("export", "--format", "conversations", "--namespace", "default")
+    lines = await stepstore_command(database_url, *export, *mine)
+    assert "mine" in listed.out
+    assert "theirs" not in listed.out
+    assert "\x1b" not in listed.out
+    labels = {"user_id": "u=1\x1b"}
+    messages = [*given, assistant("ok")]
+    assert json.loads(lines.out) == {"id": "mine", "labels": labels, "messages": messages}
+    (row,) = csv.DictReader(table.out.splitlines())
+    assert json.loads(row["labels"]) == labels
+    assert [node["runs"] for node in json.loads(stats.out)["nodes"]] == [1]
+    assert "only ids and labels were searched" in encoded.err
+
+    for value, complaint in [("", "is empty. Nothing was deleted"), ("u", "nothing was changed")]:
+        with pytest.raises(StepstoreError, match=complaint):
+            await run(retention.erase, label=[f"user_id={value}"], apply=True)
+    assert "Held 1 session" in (await run(retention.hold, label=["user_id=u2"])).out
+    pruned = await run(retention.prune, older_than="0s", label=mine[1:], as_json=True)
+    assert json.loads(pruned.out)["examples"] == ["mine"]
+    await run(retention.erase, label=mine[1:], apply=True)
+    assert [session.session_id for session in await store.history.sessions()] == ["theirs"]
