@@ -25,6 +25,7 @@ from stepstore.history_sink.recorder import Recorder
 from stepstore.history_sink.repository import add_saver_steps
 from stepstore.history_sink.values import Typed, pack_writes, update_of
 from stepstore.sessions.records import RunContext
+from stepstore.storage_driver.chains import SMALLEST_PART
 from stepstore.storage_driver.writer import BlobBatch
 
 _LARGEST_INLINE = 512
@@ -82,12 +83,10 @@ class Changeset:
             if value is None or len(value[1]) <= _LARGEST_INLINE:
                 channels[name] = version, value
                 continue
-            blob = await self._batch.add(
-                session,
-                pack_value(value),
-                previous=old if isinstance(old, UUID) else None,
-                near=parent.writes[::-1],
-            )
+            # A subgraph's first value, or a DeltaChannel's snapshot, has its last version elsewhere.
+            previous = old if isinstance(old, UUID) else None
+            near = parent.writes[::-1] if previous else None
+            blob = await self._batch.add(session, pack_value(value), previous=previous, near=near)
             channels[name] = version, blob
         known, ref = self._about(address), ref_of(self._namespace, address)
         known.document = Document(put.head, put.metadata, channels)
@@ -116,7 +115,11 @@ class Changeset:
         content = pack_writes(*writes.task)
         # A node may return a whole channel again, or what its siblings return.
         near = [*known.writes[:-5:-1], *(known.document.blobs if known.document else ())]
-        blob = await self._batch.add(self._context.session, content, near=near)
+        # Writes can arrive before their checkpoint, and then the state has to be sought.
+        is_sought = known.document is None and len(content) >= SMALLEST_PART
+        blob = await self._batch.add(
+            self._context.session, content, near=None if is_sought else near
+        )
         known.writes.append(blob)
         self._writes.append((ref_of(self._namespace, writes.address), blob))
         await self.inputs(writes.inputs, [blob])

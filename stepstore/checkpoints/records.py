@@ -1,5 +1,6 @@
 """Checkpoints in serialized form, as they pass between the savers and the database."""
 
+from asyncio import Future
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -145,6 +146,10 @@ class Put:
     inputs: list[StepNote] = field(default_factory=list)
     config: Mapping[str, Any] = field(default_factory=dict)
     """Its `metadata` and `configurable`, which may have labels."""
+    successor: "Put | None" = field(default=None, repr=False)
+    """Its child, if LangGraph queued that before this one was written."""
+    commit: "Future[None] | None" = field(default=None, repr=False)
+    """Set if it is written early, along with an ancestor."""
 
 
 @dataclass(slots=True)

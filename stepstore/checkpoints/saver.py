@@ -53,6 +53,16 @@ class _Group:
     open: bool = True
     task: "asyncio.Task[None]" = field(init=False)
 
+    def close(self) -> None:
+        """LangGraph would hand over each queued put only once the last is written. Take them now."""
+        self.open = False
+        for change in self.changes:
+            if isinstance(change, Put) and (successor := change.successor):
+                change.successor, successor.commit = None, self.task
+                self.changes.append(successor)
+        # A checkpoint, then the writes that follow it, then its child.
+        self.changes.sort(key=lambda change: (change.address.id, isinstance(change, Writes)))
+
 
 class Checkpointer(RecordSaver):
     """A LangGraph checkpointer. Get it from `store.checkpointer()`."""
@@ -95,6 +105,14 @@ class Checkpointer(RecordSaver):
             begun=time_of(checkpoint_id) or now,
             at=now,
         )
+
+    def freeze_put(self, *arguments: Any) -> Put:
+        put = self._put_of(*arguments)
+        if put.parent_id and (
+            parent := self._unwritten.get(replace(put.address, id=put.parent_id))
+        ):
+            parent.successor = put
+        return put
 
     def get_next_version(self, current: str | None, channel: None) -> str:
         return next_version(current, secrets.token_hex(4))
@@ -210,6 +228,9 @@ class Checkpointer(RecordSaver):
         return None
 
     async def _write(self, change: Put | Writes) -> None:
+        if isinstance(change, Put) and change.commit:
+            await asyncio.shield(change.commit)
+            return
         key = self._namespace(), change.address.thread, self._calling_run()
         group = previous = self._groups.get(key)
         if group is None or not group.open or len(group.changes) == _MOST_IN_A_COMMIT:
@@ -225,7 +246,7 @@ class Checkpointer(RecordSaver):
             # LangGraph issues a superstep's writes and its checkpoint a few loop turns apart.
             for _ in range(3):
                 await asyncio.sleep(0)
-            group.open = False
+            group.close()
             namespace, _, run = key
             write = partial(self._writer.write, namespace, group.changes, run)
             await self._database.with_retries(write, seconds_left())

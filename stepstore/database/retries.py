@@ -1,12 +1,13 @@
 """Repeats work through an outage, and through caches that retention has made stale."""
 
+import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar
 
 from tenacity import (
     AsyncRetrying,
-    RetryCallState,
     retry_if_exception_type,
     stop_before_delay,
     wait_random_exponential,
@@ -20,7 +21,7 @@ logger = logging.getLogger("stepstore")
 RETRY_TIMEOUT = 60.0
 """Seconds to keep trying when the caller's own deadline is unknown."""
 _QUICK_RESTARTS = 3
-_PAUSES = wait_random_exponential(multiplier=0.05, min=0.025, max=1)
+_FIRST_PAUSE = 0.05
 
 
 class Cache(Protocol):
@@ -39,14 +40,17 @@ async def retrying(
                 on_stale()
         return await work()
 
-    def warn_once(state: RetryCallState) -> None:
-        if state.attempt_number == 1 and state.outcome:
-            logger.warning("%s Trying again for up to %.0f s.", state.outcome.exception(), seconds)
-
+    began = time.monotonic()
+    try:
+        return await with_fresh_caches()  # Setting tenacity up takes as long as a small write.
+    except UnavailableError as error:
+        if (left := seconds - (time.monotonic() - began)) < _FIRST_PAUSE:
+            raise
+        logger.warning("%s Trying again for up to %.0f s.", error, seconds)
+    await asyncio.sleep(_FIRST_PAUSE)
     return await AsyncRetrying(
         retry=retry_if_exception_type(UnavailableError),
-        stop=stop_before_delay(seconds),
-        wait=_PAUSES,
-        before_sleep=warn_once,
+        stop=stop_before_delay(left - _FIRST_PAUSE),
+        wait=wait_random_exponential(multiplier=2 * _FIRST_PAUSE, min=_FIRST_PAUSE, max=1),
         reraise=True,
     )(with_fresh_caches)
