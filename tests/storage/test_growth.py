@@ -41,8 +41,10 @@ async def test_states_beyond_the_cache_are_still_diffs(new_database, open_store,
 
 
 def looping(channel, node, steps):
-    state = TypedDict("State", {"log": channel})
-    builder = StateGraph(state).add_node("node", node(state)).add_edge(START, "node")
+    class State(TypedDict):
+        log: channel
+
+    builder = StateGraph(State).add_node("node", node(State)).add_edge(START, "node")
     return builder.add_conditional_edges("node", lambda s: "node" if len(s["log"]) < steps else END)
 
 
