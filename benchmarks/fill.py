@@ -1,5 +1,7 @@
 """Fills a store quickly, by copying the rows of one real session in SQL."""
 
+from collections.abc import Iterable
+
 import asyncpg
 
 from benchmarks.lab import Arena
@@ -15,7 +17,9 @@ _WHERE = {
     "_blob": f"t.scope = {_OF_SESSION}",
     "_run": f"t.session = {_OF_SESSION}",
     "_attempt": f"t.session = {_OF_SESSION}",
+    "_checkpoint": f"t.session = {_OF_SESSION}",
 }
+ONLY_BLOBS = "_scope", "_blob"
 _SCOPE_COLUMNS = {
     "_scope.id",
     "_session.id",
@@ -23,6 +27,7 @@ _SCOPE_COLUMNS = {
     "_run.session",
     "_run.workflow",
     "_attempt.session",
+    "_checkpoint.session",
 }
 
 
@@ -31,7 +36,7 @@ async def record_original(arena: Arena, namespace: str = "default") -> None:
 
 
 async def copy_session(
-    arena: Arena, numbers: range, namespace: str = "default", *, with_steps: bool = True
+    arena: Arena, numbers: range, namespace: str = "default", *, tables: Iterable[str] = _WHERE
 ) -> None:
     """The copies have real sizes and links, but their blobs' ids are not true digests."""
     names = [f"copy-{number}" for number in numbers]
@@ -40,7 +45,7 @@ async def copy_session(
     try:
         # The copies are consistent by construction, and checking their keys takes most of the time.
         await connection.execute("SET session_replication_role = replica")
-        for table in _WHERE if with_steps else ("_scope", "_blob"):
+        for table in tables:
             empty = await connection.prepare(f"SELECT * FROM stepstore.{table}")
             values = [
                 _value(table, column.name, column.type.name) for column in empty.get_attributes()

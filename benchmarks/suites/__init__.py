@@ -1,4 +1,14 @@
-from benchmarks.suites import checkpoints, core, crowd, growth, million, payload, retention, sizing
+from benchmarks.suites import (
+    checkpoints,
+    core,
+    crowd,
+    growth,
+    migrate,
+    million,
+    payload,
+    retention,
+    sizing,
+)
 
 SUITES = {
     "core": core.peers,
@@ -11,6 +21,7 @@ SUITES = {
     "gc": retention.gc,
     "million": million.million,
     "export": million.export,
+    "migrate": migrate.migrate,
     "growth": growth.growth,
     "crowd": crowd.crowd,
     "memory": crowd.memory,

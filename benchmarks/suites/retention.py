@@ -63,7 +63,7 @@ async def _fill(arena: Arena, namespace: str, blobs: int) -> None:
     real = (await arena.sql("SELECT count(*) FROM stepstore._blob"))[0][0]
     half = (blobs - real) // each // 2
     await fill.copy_session(arena, range(1, half + 1), namespace)
-    await fill.copy_session(arena, range(half + 1, 2 * half + 1), namespace, with_steps=False)
+    await fill.copy_session(arena, range(half + 1, 2 * half + 1), namespace, tables=fill.ONLY_BLOBS)
 
 
 async def _beside_an_agent(arena: Arena, namespace: str) -> dict:

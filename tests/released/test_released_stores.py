@@ -1,11 +1,7 @@
 """What any release has stored opens whole in this one."""
 
 import base64
-import gzip
-import json
-import subprocess
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 from temporalio.client import WorkflowHistory
@@ -14,19 +10,17 @@ from temporalio.langgraph import LangGraphPlugin
 from temporalio.worker import Replayer
 
 from stepstore import Stepstore
-from stepstore.local import programs
 from stepstore.storage_driver import diff
+from tests.released.samples import read_sample, run_psql
 from tests.support.agents import Agent, chat_graph
 from tests.support.codecs import ENCRYPTING
 
 
 @pytest.mark.parametrize("version", ["0.1"])
 async def test_a_released_store_opens_whole(version, new_database, open_store, bucket, stack):
-    packed = Path(__file__).with_name(f"store-{version}.json.gz").read_bytes()
-    released = json.loads(gzip.decompress(packed))
+    released = read_sample(f"store-{version}")
     url = await new_database("template0")
-    psql = [programs.install(programs.POSTGRES) / "psql", "-q", "-v", "ON_ERROR_STOP=1", url]
-    subprocess.run(psql, input=released["dump"], text=True, check=True)
+    run_psql(url, released["dump"])
     s3 = stack.s3_client()
     assert released["objects"]
     for key, body in released["objects"].items():
