@@ -169,7 +169,7 @@ class Stepstore:
         self._label_keys = LabelKeys(labels)
         recorder = self._recorder = Recorder(policy, SeenMessages(database), self._label_keys)
         self._new_content = partial(ActivityContent, writer, converters, recorder, threshold)
-        self.history = History(database, reader, converters, lambda: self.namespace)
+        self.history = History(database, reader, converters, self._namespace_or_default)
 
         self._thread_reader = ThreadReader(database, reader)
         self._thread_writer = ThreadWriter(
@@ -252,7 +252,7 @@ class Stepstore:
 
     async def namespace_hides_content(self, namespace: str | None = None) -> bool:
         """The same for any process that has written to a namespace, whatever this one's settings."""
-        known = await sessions.get_namespace(self._database, namespace or self.namespace)
+        known = await sessions.get_namespace(self._database, self._namespace_or_default(namespace))
         return bool(known and (known.has_codec or known.restricts_copy))
 
     def plugin(self) -> StepstorePlugin:
@@ -290,6 +290,7 @@ class Stepstore:
         refuse_in_workflow()
         from stepstore.checkpoints.saver import Checkpointer
 
+        settings.named_namespace(namespace)
         return Checkpointer(
             self._database,
             self._sessions,
@@ -333,7 +334,7 @@ class Stepstore:
                 self._thread_reader,
                 self._thread_writer,
                 source,
-                namespace or self.namespace,
+                self._namespace_or_default(namespace),
                 self._max_payload_size,
             ).run(progress)
         finally:
@@ -343,7 +344,7 @@ class Stepstore:
         self, *, namespace: str | None = None, progress: Progress = silent
     ) -> BackfillReport:
         """List the messages and labels of the sessions that an earlier release stored."""
-        name = namespace or self.namespace
+        name = self._namespace_or_default(namespace)
         await self._namespaces.refuse_foreign_codec(name)
         return await Backfill(
             self._database,
@@ -364,7 +365,9 @@ class Stepstore:
     ) -> None:
         """Set labels of a `session_id`, from a dict or as `more` keywords. None removes a label."""
         given = [labels or {}, more]
-        await set_labels(self._database, namespace or self.namespace, str(session_id), given)
+        await set_labels(
+            self._database, self._namespace_or_default(namespace), str(session_id), given
+        )
 
     async def reconcile(
         self, client: Client | None = None, *, everything: bool = False, progress: Progress = silent
@@ -429,8 +432,8 @@ class Stepstore:
         """
         if all_namespaces and namespace is not None:
             raise ConfigurationError("Name one namespace or ask for all of them, not both.")
-        if namespace is None and not all_namespaces:
-            namespace = self.namespace
+        if not all_namespaces:
+            namespace = self._namespace_or_default(namespace)
         age = parse_duration(older_than)
         policy = Policy(
             age, namespace, graph, keep_checkpoints, content_only, include_waiting, selector(labels)
@@ -456,7 +459,9 @@ class Stepstore:
             also: Sessions that shared a workflow with it, and go too.
             delete_workflows: First delete its closed workflows from Temporal.
         """
-        namespace = namespace or (client.namespace if client else self.namespace)
+        namespace = self._namespace_or_default(
+            client.namespace if client and namespace is None else namespace
+        )
         names = await selected(self._database, namespace, [session_id, *also], labels)
         find, plan = self._clients.finder(client), ErasePlan(apply, namespace)
         survey = Survey(self._database, self._converters, find, progress)
@@ -477,7 +482,7 @@ class Stepstore:
 
         Returns their ids. `holds` shows the `reason`.
         """
-        namespace = namespace or self.namespace
+        namespace = self._namespace_or_default(namespace)
         names = await selected(self._database, namespace, [session_id], labels)
         for name in names:
             await holds.place(self._database, namespace, name, reason)
@@ -491,7 +496,7 @@ class Stepstore:
         namespace: str | None = None,
     ) -> list[str]:
         """End the hold on a `session_id`, or on those with some `labels`. Returns their ids."""
-        namespace = namespace or self.namespace
+        namespace = self._namespace_or_default(namespace)
         names = await selected(self._database, namespace, [session_id], labels)
         if labels:
             held = {each.session_id for each in await self.holds() if each.namespace == namespace}
@@ -559,7 +564,7 @@ class Stepstore:
             used: Takes such a statement back.
         """
         change = namespaces.Change(codec, decode, redact, export, unused, used)
-        name = self.namespace if namespace is None else namespace
+        name = self._namespace_or_default(namespace)
         lift = partial(
             lift_codec,
             self._database,
@@ -592,6 +597,9 @@ class Stepstore:
             self.namespace,
             lag,
         ).examine()
+
+    def _namespace_or_default(self, namespace: str | None) -> str:
+        return settings.named_namespace(namespace) or self.namespace
 
     def _converter_of(self, namespace: str) -> DataConverter:
         driver = self._new_driver(lambda: namespace)

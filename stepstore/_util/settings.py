@@ -17,6 +17,13 @@ def variable(name: str) -> str | None:
     return os.environ.get(name, "").strip() or None
 
 
+def named_namespace(namespace: str | None) -> str | None:
+    """Refuse an empty name, so that an unset variable does not stand for the default namespace."""
+    if namespace == "":
+        raise ConfigurationError("The namespace is empty. Name it or omit it.")
+    return namespace
+
+
 def _flag(text: str) -> bool:
     if text.lower() in ("1", "true", "yes", "on"):
         return True

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ParamSpec
 
 import typer
 
-from stepstore._util.settings import variable
+from stepstore._util.settings import named_namespace, variable
 from stepstore.cli.output import note
 from stepstore.errors import ConfigurationError
 
@@ -62,13 +62,13 @@ def asynchronous(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P,
 
     @wraps(command)
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
-        # A script's background job starts with SIGINT ignored, and asyncio would leave it so.
+        # A script's background job starts with SIGINT ignored. asyncio would then not handle it.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
         try:
             asyncio.run(command(*args, **kwargs))
             sys.stdout.flush()
-        except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        except BrokenPipeError:  # The reader, such as `head`, has closed the pipe.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     return run
@@ -114,12 +114,12 @@ def configured_store(
 ) -> Iterator[Opened]:
     """The configured store, or else the local stack's. It is not open yet.
 
-    A command that scripts rely on passes its `--local` option, and so never falls back by itself.
+    `local` is a command's `--local` option. Only a command that has none, and so passes None,
+    falls back on the local stack without being asked.
     """
     from stepstore.store import Stepstore
 
-    if namespace == "":  # An unset shell variable must not stand for the default namespace.
-        raise ConfigurationError("The namespace is empty. Name it or omit it.")
+    namespace = named_namespace(namespace)
     is_configured = variable("STEPSTORE_DATABASE_URL") is not None
     if local is False and not is_configured:
         raise ConfigurationError(

@@ -49,11 +49,11 @@ class History(ExactValues):
         database: Database,
         reader: BlobReader,
         converters: Converters,
-        default_namespace: Callable[[], str],
+        namespace_or_default: Callable[[str | None], str],
     ) -> None:
         super().__init__(reader, converters)
         self._database = database.with_timeout(_READ_SECONDS)
-        self._default_namespace = default_namespace
+        self._namespace_or_default = namespace_or_default
 
     async def sessions(
         self,
@@ -80,7 +80,7 @@ class History(ExactValues):
         """
         return await queries.sessions(
             self._database,
-            namespace or self._default_namespace(),
+            self._namespace_or_default(namespace),
             search=search,
             labels=checked(labels or {}),
             since=_moment(since),
@@ -93,7 +93,7 @@ class History(ExactValues):
 
     async def searches_messages(self, *, namespace: str | None = None) -> bool:
         """False where content is encoded, so that `search` covers only ids and labels."""
-        namespace = namespace or self._default_namespace()
+        namespace = self._namespace_or_default(namespace)
         return not await queries.has_hidden_messages(self._database, namespace)
 
     async def messages(
@@ -131,7 +131,7 @@ class History(ExactValues):
 
     async def resolve(self, typed: str, *, namespace: str | None = None) -> str:
         """The id that a person has `typed`: in the escaped form in which it is listed, or as it is."""
-        namespace = namespace or self._default_namespace()
+        namespace = self._namespace_or_default(namespace)
         for candidate in dict.fromkeys([unescape_id(typed), typed, typed.strip()]):
             if await sessions.find(self._database, namespace, candidate):
                 return candidate
@@ -206,7 +206,7 @@ class History(ExactValues):
     ) -> Stats:
         """Totals of nodes, tokens and storage."""
         database = self._database.with_timeout(LONG)
-        namespace = namespace or self._default_namespace()
+        namespace = self._namespace_or_default(namespace)
         only = await sessions.labelled(database, namespace, checked(labels)) if labels else None
         return await queries.stats(database, namespace, only)
 
@@ -222,7 +222,7 @@ class History(ExactValues):
         ]
 
     async def _find(self, session_id: object, namespace: str | None) -> SessionRef:
-        namespace = namespace or self._default_namespace()
+        namespace = self._namespace_or_default(namespace)
         found = await sessions.find(self._database, namespace, str(session_id))
         if found and found.is_session:
             return found
@@ -232,7 +232,7 @@ class History(ExactValues):
         self, session_id: object, namespace: str | None, labels: Mapping[str, Any] | None
     ) -> AsyncIterator[SessionRef]:
         if labels:
-            namespace = namespace or self._default_namespace()
+            namespace = self._namespace_or_default(namespace)
             for session in await sessions.labelled(self._database, namespace, checked(labels)):
                 if session_id is None or session.name == str(session_id):
                     yield session
@@ -240,7 +240,7 @@ class History(ExactValues):
         if session_id is not None:
             yield await self._find(session_id, namespace)
             return
-        namespace = namespace or self._default_namespace()
+        namespace = self._namespace_or_default(namespace)
         async for session in sessions.sessions_in(self._database, namespace):
             yield session
 

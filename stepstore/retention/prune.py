@@ -41,10 +41,8 @@ class Policy:
         if self.keep_checkpoints is not None and not 1 <= self.keep_checkpoints < 2**31:
             raise ConfigurationError("`keep_checkpoints` must be from 1 to 2,147,483,647.")
         # An unset shell variable must not widen a prune to everything.
-        if "" in (self.namespace, self.graph):
-            raise ConfigurationError(
-                "The namespace or graph to prune is empty. Name it or omit it."
-            )
+        if self.graph == "":
+            raise ConfigurationError("The graph to prune is empty. Name it or omit it.")
 
     @property
     def removes_session(self) -> bool:
