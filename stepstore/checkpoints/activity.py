@@ -16,6 +16,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, ApplicationErrorCategory
 from temporalio.worker import (
     ContinueAsNewInput,
+    ExecuteWorkflowInput,
     Interceptor,
     StartActivityInput,
     WorkflowInboundInterceptor,
@@ -44,6 +45,7 @@ ACTIVITY = "stepstore_checkpoint"
 
 _HANDOVER = "stepstore-last-operation"
 """A header with the id of the run that continued as new, and how many operations it made."""
+_WAITS_FOR_WRITES = "stepstore-waits-for-writes"
 _ATTEMPT = timedelta(seconds=60)
 _FAIL_THE_TASK = (SupersededError.__name__, ThreadInUseError.__name__)
 _RETRIES = RetryPolicy(
@@ -95,6 +97,7 @@ class RunCheckpoints(WorkflowOutboundInterceptor):
         self.in_use = False
         self.began_on_first_release = False
         """Such a run continues any thread, and must replay its commands in their old order."""
+        self.continuation: ContinueAsNewInput
         self._named_threads: set[str | None] = set()
         self._info = next.info()
         self.workflow_id = self._info.workflow_id
@@ -116,7 +119,22 @@ class RunCheckpoints(WorkflowOutboundInterceptor):
         if self.in_use or _HANDOVER in self._info.headers:
             handover = json_payload([self._info.run_id, self._number])
             input.headers = {**input.headers, _HANDOVER: handover}
+        self.continuation = input
         super().continue_as_new(input)
+
+    async def finish_writing(self) -> bool:
+        """Wait for the writes of a stream that was left early. True if there were any."""
+
+        def is_idle() -> bool:
+            return not (self._flush or self._turn.locked())
+
+        if not self.in_use:
+            return False
+        await workflow.wait_condition(lambda: True)  # Lets LangGraph's queued puts arrive.
+        if is_idle() or not workflow.patched(_WAITS_FOR_WRITES):
+            return False
+        await workflow.wait_condition(is_idle)
+        return True
 
     async def write(self, change: Put | Writes) -> None:
         self._queued.append(change)
@@ -181,7 +199,19 @@ class CheckpointInterceptor(Interceptor):
 
         class Inbound(WorkflowInboundInterceptor):
             def init(self, outbound: WorkflowOutboundInterceptor) -> None:
-                super().init(RunCheckpoints(outbound, *settings))
+                self._run = RunCheckpoints(outbound, *settings)
+                super().init(self._run)
+
+            async def execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
+                try:
+                    result = await super().execute_workflow(input)
+                except workflow.ContinueAsNewError:
+                    if await self._run.finish_writing():
+                        # Again, since its header counts the run's operations.
+                        self._run.continue_as_new(self._run.continuation)
+                    raise
+                await self._run.finish_writing()
+                return result
 
         return Inbound
 

@@ -20,7 +20,7 @@ FINAL = {
 @pytest.mark.parametrize("cached_workflows", [100, 0], ids=["cache on", "cache off"])
 @pytest.mark.parametrize("name", scenarios.SCRIPTS)
 async def test_every_checkpoint_is_equal(store, client, sql, name, cached_workflows):
-    async def run(mirrored, cache):
+    async def run(stored, cache):
         async with serving(
             client,
             workflows=[Scenario],
@@ -29,7 +29,7 @@ async def test_every_checkpoint_is_equal(store, client, sql, name, cached_workfl
             workflow_failure_exception_types=[Exception],
         ) as queue:
             return await client.execute_workflow(
-                Scenario.run, args=[name, mirrored], id=str(mirrored), task_queue=queue
+                Scenario.run, args=[name, stored], id=str(stored), task_queue=queue
             )
 
     expected, found = await run(False, 100), await run(True, cached_workflows)

@@ -4,7 +4,9 @@ import asyncio
 from datetime import timedelta
 
 import pytest
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
+from langgraph.types import Command
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import ResetReapplyExcludeType
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
@@ -22,6 +24,7 @@ from tests.checkpoints.workflows import (
     Asking,
     AskingInMemory,
     AskingOnTheWayOut,
+    BreaksAtInterrupt,
     EveryKind,
     LeavesEarly,
     ManyThreads,
@@ -284,6 +287,29 @@ async def test_a_closed_stream_has_saved_what_it_yielded(store, client):
         await client.execute_workflow(LeavesEarly.run, id="w", task_queue=queue)
     state = await counting().compile(checkpointer=store.checkpointer()).aget_state(T)
     assert state.values == {"log": ["count 0"]}
+
+
+@pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # The open stream.
+async def test_a_run_ends_only_after_the_writes_of_a_stream_that_it_left(store, client, durability):
+    plain = asking().compile(checkpointer=InMemorySaver())
+    await plain.ainvoke({"log": []}, T)
+    paused = await plain.aget_state(T)
+    resumed = await plain.ainvoke(Command(resume="yes"), T)
+
+    async with serving(client, asking(), workflows=[BreaksAtInterrupt]) as queue:
+        results = [
+            await client.execute_workflow(
+                BreaksAtInterrupt.run, args=[durability, then], id=then, task_queue=queue
+            )
+            for then in ("return", "continue")
+        ]
+
+    app = asking().compile(checkpointer=store.checkpointer())
+    state = await app.aget_state(thread("return"))
+    assert (state.values, state.next) == (paused.values, paused.next)
+    assert [each.value for each in state.interrupts] == [each.value for each in paused.interrupts]
+    assert results == [None, resumed]
 
 
 async def test_a_write_outlasts_an_outage(store, client, monkeypatch):

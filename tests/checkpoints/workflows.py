@@ -24,8 +24,8 @@ def thread(name, **more):
 @workflow.defn
 class Scenario:
     @workflow.run
-    async def run(self, name: str, mirrored: bool) -> Any:
-        saver = stepstore.WorkflowSaver() if mirrored else InMemorySaver()
+    async def run(self, name: str, stored: bool) -> Any:
+        saver = stepstore.WorkflowSaver() if stored else InMemorySaver()
         if name == "functional":
             app = entrypoint(name).copy({"checkpointer": saver})
         else:
@@ -178,3 +178,21 @@ class LeavesEarly:
             async for state in stream:
                 if state["log"]:
                     break
+
+
+@workflow.defn
+class BreaksAtInterrupt:
+    """Leaves its stream unclosed, as most code does."""
+
+    @workflow.run
+    async def run(self, durability: str, then: str) -> Any:
+        app = graph("agent").compile(checkpointer=stepstore.WorkflowSaver(memory=True))
+        config = thread(workflow.info().workflow_id)
+        if then == "resume":
+            return await app.ainvoke(Command(resume="yes"), config)
+        async for update in app.astream({"log": []}, config, durability=durability):
+            if "__interrupt__" in update:
+                break
+        if then == "continue":
+            workflow.continue_as_new(args=[durability, "resume"])
+        return None
