@@ -126,6 +126,12 @@ class Doctor:
             failures = await objects.delete([url])
         if failures:
             raise ConfigurationError(f"Cannot delete {url}: {failures[url]}.")
+        if rules := await objects.harmful_rules():
+            raise ConfigurationError(
+                f"The bucket's lifecycle rules {rules} expire or archive objects under "
+                f"{objects.root}, which breaks the runs and sessions that need them. Remove those "
+                "rules or use another prefix, and let `stepstore gc` delete."
+            )
         return f"can write, read and delete under {objects.root}"
 
     async def _in_temporal(self) -> list[str]:

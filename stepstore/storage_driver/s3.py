@@ -44,6 +44,19 @@ def _code(error: BaseException | None) -> str:
     return str((getattr(error, "response", None) or {}).get("Error", {}).get("Code", ""))
 
 
+def _is_harmful(rule: dict[str, Any], prefix: str) -> bool:
+    chosen = rule.get("Filter", rule)
+    chosen = chosen.get("And", chosen)
+    has_tags = chosen.get("Tag") or chosen.get("Tags")  # Our objects have none.
+    if rule["Status"] != "Enabled" or has_tags or not prefix.startswith(chosen.get("Prefix", "")):
+        return False
+    classes = {transition.get("StorageClass") for transition in rule.get("Transitions", [])}
+    return bool(
+        rule.get("Expiration", {}).keys() & {"Days", "Date"}
+        or classes & {"GLACIER", "DEEP_ARCHIVE"}
+    )
+
+
 class S3Bodies:
     def __init__(self, s3_url: str | None) -> None:
         self.root = None
@@ -73,6 +86,17 @@ class S3Bodies:
             await self.get(self.new_url("probe"))
         except NotFoundError:
             return
+
+    async def harmful_rules(self) -> list[str]:
+        """The lifecycle rules that would delete or archive bodies, if this role may read them."""
+        place = _split(self.root or "")
+        try:
+            async with self._calling(self.root or "") as s3:
+                found = await s3.get_bucket_lifecycle_configuration(Bucket=place["Bucket"])
+        except StepstoreError:
+            return []  # S3 also answers with an error when there are no rules.
+        rules = found.get("Rules", [])
+        return [rule.get("ID", "") for rule in rules if _is_harmful(rule, place["Key"])]
 
     async def put(self, url: str, body: bytes) -> None:
         # S3 refuses a body that was damaged on its way. Object Lock also demands this header.

@@ -116,7 +116,7 @@ async def test_a_bucket_with_object_lock_is_written_and_gc_says_why_objects_stay
 
 
 async def test_a_named_endpoint_gets_path_style_addresses(s3, database_url, monkeypatch):
-    # An endpoint given as an IP address would get them whatever the settings.
+    # An IP address always gets path-style addresses, so this uses a host name.
     monkeypatch.setenv("AWS_ENDPOINT_URL_S3", s3.proxy.endpoint.replace(HOST, "localhost"))
     places = set()
 
@@ -153,6 +153,44 @@ async def test_an_archived_object_names_its_storage_class(s3, store, open_store)
     s3.proxy.fault = archived
     with pytest.raises(BlobError, match=r"archive storage class.*Restore it"):
         await load(reader, "thread")
+
+
+_EXPIRE = "<Expiration><Days>30</Days></Expiration>"
+_MOVE = "<Transition><Days>30</Days><StorageClass>{}</StorageClass></Transition>"
+
+
+async def test_doctor_names_the_lifecycle_rules_that_would_lose_bodies(s3, store, namespace):
+    rules = {
+        "everything": f"<Filter></Filter>{_EXPIRE}",
+        "older form": f"<Prefix>pre</Prefix>{_EXPIRE}",
+        "archive": f"<Filter><And><Prefix>prefix/</Prefix></And></Filter>{_MOVE.format('GLACIER')}",
+        "readable": f"<Filter></Filter>{_MOVE.format('GLACIER_IR')}",
+        "elsewhere": f"<Filter><Prefix>logs/</Prefix></Filter>{_EXPIRE}",
+        "tagged": f"<Filter><Tag><Key>a</Key><Value>b</Value></Tag></Filter>{_EXPIRE}",
+        "off": f"<Filter></Filter>{_EXPIRE}",
+    }
+
+    async def with_rules(request):  # MinIO accepts no transition without a second store.
+        if "lifecycle" in request.query:
+            listed = "".join(
+                f"<Rule><ID>{name}</ID><Status>{'Disabled' if name == 'off' else 'Enabled'}</Status>"
+                f"{rule}</Rule>"
+                for name, rule in rules.items()
+            )
+            return web.Response(text=f"<LifecycleConfiguration>{listed}</LifecycleConfiguration>")
+        return None
+
+    async def check():
+        return next(each for each in await store.doctor() if each.name == "s3")
+
+    assert (await check()).status == "ok"
+    real = {"ID": "real", "Status": "Enabled", "Filter": {"Prefix": ""}, "Expiration": {"Days": 9}}
+    s3.client.put_bucket_lifecycle_configuration(
+        Bucket=s3.name, LifecycleConfiguration={"Rules": [real]}
+    )
+    assert (await check()).status == "failed"
+    s3.proxy.fault = with_rules
+    assert "['everything', 'older form', 'archive']" in (await check()).detail
 
 
 async def test_more_than_a_thousand_deletes_are_batched(s3):
