@@ -1,4 +1,4 @@
-"""Delta storage, step history and checkpoints for LangGraph agents on Temporal."""
+"""Payload storage, step history and checkpoints for LangGraph agents on Temporal."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -10,7 +10,7 @@ from stepstore.cli.output import note
 from stepstore.errors import StepstoreError
 
 app = typer.Typer(
-    help="Delta storage, step history and checkpoints for LangGraph agents on Temporal.",
+    help="Payload storage, step history and checkpoints for LangGraph agents on Temporal.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

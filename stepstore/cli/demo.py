@@ -4,6 +4,9 @@ import asyncio
 import logging
 import os
 import secrets
+import shlex
+import shutil
+import sys
 import sysconfig
 from contextlib import suppress
 from pathlib import Path
@@ -37,7 +40,7 @@ async def demo(
         raise ConfigurationError(
             f"Cannot write the report to {report}. Give another with --report."
         )
-    # The planned failure shows in the step table; its traceback would only alarm.
+    # One node fails on purpose. The step table shows that, so its traceback is left out.
     logging.getLogger("temporalio.activity").setLevel(logging.ERROR)
     session = f"demo-{secrets.token_hex(3)}"
     async with open_store(temporal=True) as opened:
@@ -47,14 +50,28 @@ async def demo(
         handed_over, stored = await history.storage(session)
         say(f"\n{summary}\nThe report is in {report}\n")
         print_steps(steps)
+        program = _as_started()
         say(
             f"\nTemporal and the checkpointer handed over {human_bytes(handed_over)}; "
             f"stepstore stored {human_bytes(stored)}.\n\n"
-            f"Try:\n  stepstore show {session} --step 1\n  stepstore serve\n"
-            + ("  stepstore local    # prints a URL for psql\n" if opened.stack else "")
-            + "\n  SELECT node, attempt, status, duration, left(delta::text, 60) AS delta\n"
+            f"See one step:\n  {program} show {session} --step 1\n"
+            f"Open the viewer:\n  {program} serve"
+        )
+        if opened.stack:
+            say(f"Start Postgres and print its URL:\n  {program} local")
+        say(
+            "Ask in any SQL client:\n"
+            "  SELECT node, attempt, status, duration, left(delta::text, 60) AS delta\n"
             f"  FROM {opened.store.schema}.steps WHERE session_id = '{session}' ORDER BY started_at;"
         )
+
+
+def _as_started() -> str:
+    """How to run this program again. Under `make demo` it is not on the PATH."""
+    program = sys.argv[0]
+    if Path(program).name == "__main__.py":
+        return shlex.join([sys.executable, "-m", "stepstore"])
+    return "stepstore" if shutil.which("stepstore") == program else shlex.quote(program)
 
 
 async def _research(opened: Opened, session: str, folder: Path, report: Path) -> str:

@@ -2,14 +2,18 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
+import httpx
 import psutil
 import pytest
 from typer.testing import CliRunner
@@ -39,47 +43,80 @@ def servers_of(home):
     return [found for s in (stack.postgres, stack.temporal, stack.seaweedfs) if (found := s.find())]
 
 
-async def test_the_demo_outgrows_the_limit_and_its_data_outlives_the_stack(home, tmp_path):
-    report = tmp_path / "report.md"
-    demo = await stepstore_command(None, "demo", "--report", report)
+@contextmanager
+def running(line, until, **options):
+    """Runs a shell command for the length of the block. Yields its output up to `until`."""
+    with subprocess.Popen(
+        f"exec {line}", shell=True, stdout=PIPE, stderr=STDOUT, text=True, **options
+    ) as process:
+        try:
+            output = ""
+            while until not in output:
+                output += (more := process.stdout.readline())
+                assert more, output
+            yield output
+        finally:
+            process.send_signal(signal.SIGTERM)
 
-    assert demo.code == 0, demo.err
-    assert "uses the local stack" in demo.err
-    assert "Confirmed notes" in report.read_text()
+
+def exports_in(output):
+    lines = [line for line in output.splitlines() if line.startswith("export ")]
+    return dict(shlex.split(line)[1].split("=", 1) for line in lines)
+
+
+async def test_the_demo_outgrows_the_limit_and_what_it_suggests_works_as_printed(home, tmp_path):
+    # As under `make demo`: started by its path, and not on the PATH.
+    (tmp_path / ".venv").symlink_to(sys.prefix)
+    place = {"cwd": tmp_path, "env": os.environ | {"PATH": os.defpath, "PYTHONPATH": str(ROOT)}}
+    demo = subprocess.run([".venv/bin/stepstore", "demo"], capture_output=True, text=True, **place)
+
+    assert demo.returncode == 0, demo.stderr
+    assert "uses the local stack" in demo.stderr
+    assert "Confirmed notes" in (tmp_path / "stepstore-report.md").read_text()
     assert servers_of(home) == []
 
-    (session,) = json.loads((await stepstore_command(None, "sessions", "--json")).out)
-    shown = await stepstore_command(None, "show", session["session_id"], "--step", 10, "--json")
-    step = json.loads(shown.out)
-    assert (step["node"], step["attempt"], step["status"]) == ("analyse", 2, "completed")
-    assert len(json.dumps(step["input"])) > 5_000_000
+    suggested = demo.stdout.partition("See one step:")[2]
+    show, serve, local, *query = re.findall(r"(?m)^  (.*)", suggested)
+    with running(local, "Ready.", **place) as output:
+        rows = await Sql(exports_in(output)["STEPSTORE_DATABASE_URL"])(" ".join(query))
+        assert ("analyse", 2) in [(row["node"], row["attempt"]) for row in rows]
+        assert "Delta" in subprocess.check_output(show, shell=True, text=True, **place)
+
+        (session,) = json.loads((await stepstore_command(None, "sessions", "--json")).out)
+        shown = await stepstore_command(None, "show", session["session_id"], "--step", 10, "--json")
+        step = json.loads(shown.out)
+        assert (step["node"], step["attempt"], step["status"]) == ("analyse", 2, "completed")
+        assert len(json.dumps(step["input"])) > 5_000_000
+
+        with running(serve, "Codec server", **place) as output:
+            url = re.search(r"Viewer: +(\S+)", output)[1]
+            assert session["session_id"] in httpx.get(url, trust_env=False, timeout=60).text
+
+
+async def test_the_readmes_example_runs(database_url, sql, stack, tmp_path):
+    blocks = re.findall(r"(?s)```(\w+)\n(.*?)```", (ROOT / "README.md").read_text())
+    first = dict(reversed(blocks))
+    (tmp_path / "example.py").write_text(first["python"])
+    settings = {"STEPSTORE_DATABASE_URL": database_url, "TEMPORAL_ADDRESS": stack.temporal_address}
+    environment = os.environ | settings | {"PYTHONPATH": str(ROOT)}
+
+    subprocess.run([sys.executable, "example.py"], cwd=tmp_path, env=environment, check=True)
+
+    assert {row["status"] for row in await sql(first["sql"])} == {"completed"}
 
 
 async def test_local_serves_on_loopback_until_it_is_stopped(home):
-    command = [sys.executable, "-m", "stepstore", "local", "--s3"]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as local:
-        exports = {}
-        try:
-            for line in iter(local.stdout.readline, "Ready. Press Ctrl-C to stop.\n"):
-                assert line, "It ended before it was ready."
-                if line.startswith("export "):
-                    exports.update([shlex.split(line)[1].split("=", 1)])
-            assert (
-                await Sql(exports["STEPSTORE_DATABASE_URL"])("SELECT * FROM stepstore.steps") == []
-            )
-            doctor = await stepstore_command(None, "doctor", "--local")
-            assert (doctor.code, "can write, read and delete" in doctor.out) == (0, True), (
-                doctor.out
-            )
+    command = shlex.join([sys.executable, "-m", "stepstore", "local", "--s3"])
+    with running(command, "Ready. Press Ctrl-C to stop.") as output:
+        sql = Sql(exports_in(output)["STEPSTORE_DATABASE_URL"])
+        assert await sql("SELECT * FROM stepstore.steps") == []
+        doctor = await stepstore_command(None, "doctor", "--local")
+        assert (doctor.code, "can write, read and delete" in doctor.out) == (0, True), doctor.out
 
-            servers = servers_of(home)
-            assert len(servers) == 3, "A command must not stop servers that another is using."
-            sockets = [each for server in servers for each in server.net_connections()]
-            assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
-        finally:
-            local.send_signal(signal.SIGTERM)
+        servers = servers_of(home)
+        assert len(servers) == 3, "A command must not stop servers that another is using."
+        sockets = [each for server in servers for each in server.net_connections()]
+        assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     assert servers_of(home) == []
 
 
