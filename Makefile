@@ -14,6 +14,7 @@ demo: .venv/.installed
 
 test: .venv/.installed
 	tests/install-system-packages
+	$(BIN)/python -m compileall -q stepstore tests
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 lint: .venv/.installed

@@ -28,6 +28,10 @@ def stack():
     with LocalStack(home, usual_ports=False) as running:
         running.start_postgres()
         running.start_temporal()
+        running.temporal.stop_seconds = 0  # Otherwise it waits for open polls.
+        # No test cuts the machine's power, and each makes and drops a database.
+        for statement in ("ALTER SYSTEM SET fsync = off", "SELECT pg_reload_conf()"):
+            asyncio.run(Sql(running.database_url)(statement))
         asyncio.run(Sql(running.database_url)("CREATE DATABASE migrated"))
         asyncio.run(Stepstore(with_database(running.database_url, "migrated")).migrate())
         yield running

@@ -5,6 +5,7 @@ from temporalio.runtime import MetricBuffer, Runtime, TelemetryConfig
 from tests.support.agents import chat, chat_graph, run_agent
 from tests.support.codecs import ENCRYPTING
 from tests.support.commands import stepstore_command
+from tests.support.servers import CLOSED_ADDRESS
 
 
 async def faults(database_url, **environment):
@@ -23,7 +24,7 @@ async def test_each_fault_is_found_and_has_a_remedy(store, connect, database_url
     )
     await sql("UPDATE stepstore._run SET due_at = now() - interval '1 hour'")
 
-    found = await faults(database_url, STEPSTORE_S3_URL="s3://UP", TEMPORAL_ADDRESS="127.0.0.1:9")
+    found = await faults(database_url, STEPSTORE_S3_URL="s3://UP", TEMPORAL_ADDRESS=CLOSED_ADDRESS)
 
     remedies = {
         "s3": "S3",
@@ -49,7 +50,7 @@ async def test_migrate_is_the_remedy_for_a_missing_schema(new_database, namespac
 
 async def test_migrate_prints_its_sql_without_connecting():
     finished = await stepstore_command(
-        "postgresql://127.0.0.1:9/x", "migrate", "--sql", STEPSTORE_SCHEMA="mine"
+        f"postgresql://{CLOSED_ADDRESS}/x", "migrate", "--sql", STEPSTORE_SCHEMA="mine"
     )
     assert 'CREATE VIEW "mine".steps' in finished.out
     assert finished.out.startswith("BEGIN;")

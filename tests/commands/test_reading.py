@@ -11,6 +11,7 @@ from stepstore._util.times import parse_duration, parse_time
 from stepstore.errors import ConfigurationError
 from tests.support.agents import Job, chain, chat, chat_graph, run_agent
 from tests.support.commands import stepstore_command
+from tests.support.servers import CLOSED_ADDRESS
 
 NASTY = "\x1b[2J\x9b[bold]<b>" + "y" * 20_000
 
@@ -87,7 +88,7 @@ async def test_bad_input_gets_one_line(command):
         (["export", "--since", "01/02/2026"], {}, "Put the year first"),
         (["export", "--status", "fine"], {}, "Use one of"),
         (["stats"], {"STEPSTORE_DATA_CONVERTER": "no.such:thing"}, "module:object"),
-        (["reconcile"], {"TEMPORAL_ADDRESS": "127.0.0.1:9"}, "TEMPORAL_ADDRESS"),
+        (["reconcile"], {"TEMPORAL_ADDRESS": CLOSED_ADDRESS}, "TEMPORAL_ADDRESS"),
         (["reconcile", "-n", "nowhere"], {}, "no namespace 'nowhere'"),
     ]:
         finished = await command(*arguments, **environment)

@@ -1,6 +1,5 @@
 import asyncio
 import random
-import socket
 
 import pytest
 import temporalio.api.workflowservice.v1 as api
@@ -25,7 +24,7 @@ from tests.retention.support import (
     sweep,
 )
 from tests.support.agents import chat, chat_graph, prose, run_agent
-from tests.support.servers import delete_run, eventually
+from tests.support.servers import CLOSED_ADDRESS, delete_run, eventually
 
 TEXT = prose("gc", 20_000)
 
@@ -83,7 +82,7 @@ async def test_a_closed_history_is_read_once(client, store):
 async def test_adopting_reads_every_history_again(client, store, sql):
     await start_holding(client, "one", reference(await put(store, TEXT, "one")))
     await store.gc()
-    await sql("DELETE FROM stepstore._mark")  # As if a restored run had taken another course.
+    await sql("DELETE FROM stepstore._mark")  # As if a restored run had written other events.
     plan = await store.gc(adopt=True, apply=True)
     assert (plan.histories_read, plan.claimed.count) == (1, 1)
 
@@ -127,10 +126,7 @@ async def test_objects_outlast_a_sweep_without_s3_and_go_in_the_next(
 
 @pytest.fixture
 def no_temporal(monkeypatch):
-    """Points TEMPORAL_ADDRESS at a port of ours on which nothing listens."""
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        yield lambda: monkeypatch.setenv("TEMPORAL_ADDRESS", f"127.0.0.1:{closed.getsockname()[1]}")
+    return lambda: monkeypatch.setenv("TEMPORAL_ADDRESS", CLOSED_ADDRESS)
 
 
 async def test_a_store_of_plain_checkpoints_needs_no_temporal(store, sql, no_temporal):
@@ -240,7 +236,7 @@ EMPTYING = "SELECT url FROM stepstore._trash"
 
 
 @pytest.mark.parametrize("warm", [True, False], ids=["warm", "cold"])
-@pytest.mark.parametrize("suffix", ["", "and more"], ids=["same", "leaning"])
+@pytest.mark.parametrize("suffix", ["", "and more"], ids=["same", "dependent"])
 @pytest.mark.parametrize("moment", [LOCKING, DELETING, EMPTYING], ids=["lock", "delete", "trash"])
 async def test_a_store_races_a_delete(
     client, store, open_store, sql, in_s3, barrier_before, moment, suffix, warm

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import os
+import socket
 import subprocess
 import time
 from uuid import uuid4
@@ -14,6 +15,11 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from stepstore.local import programs
 
+_bound_but_not_listening = socket.socket()
+_bound_but_not_listening.bind(("127.0.0.1", 0))
+CLOSED_ADDRESS = "{}:{}".format(*_bound_but_not_listening.getsockname())
+"""A port that this process holds, so every connection to it is refused."""
+
 
 def isolate_environment():
     """Drop the settings that name anyone's own servers. boto can then reach only a closed port."""
@@ -21,7 +27,10 @@ def isolate_environment():
     for name in list(os.environ):
         if name.startswith(foreign):
             del os.environ[name]
-    os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
+    os.environ |= {
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": f"http://{CLOSED_ADDRESS}",
+    }
 
 
 def with_database(url, name):
