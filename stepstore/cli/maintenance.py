@@ -30,7 +30,7 @@ TaskQueue = Annotated[str, typer.Option(help="The task queue, and the schedule's
 
 
 async def _connect() -> "Client":
-    """Without the plugin, which would vouch for whatever cluster it reached."""
+    """Connect without the plugin, which would record even a wrong cluster as the store's own."""
     from temporalio.converter import DataConverter
 
     from stepstore._util import temporal

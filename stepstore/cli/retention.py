@@ -40,7 +40,7 @@ def _finish(result: T, as_json: bool, show: Callable[[T], None], failed: object 
         raise typer.Exit(1)
 
 
-# None of these connects with the plugin, which would vouch for whatever cluster it reached.
+# None of these connects with the plugin, which would record even a wrong cluster as the store's own.
 
 
 @app.command()

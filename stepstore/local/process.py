@@ -17,7 +17,7 @@ HOST = "127.0.0.1"
 
 
 def free_ports(wanted: Sequence[int]) -> list[int]:
-    """Each wanted port if it is free, and otherwise, or for 0, another."""
+    """The wanted ports, with any free port in place of one that is taken or is 0."""
     ports = []
     with ExitStack() as held:
         for port in wanted:
@@ -62,7 +62,8 @@ class ServerProcess:
                 stdout=log,
                 stderr=log,
                 cwd=self._log.parent,
-                start_new_session=True,  # Ctrl-C must reach the command first, so that it drains.
+                # Keeps Ctrl-C from the server, which the command needs while it shuts down.
+                start_new_session=True,
                 **options,
             )
         self._pid_file.write_text(f"{child.pid} {psutil.Process(child.pid).create_time()}")

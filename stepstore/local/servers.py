@@ -17,7 +17,7 @@ from stepstore.local.process import HOST, ServerProcess, free_ports, listening
 
 
 def unprivileged() -> dict[str, Any]:
-    """Options for `subprocess` that leave root behind."""
+    """Options that make `subprocess` run a program as `nobody`, if we are root."""
     if not programs.is_root():
         return {}
     nobody = pwd.getpwnam("nobody")
@@ -50,7 +50,7 @@ class Postgres(ServerProcess):
         )
 
     def _create(self, binaries: Path, password: str) -> None:
-        # Built beside its place and then moved, so that an interruption leaves nothing half made.
+        # It is built in another folder and then renamed, so an interruption leaves no broken one.
         staging = self.data.with_name("postgres.new")
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir(mode=0o700)
@@ -86,7 +86,7 @@ class Temporal(ServerProcess):
         # The dev server's defaults hold each task back by about 50 ms.
         for processor in ("transfer", "timer"):
             options += ["--dynamic-config-value", f"history.{processor}ProcessorMaxPollRPS=5000"]
-        # Deleting a workflow waits for these, by default for up to a minute.
+        # Deleting a workflow waits for these queues' acknowledgements, by default for up to a minute.
         for processor in ("transfer", "visibility"):
             setting = f'history.{processor}ProcessorUpdateAckInterval="250ms"'
             options += ["--dynamic-config-value", setting]
@@ -99,7 +99,8 @@ class Temporal(ServerProcess):
 
 
 class SeaweedFS(ServerProcess):
-    stop_seconds = 3  # It can wait a long time for its own parts, which have stopped already.
+    # It is killed after this. Otherwise it can wait a long time for components that have stopped.
+    stop_seconds = 3
 
     def __init__(self, home: Path) -> None:
         super().__init__(home, "seaweedfs")

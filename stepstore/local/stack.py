@@ -21,7 +21,7 @@ _USUAL_PORTS = {"postgres": 54329, "temporal": 7233, "ui": 8233, "s3": 8333}
 
 
 class LocalStack:
-    """Starts each server when asked. The last user to leave stops them; their data stays."""
+    """Starts each server when asked. The last process to leave stops them, and their data stays."""
 
     def __init__(
         self, home: Path | None = None, *, usual_ports: bool = True, say: Progress = silent
@@ -49,7 +49,7 @@ class LocalStack:
         with self._changing, self._open_files:
             try:
                 fcntl.flock(self._users, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            except BlockingIOError:  # Another process still holds its shared lock.
                 return
             for server in (self.temporal, self.seaweedfs, self.postgres):
                 server.stop()
@@ -110,7 +110,7 @@ class LocalStack:
         return s3.client(self.aws_environment)
 
     def _claim_ports(self, *names: str) -> list[int]:
-        """The ports of last time where they are free, so that saved URLs keep working."""
+        """Reuse the previous ports where they are free, so that saved URLs keep working."""
         ports = free_ports([self._state[name] for name in names])
         self._state.update(zip(names, ports, strict=True))
         self._save()

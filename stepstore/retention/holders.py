@@ -13,7 +13,7 @@ from stepstore._util.temporal import DeniedError, Namespace
 from stepstore.errors import UnavailableError
 
 KINDS = {"schedules": "schedule", "activities": "activity", "nexus-operations": "operation"}
-"""The holders that have no history, by the word with which a user says that they are unused."""
+"""The kinds of holder that have no history, by their name in `stepstore namespace --unused`."""
 WORDS = {kind: word for word, kind in KINDS.items()}
 
 
@@ -65,14 +65,14 @@ def denial(temporal: Namespace, kind: str, error: DeniedError) -> DeniedError:
 
 async def denied_calls(temporal: Namespace, unused: Collection[str]) -> list[str]:
     """Try each call that finds claims, and say what is wrong with those that Temporal denies."""
-    # Temporal checks a login's rights before it looks for what the call names.
-    nothing = f"stepstore-doctor-{uuid4()}", str(uuid4())
+    # Temporal checks a login's rights first, so a call about a made-up id shows a denial too.
+    made_up = f"stepstore-doctor-{uuid4()}", str(uuid4())
     faults = []
     for call in (
         lambda: anext(temporal.runs(), None),
-        lambda: temporal.describe_run(*nothing),
-        lambda: temporal.events(*nothing, 1),
-        lambda: temporal.events(*nothing, 2),
+        lambda: temporal.describe_run(*made_up),
+        lambda: temporal.events(*made_up, 1),
+        lambda: temporal.events(*made_up, 2),
     ):
         if error := await _denied(call):
             faults.append(str(error))
@@ -84,9 +84,10 @@ async def denied_calls(temporal: Namespace, unused: Collection[str]) -> list[str
             if kind not in unused:
                 faults.append(str(denial(temporal, kind, error)))
             continue
-        # A server that lacks a kind lists none, and then is never asked to describe one.
+        # A server that lacks the feature fails this call. That is no fault if it lists no such
+        # holder, since gc then describes none.
         with suppress(*[] if visible else [UnavailableError]):
-            refusal = await _denied(partial(describe, temporal, kind, *(visible or [nothing])[0]))
+            refusal = await _denied(partial(describe, temporal, kind, *(visible or [made_up])[0]))
             if refusal and (visible or kind not in unused):
                 faults.append(str(refusal if visible else denial(temporal, kind, refusal)))
     return list(dict.fromkeys(faults))

@@ -1,4 +1,8 @@
-"""Keeps the table of claims that Temporal holds up to date."""
+"""Finds the claims that Temporal holds, and records each as a mark.
+
+A holder is anything in Temporal that can contain a claim. Its marks stay until Temporal says that
+it is gone, so a closed run's history is read only once.
+"""
 
 import json
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
@@ -20,17 +24,18 @@ from stepstore.history_sink.events import read_segment
 from stepstore.retention import holders, repository
 from stepstore.retention.records import Holder, Reading, StoredHolder
 
-# Temporal's default limit. A far longer name, repeated in NOT_FOUND, breaks the gRPC stream.
+# Temporal's default limit. A longer thread id cannot be a workflow's, and asking about one can break
+# the gRPC stream, because the error repeats the id.
 _LONGEST_WORKFLOW_ID = 1000
 
 
 def _stamp(event: HistoryEvent) -> str:
-    """After a restore or a failover, another event can have this one's id, but not its stamp."""
+    """Tells an event from another that has the same id after a restore or a failover."""
     return f"{event.version}/{event.task_id}/{event.event_time.ToNanoseconds()}"
 
 
-def _ends_as_read(read: Reading | None, info: WorkflowExecutionInfo | None) -> bool:
-    """Whether a run was read to its end, and Temporal still shows that very end."""
+def _is_fully_read(read: Reading | None, info: WorkflowExecutionInfo | None) -> bool:
+    """Whether a run was read to its end, and Temporal still shows the same length and close time."""
     if not (read and read.closed_at and info and info.HasField("close_time")):
         return False
     # A visibility store may keep only milliseconds.
@@ -39,7 +44,7 @@ def _ends_as_read(read: Reading | None, info: WorkflowExecutionInfo | None) -> b
 
 
 class Marker:
-    """One look at one namespace."""
+    """Marks the claims in one namespace. Each job makes its own, which reads a holder at most once."""
 
     def __init__(
         self,
@@ -50,7 +55,10 @@ class Marker:
         unused: Collection[str] = (),
         lags: bool = False,
     ) -> None:
-        """Temporal may deny the `unused` kinds of holder. If it `lags`, no mark is dropped."""
+        """Temporal may deny calls about the `unused` kinds of holder.
+
+        A cluster that `lags` is a standby. It may lack a run that exists, so no mark is dropped.
+        """
         self._temporal = temporal
         self.histories_read = 0
         self.unread_schedules: list[str] = []
@@ -60,7 +68,7 @@ class Marker:
         self._progress = progress
         self._unused = unused
         self._lags = lags
-        self._unlisted: set[str] = set()
+        self._denied_kinds: set[str] = set()
         self._seen: set[int] = set()
 
     async def mark_everything(self) -> None:
@@ -74,13 +82,14 @@ class Marker:
             self._progress(f"Marking {self._temporal.name}: {len(self._seen):,} runs")
         for schedule in schedules:
             await self._check_last_run(*schedule)
-        # Schedules first, so that a deleted one no longer keeps the marks of its last run.
+        # Holders that were marked earlier and are not listed now may be gone. Schedules go first,
+        # since the marks of a schedule's last run are kept for as long as the schedule is.
         for runs in (False, True):
             async for stored in repository.holders_in(self._database, self._temporal.name, runs):
                 await concurrently(self.recheck, (h for h in stored if h.id.int not in self._seen))
 
     async def mark_runs(self, runs: Iterable[Holder]) -> None:
-        """Read what is new in these runs, and in the runs that they lead to."""
+        """Read what is new in these runs, in those that continue them, and in their children."""
         await self._mark_runs(dict.fromkeys(runs))
 
     async def _mark_runs(self, shown: Mapping[Holder, WorkflowExecutionInfo | None]) -> None:
@@ -96,7 +105,7 @@ class Marker:
             known = await repository.readings(self._database, list(fresh))
             runs = [(run, known.get(key)) for key, run in fresh.items()]
             await concurrently(
-                read, [(r, k) for r, k in runs if not _ends_as_read(k, shown.get(r))]
+                read, [(r, k) for r, k in runs if not _is_fully_read(k, shown.get(r))]
             )
 
     async def mark_latest(self, workflow_id: str) -> bool:
@@ -108,9 +117,10 @@ class Marker:
             return False
         info = described.workflow_execution_info
         run = Holder("run", workflow_id, info.execution.run_id)
-        # After a restore, visibility can go on showing an end that the run no longer has.
+        # After a restore, the list of runs can show as closed one that is open again. If that made
+        # us skip it, read it now.
         for key, read in (await repository.readings(self._database, [self._id(run)])).items():
-            if read.closed_at and not _ends_as_read(read, info):
+            if read.closed_at and not _is_fully_read(read, info):
                 self._seen.discard(key.int)
         await self._mark_runs({run: info})
         return not info.HasField("close_time")
@@ -118,11 +128,11 @@ class Marker:
     async def recheck(self, stored: StoredHolder) -> None:
         """Drop a holder's marks if Temporal says that it is gone."""
         if (holder := stored.holder) is None:
-            if stored.kind in self._unlisted:
+            if stored.kind in self._denied_kinds:
                 return
         elif holder.kind != "run":
             try:
-                if await self._read_described(holder):
+                if await self._mark_description(holder):
                     return
             except DeniedError:
                 if holder.kind in self._unused:
@@ -135,7 +145,7 @@ class Marker:
             await repository.forget_holder(self._database, stored.id)
 
     async def forget(self, holder: Holder) -> None:
-        """For a holder that Temporal has just said is gone."""
+        """Drop the marks of a holder that Temporal has just said is gone."""
         await repository.forget_holder(self._database, self._id(holder))
 
     async def _read_run(
@@ -148,9 +158,10 @@ class Marker:
             described = api.DescribeWorkflowExecutionResponse(workflow_execution_info=listed)
             if (followers := await self._read_history(run, read, described, True)) is not None:
                 return followers
-        # Described first: details that leave the description meanwhile turn up in the history.
+        # Describe before reading the history. A claim in a pending activity's details can move from
+        # the description to the history, and in the other order it could be missed in both.
         current = await self._temporal.describe_run(run.name, run.run_id)
-        if current and _ends_as_read(read, current.workflow_execution_info):
+        if current and _is_fully_read(read, current.workflow_execution_info):
             return []
         return await self._read_history(run, read, current, False) or []
 
@@ -172,7 +183,8 @@ class Marker:
             self._seen.discard(self._id(run).int)
             return []
         if read and read_to and not (events and _stamp(events[0]) == read.event_stamp):
-            # The history went back in time. Its earlier marks stay, since it may yet return.
+            # The history went back in time, so read it from the start. Its earlier marks stay,
+            # since a failover back can restore those events.
             return await self._read_run(run, None)
         segment = read_segment(events)
         if only_if_closed and not segment.closed_at:
@@ -183,15 +195,16 @@ class Marker:
         if "TemporalScheduledById" in fields:
             starter = Holder("schedule", json.loads(fields["TemporalScheduledById"].data))
             schedule = self._id(starter)
-            if "schedule" in self._unlisted and schedule.int not in self._seen:
-                await self._read_visible(starter)
+            if "schedule" in self._denied_kinds and schedule.int not in self._seen:
+                await self._mark_required(starter)
         last = events[-1]
         is_idle = not (described.pending_activities or described.pending_nexus_operations)
         reading = Reading(
             segment.status, segment.closed_at, last.event_id, _stamp(last), schedule, is_idle
         )
         is_new = await self._save(run, [described, History(events=events)], reading)
-        if is_new and read_to:  # Another job forgot it meanwhile, and the earlier marks with it.
+        if is_new and read_to:
+            # Another job has dropped this run meanwhile, with the marks of the events that we skipped.
             await repository.delete_holder(self._database, self._id(run))
             return await self._read_run(run, None)
         followers = [Holder("run", run.name, segment.next_run_id)] if segment.next_run_id else []
@@ -210,19 +223,20 @@ class Marker:
         except DeniedError as error:
             if kind not in self._unused:
                 raise holders.denial(self._temporal, kind, error) from error
-            self._unlisted.add(kind)
+            self._denied_kinds.add(kind)
         schedules = []
 
         async def read(holder: Holder) -> None:
-            if (described := await self._read_visible(holder)) and kind == "schedule":
+            if (described := await self._mark_required(holder)) and kind == "schedule":
                 schedules.append((holder, described))
 
         await concurrently(read, listed)
         return schedules
 
-    async def _read_visible(self, holder: Holder) -> Any:
+    async def _mark_required(self, holder: Holder) -> Any:
+        """Mark a holder that is known to exist, so that a denial cannot be excused."""
         try:
-            return await self._read_described(holder)
+            return await self._mark_description(holder)
         except DeniedError as error:
             raise DeniedError(
                 f"{error} Temporal shows {holder}, which may hold claims, so the login needs "
@@ -232,6 +246,10 @@ class Marker:
     async def _check_last_run(
         self, schedule: Holder, described: api.DescribeScheduleResponse
     ) -> None:
+        """A schedule hands its last run's result to the next, but does not show that result.
+
+        So the claim in it must be read from the run, before Temporal drops that.
+        """
         if not described.info.recent_actions:
             return
         last = described.info.recent_actions[-1].start_workflow_result
@@ -244,7 +262,7 @@ class Marker:
         ):
             self.unread_schedules.append(schedule.name)
 
-    async def _read_described(self, holder: Holder) -> Any:
+    async def _mark_description(self, holder: Holder) -> Any:
         """Mark a holder that has no history, and return its description if it exists."""
         described = await holders.describe(self._temporal, holder.kind, holder.name, holder.run_id)
         if described:

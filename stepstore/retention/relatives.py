@@ -21,6 +21,8 @@ from stepstore.storage_driver.repository import has_blobs
 
 @dataclass(frozen=True, slots=True)
 class _Link:
+    """A run that is still to be visited, and how it was reached."""
+
     run: Holder
     is_parent: bool = False
     through: tuple[str, ...] = ()
@@ -29,16 +31,18 @@ class _Link:
 
 @dataclass
 class Family:
+    """`gather` walks from a session's runs to their parents and children, and fills the fields."""
+
     database: Database
     temporal: Namespace
     erased: Collection[int]
     """The ids of the sessions that are to go."""
     blobs_only: bool
-    """Temporal keeps its histories, so a relative matters only if it has blobs in the store."""
+    """Set when the histories stay in Temporal. A relative then matters only if it has blobs."""
     is_closed: dict[Holder, bool] = field(default_factory=dict)
     """Each run that Temporal still has, the session's own first and the most distant last."""
     scopes: list[SessionRef] = field(default_factory=list)
-    """Those of the relatives."""
+    """The scopes of the parents and children, whose blobs go too."""
     obstacles: list[str] = field(default_factory=list)
 
     async def gather(self, runs: Iterable[Holder]) -> None:
@@ -56,17 +60,17 @@ class Family:
             if link.through:
                 scope = await sessions.find(self.database, self.temporal.name, link.run.name)
             owns_blobs = scope is not None and await has_blobs(self.database, scope.id)
-            counts = not (link.through and self.blobs_only) or owns_blobs
+            matters = not (link.through and self.blobs_only) or owns_blobs
             if scope and (others := await self._other_sessions(scope)):
                 seen.add(link.run)
-                self.obstacles += [_shared(link, other) for other in others if counts]
+                self.obstacles += [_describe_obstacle(link, other) for other in others if matters]
                 continue
-            if scope and counts:
+            if scope and matters:
                 self.scopes.append(scope)
             for run, info in (await self._runs(link, listed)).items():
                 if run not in seen:
                     seen.add(run)
-                    if counts:
+                    if matters:
                         self.is_closed[run] = info.HasField("close_time")
                     pending += await self._links(link, run, info)
             seen.add(link.run)
@@ -78,6 +82,7 @@ class Family:
     async def _runs(
         self, link: _Link, listed: dict[str, dict[Holder, WorkflowExecutionInfo]]
     ) -> dict[Holder, WorkflowExecutionInfo]:
+        """The runs of the link's workflow id that are to go. `listed` caches Temporal's answers."""
         name = link.run.name
         run_ids = [link.run.run_id]
         if name not in listed:
@@ -94,7 +99,8 @@ class Family:
         if not link.through:
             return runs
         # A relative's id may have been used for other work too. The runs that continue, retry or
-        # reset one another share their first run's id. An open one is in the way regardless.
+        # reset one another share their first run's id. An open run is included
+        # either way, since erase must not delete the blobs of an id that is in use.
         first = runs[link.run].first_run_id if link.run in runs else link.run.run_id
         return {
             run: info
@@ -117,7 +123,7 @@ class Family:
         return links
 
 
-def _shared(link: _Link, session: SessionRef) -> str:
+def _describe_obstacle(link: _Link, session: SessionRef) -> str:
     line = f"workflow {escape_id(link.through[-1])}"
     if earlier := [escape_id(name) for name in link.through[:-1]]:
         line += f" (reached through {', '.join(earlier)})"

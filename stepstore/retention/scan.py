@@ -15,7 +15,7 @@ from stepstore.storage_driver.claims import DRIVER_NAME, REFERENCE_TYPE, Claim, 
 from stepstore.storage_driver.codecs import CODEC_SETTING
 from stepstore.upstream import temporal as upstream
 
-_SIGNS = (REFERENCE_TYPE, upstream.REFERENCE_MARKER.encode())
+_REFERENCE_MARKERS = (REFERENCE_TYPE, upstream.REFERENCE_MARKER.encode())
 
 
 async def claims_in(message: Message, store_id: str, codec: PayloadCodec | None) -> set[UUID]:
@@ -31,12 +31,15 @@ async def claims_in(message: Message, store_id: str, codec: PayloadCodec | None)
 
 
 def _payloads(message: Message) -> Iterator[Payload]:
-    """Walks every field, so that those of a later server are covered, but only where it pays."""
+    """Walks every field, so that one which a later Temporal adds is covered too.
+
+    A message whose bytes hold no sign of a reference is skipped, which is much faster.
+    """
     if isinstance(message, Payload):
         yield message
         return
     serialized = message.SerializeToString()
-    if not any(sign in serialized for sign in _SIGNS):
+    if not any(marker in serialized for marker in _REFERENCE_MARKERS):
         return
     for field, value in message.ListFields():
         if isinstance(value, Message):

@@ -34,7 +34,7 @@ async def muse_again(state):
 
 
 def musing_graph():
-    """On the doomed worker one workflow task writes other checkpoints, and more of them."""
+    """On the worker that will die, a workflow task writes more checkpoints, with other values."""
     builder = StateGraph(Log)
     builder.add_node("count", count, metadata=dict(ACTIVITY))
     builder.add_node("muse", muse, metadata=dict(IN_WORKFLOW))

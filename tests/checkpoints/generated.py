@@ -29,7 +29,9 @@ def state_class(in_place):
     fields = {
         "added": Annotated[list, operator.add],
         "extended": Annotated[list, extend],
-        "adopted": Annotated[Any, extend],  # It has no empty value, so it keeps its first write.
+        "first_write": Annotated[
+            Any, extend
+        ],  # It has no empty value, so it keeps its first write.
         "merged": Annotated[dict, merge],
         "topic": Annotated[list, Topic(str)],
         "gathered": Annotated[list, Topic(str, accumulate=True)],
@@ -43,7 +45,7 @@ def state_class(in_place):
     return TypedDict("State", fields, total=False)
 
 
-SHARED = ["added", "extended", "adopted", "merged", "topic", "gathered", "delta", "messages"]
+SHARED = ["added", "extended", "first_write", "merged", "topic", "gathered", "delta", "messages"]
 SHARED += ["any", "passing", "untracked"]
 
 

@@ -103,7 +103,7 @@ def fan_out():
 
 
 def plugin_options():
-    """Fresh each time, because the plugin rewrites what it is given."""
+    """Builds the graphs anew, because Temporal's plugin changes those that it is given."""
     doubling = task(double)
 
     @entrypoint()
@@ -209,7 +209,7 @@ async def checkpoints_of(saver, config):
 
 
 def without_ids(value):
-    """Numbers ids in order of appearance, which keeps what refers to what."""
+    """Replaces each id with a number, in order of appearance, so that two runs can be compared."""
     numbers = {}
     return json.loads(
         re.sub(

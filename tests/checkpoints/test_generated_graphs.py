@@ -25,7 +25,7 @@ class Generated:
 
 
 async def compare(found, seed, durability):
-    # InMemorySaver is handed live containers too. It is right only if the graph waits for each
+    # InMemorySaver also gets values that can still change. It is right only if the graph awaits each
     # put, and no reducer changes a value in place.
     expected = await generated.run(seed, InMemorySaver(), "sync", "t", in_place=False)
     assert found["stops"] == expected["stops"], seed

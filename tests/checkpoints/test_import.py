@@ -119,7 +119,7 @@ async def test_a_pickled_thread_is_skipped_with_its_reason(store, source, source
     assert report.threads == 1
     assert list(report.skipped) == ["pickled"]
     assert "'pickle'" in report.skipped["pickled"]
-    # Part of a thread would pass for all of it, and be continued from a stale state.
+    # A partly copied thread would look whole, and be continued from an old state.
     assert await store.checkpointer().aget_tuple(thread("pickled")) is None
 
 

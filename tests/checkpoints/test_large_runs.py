@@ -168,7 +168,7 @@ class Delegating:
 
 @pytest.mark.parametrize(("release", "heads"), [("this", 17), ("first", 41)])
 async def test_a_run_keeps_few_subgraph_heads(client, monkeypatch, release, heads):
-    if release == "first":  # Its runs must not read what they used to have in memory.
+    if release == "first":  # A load that release 0.1 did not make would break replay.
         monkeypatch.setattr(activity, "pack_saved", in_format_1)
     async with serving(client, workflows=[Delegating], max_cached_workflows=0) as queue:
         log, kept = await client.execute_workflow(Delegating.run, id="w", task_queue=queue)

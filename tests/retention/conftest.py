@@ -33,7 +33,7 @@ class Barrier:
             await self.opened.wait()
 
     async def behind(self, work):
-        """Start `work`, and return its task once it stands at the barrier."""
+        """Start `work`, and return its task once it has reached the barrier."""
         task, reached = asyncio.create_task(work), asyncio.create_task(self.reached.wait())
         await asyncio.wait([task, reached], return_when=asyncio.FIRST_COMPLETED)
         reached.cancel()

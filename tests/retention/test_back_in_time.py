@@ -45,7 +45,7 @@ async def listed_as_closed(client, count):
     await eventually(check)
 
 
-async def test_no_claim_of_the_new_course_is_missed(store, sql, tmp_path, monkeypatch):
+async def test_no_claim_of_the_new_history_is_missed(store, sql, tmp_path, monkeypatch):
     with LocalStack(tmp_path / "stack", usual_ports=False) as private:
 
         async def restart(source, target):

@@ -17,7 +17,7 @@ from tests.support.servers import delete_run
 
 THREADS = ["thread-a", "thread-b", "thread-c"]
 WORKFLOWS = ["flow-a", "flow-b"]
-# Versions of two documents, so that contents repeat and lean on each other.
+# Versions of two documents, so that contents repeat and depend on each other.
 TEXTS = [prose(document, 6000 + 1500 * version) for document in "xy" for version in range(4)]
 
 
@@ -25,8 +25,8 @@ class Crash(Exception):
     pass
 
 
-class Life:
-    """How many more steps a process takes. Once dead it stays so, and cannot clean up."""
+class Lifespan:
+    """Counts down to a process's crash. After it every step fails, so nothing is cleaned up."""
 
     def __init__(self, steps):
         self.steps = steps
@@ -88,7 +88,7 @@ class World:
             await self.processes[role].open()
         doomed = name in self.lengths and self.random.random() < 0.35
         steps = self.random.randint(0, self.lengths[name]) if doomed else 10**6
-        token = life.set(current := Life(steps))
+        token = life.set(current := Lifespan(steps))
         try:
             result = await work(self.processes[role])
         except Crash:
@@ -167,7 +167,7 @@ class World:
             self.held ^= {name}
 
     async def read(self):
-        """Through a writer's caches, which may be stale."""
+        """Read through a writer's caches, which may be stale."""
         if store := self.processes.get(self.writer()):
             await self.check(store)
 

@@ -39,7 +39,7 @@ async def test_a_backup_restores_with_its_claims(client, store, sql, new_databas
     assert await saved(restored, "thread") == [TEXT]
 
 
-async def test_only_deep_finds_a_damaged_body_and_it_names_what_leans_on_it(client, store, sql):
+async def test_only_deep_finds_a_damaged_body_and_it_names_what_depends_on_it(client, store, sql):
     base = await put(store, TEXT, "flow")
     run = await start_holding(client, "flow", reference(await put(store, TEXT + "more", "flow")))
     await sql(

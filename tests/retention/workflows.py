@@ -12,7 +12,7 @@ with workflow.unsafe.imports_passed_through():
     from tests.support.agents import Agent, Job, config_for, saver_for
 
 UNCACHED = {"max_cached_workflows": 0}
-"""An open workflow that a worker leaves in its cache would be torn down during a later test."""
+"""Turns the workflow cache off. A cached open workflow would be torn down in a later test."""
 
 
 async def wait_for_ever():

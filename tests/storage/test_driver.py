@@ -30,7 +30,7 @@ async def test_every_version_reads_back_in_another_process(open_store, bucket, s
     assert len(bucket_contents(stack.s3_client(), bucket)) == (20 if in_s3 else 0)
 
 
-async def test_a_cold_writer_leans_on_what_another_stored(open_store, sql):
+async def test_a_cold_writer_depends_on_what_another_stored(open_store, sql):
     first, second = versions(2, 100_000)
     await put(await open_store(), first)
     alone = await sql.value(STORED)
@@ -54,7 +54,7 @@ async def test_a_leap_in_size_is_stored_once(store, sql):
 
 
 @pytest.mark.parametrize("count", [3, 8, 40])
-async def test_a_state_leans_on_the_results_that_it_gathered(store, sql, count):
+async def test_a_state_depends_on_the_results_that_it_gathered(store, sql, count):
     results = [prose(number, 30_000) for number in range(count)]
     for result in results:
         await put(store, text_payload(result))

@@ -16,7 +16,7 @@ async def test_large_content_is_what_protobuf_would_write(metadata, unknown_fiel
     assert await to_content(payload) == payload.SerializeToString(deterministic=True)
 
 
-def test_a_value_that_goes_in_pieces_leans_on_its_base_and_shows_damage():
+def test_a_value_that_goes_in_pieces_depends_on_its_base_and_shows_damage():
     base = random.Random(0).randbytes(17_000_000)
     content = base + b"more"
     whole, small = diff.encode(content, []), diff.encode(content, [base])

@@ -171,7 +171,7 @@ async def test_with_a_codec_a_dump_shows_nothing_plain(store, connect, open_stor
     assert (await history.attempts(first))[0].error == "ValueError: patient Doe"
 
 
-async def test_a_codec_does_not_cost_the_deltas(store, connect, sql):
+async def test_a_codec_does_not_cost_the_diffs(store, connect, sql):
     await run_agent(await connect(store, data_converter=ENCRYPTING), chat_graph(), chat(10, 50_000))
     assert await sql.value("SELECT stored_bytes FROM stepstore.storage_usage") < 10 * 50_000 / 2
 

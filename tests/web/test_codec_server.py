@@ -75,14 +75,14 @@ async def test_the_calls_of_temporals_ui(open_store, ask, converter):
 async def test_a_reference_that_passed_through_the_codec(open_store, ask, monkeypatch):
     monkeypatch.setattr("temporalio.converter._extstore._ENCODE_STORAGE_REFERENCES", True)
     store = await open_store(data_converter=ENCRYPTING)
-    (sealed,) = await store.data_converter.encode([LARGE])
-    assert sealed.metadata["encoding"] == b"binary/encrypted"
+    (encoded,) = await store.data_converter.encode([LARGE])
+    assert encoded.metadata["encoding"] == b"binary/encrypted"
     http = await ask(store, token="secret")
 
-    (kept,) = payloads_of(await post(http, "/decode?preserveStorageRefs=true", [sealed]))
+    (kept,) = payloads_of(await post(http, "/decode?preserveStorageRefs=true", [encoded]))
 
-    assert kept.external_payloads == sealed.external_payloads
-    assert values_of(await post(http, "/download", [kept, sealed])) == [LARGE, LARGE]
+    assert kept.external_payloads == encoded.external_payloads
+    assert values_of(await post(http, "/download", [kept, encoded])) == [LARGE, LARGE]
 
 
 async def test_what_cannot_be_decoded_names_the_setting(open_store, ask):
