@@ -173,7 +173,7 @@ class Stepstore:
 
         self._thread_reader = ThreadReader(database, reader)
         self._thread_writer = ThreadWriter(
-            database, registry, writer, self._thread_reader, recorder
+            database, registry, writer, self._thread_reader, recorder, policy
         )
         self._calls = CallRecords(database, reader, writer)
 
@@ -304,7 +304,10 @@ class Stepstore:
         )
 
     async def state_at(self, step: Step) -> dict[str, Any] | None:
-        """The state once a `step`'s superstep had ended, as plain data. None without checkpoints."""
+        """The state once a `step`'s superstep had ended, as plain data. None without checkpoints.
+
+        It raises where a DeltaChannel has no snapshot, since only the graph has its reducer.
+        """
         return await time_travel.state_after(self._database, self._thread_reader, step)
 
     async def config_at(self, step: Step) -> dict[str, Any]:

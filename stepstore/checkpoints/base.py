@@ -25,7 +25,7 @@ from langgraph.checkpoint.base import (
 )
 
 from stepstore._util.text import escape_id
-from stepstore.checkpoints import inputs, sends
+from stepstore.checkpoints import inputs, sends, statuses
 from stepstore.checkpoints.id_order import IdOrder
 from stepstore.checkpoints.records import Address, Put, Query, Saved, StepNote, Writes
 from stepstore.checkpoints.serde import AllowedTypes, StrictSerializer
@@ -271,6 +271,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
             ancestors_needed=ancestors_needed(metadata),
             graph_run=str(metadata["run_id"]) if metadata.get("run_id") else None,
         )
+        put.status = statuses.at_checkpoint(checkpoint, metadata.get("source"))
         if metadata.get("source") == "update":
             put.steps = self._update_steps(put, metadata.get("step"))
         run, at = upstream.graph_run.get(), put.written_at
@@ -306,6 +307,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
         )
         if step:
             step.held = inputs.held_by(run)
+        change.status = statuses.at_writes(task_id, [name for name, _ in writes])
         # A Command on an empty thread goes to an id that is never stored, and continues nothing.
         if not (task_id == _INPUT_TASK and self._thread(address.thread).was_empty):
             change.continues = partial(self._last_stored, address)

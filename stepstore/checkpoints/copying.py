@@ -2,8 +2,9 @@
 
 from datetime import datetime
 
+from stepstore.checkpoints import statuses
 from stepstore.checkpoints.base import ancestors_needed
-from stepstore.checkpoints.records import Put, Saved, Writes
+from stepstore.checkpoints.records import Put, RunStatuses, Saved, Writes
 from stepstore.history_sink.values import typed_value
 
 
@@ -24,4 +25,10 @@ def changes_of(saved: Saved, written_at: datetime) -> list[Put | Writes]:
         graph_run=str(metadata["run_id"]) if metadata.get("run_id") else None,
         config={"metadata": metadata},
     )
-    return [put, *(Writes(saved.address, task) for task in saved.writes)]
+    changes: list[Put | Writes] = [put, *(Writes(saved.address, task) for task in saved.writes)]
+    if not saved.address.ns:
+        written = [(task, [name for name, _ in writes]) for task, _, writes in saved.writes]
+        status = RunStatuses().change(statuses.of_stored(saved.head, saved.values, written))
+        for change in changes:
+            change.status = status
+    return changes

@@ -16,6 +16,7 @@ async def delete_thread(database: Database, namespace: str, thread: str) -> None
     """Its checkpoints and its steps' content go. Timings and counts stay."""
 
     async def delete(connection: Connection, session: int) -> None:
+        await sessions.clear_run_errors(connection, session)
         await repository.delete_calls(connection, session)
         await repository.delete_checkpoints(connection, session)
         await steps.cancel_open_interrupts(connection, session)
@@ -31,8 +32,13 @@ async def keep_latest(database: Database, namespace: str, thread: str) -> None:
 
 async def delete_graph_runs(database: Database, namespace: str, run_ids: Sequence[str]) -> None:
     runs = [name_digest(str(run_id)) for run_id in run_ids]
+
+    async def delete(connection: Connection, session: int) -> None:
+        await repository.trim(connection, session, graph_runs=runs)
+        await repository.forget_status(connection, session)  # It may have been one of theirs.
+
     for thread in await repository.threads_of_graph_runs(database, namespace, runs):
-        await _unless_held(database, namespace, thread, partial(repository.trim, graph_runs=runs))
+        await _unless_held(database, namespace, thread, delete)
 
 
 async def _unless_held(

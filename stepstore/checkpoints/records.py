@@ -1,10 +1,10 @@
 """Checkpoints in serialized form, as they pass between the savers and the database."""
 
 from asyncio import Future
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, Literal
 from uuid import UUID
 
 import ormsgpack
@@ -20,6 +20,7 @@ from stepstore.sessions.records import RunRef
 Version = str | int | float
 TaskWrites = tuple[str, str, list[tuple[str, Typed]]]
 """One call of put_writes: the task id, the task path, and the value for each channel."""
+ThreadStatus = Literal["running", "waiting", "completed", "failed", "cancelled", "idle"]
 
 _DOCUMENT_FORMAT = 1
 _LOAD_FORMAT = 2
@@ -128,6 +129,40 @@ class StepNote:
     held: Held = field(default_factory=Held)
 
 
+@dataclass(frozen=True, slots=True)
+class StatusChange:
+    """A thread's new status. `number` orders the changes of one `run`."""
+
+    status: ThreadStatus
+    next_nodes: list[str]
+    error: tuple[str, str] | None
+    run: "RunStatuses"
+    number: int
+
+
+@dataclass(slots=True)
+class RunStatuses:
+    """What one call of a graph has said of its thread so far."""
+
+    status: ThreadStatus | None = None
+    next_nodes: list[str] = field(default_factory=list)
+    changes: int = 0
+    written: int = 0
+
+    def change(
+        self,
+        status: ThreadStatus,
+        next_nodes: Iterable[str] = (),
+        error: tuple[str, str] | None = None,
+    ) -> StatusChange | None:
+        """None if that is no change."""
+        names = sorted(next_nodes)
+        if (status, names) == (self.status, self.next_nodes):
+            return None
+        self.status, self.next_nodes, self.changes = status, names, self.changes + 1
+        return StatusChange(status, names, error, self, self.changes)
+
+
 @dataclass(slots=True, weakref_slot=True)
 class Put:
     address: Address
@@ -150,6 +185,7 @@ class Put:
     """Its child, if LangGraph queued that before this one was written."""
     commit: "Future[None] | None" = field(default=None, repr=False)
     """Set if it is written early, along with an ancestor."""
+    status: StatusChange | None = None
 
 
 @dataclass(slots=True)
@@ -160,6 +196,7 @@ class Writes:
     continues: Callable[[], str | None] = lambda: None
     """Gives the last stored checkpoint that they follow. Their own may be waiting its turn."""
     inputs: list[StepNote] = field(default_factory=list)
+    status: StatusChange | None = None
 
 
 @dataclass(slots=True)

@@ -15,6 +15,7 @@ from stepstore.checkpoints.records import (
     FenceState,
     NewCheckpoint,
     Query,
+    StatusChange,
     StoredCheckpoint,
 )
 from stepstore.database import Connection, Executor, Row, UnitOfWork, tables
@@ -22,6 +23,7 @@ from stepstore.database.statements import among
 from stepstore.database.tables import call, checkpoint, checkpoint_write
 from stepstore.database.unit_of_work import IF_ALLOWED
 from stepstore.history_sink.records import Step
+from stepstore.sessions.records import RunContext, RunRef
 from stepstore.storage_driver.repository import exact_name
 
 # Reading
@@ -228,6 +230,65 @@ def add_writes(
     )
 
 
+# A thread's status
+
+
+def add_status(
+    work: UnitOfWork, context: RunContext, sequence: int | None, change: StatusChange
+) -> None:
+    work.add(
+        "status",
+        f"""
+        INSERT INTO $_thread AS old (session, changed_at, run, write_sequence, status, next_nodes)
+        SELECT :session, now(), :run, :sequence, :status, :next_nodes WHERE {IF_ALLOWED}
+        ON CONFLICT (session) DO UPDATE SET changed_at = now(), run = :run, error = NULL,
+            write_sequence = :sequence, next_nodes = :next_nodes, status = CASE
+                WHEN :status = 'idle' AND old.status = 'waiting' AND old.next_nodes && :next_nodes
+                THEN 'waiting' ELSE :status END
+        """,
+        session=context.session.id,
+        run=context.run if context.workflow else None,
+        sequence=sequence,
+        status=change.status,
+        next_nodes=list(map(sql_safe, change.next_nodes)),
+    )
+
+
+async def set_status(
+    db: Executor,
+    namespace: str,
+    thread: str,
+    run: RunRef | None,
+    change: StatusChange,
+    error: str | None,
+) -> None:
+    await db.fetch(
+        f"""
+        UPDATE $_thread c SET changed_at = now(), run = :run, write_sequence = NULL,
+            status = :status, next_nodes = :next_nodes, error = :error
+        WHERE {_OF_THREAD}
+        """,
+        thread=name_digest(namespace, thread),
+        run=run and run.run_id,
+        status=change.status,
+        next_nodes=list(map(sql_safe, change.next_nodes)),
+        error=error,
+    )
+
+
+async def forget_status(db: Executor, session: int) -> None:
+    await db.fetch(delete(tables.thread).where(tables.thread.c.session == session))
+
+
+async def clear_error(db: Executor, session: int) -> None:
+    """Only its type stays."""
+    await db.fetch(
+        "UPDATE $_thread SET error = split_part(error, ': ', 1) "
+        "WHERE session = :session AND error LIKE '%: %'",
+        session=session,
+    )
+
+
 # The fence
 
 # After a restore, a later task has lower event ids. So Temporal's clock decides which task is the
@@ -296,7 +357,7 @@ async def cut_predecessor_short(connection: Connection, fence: Fence) -> bool:
 
 
 async def undo_writes(connection: Connection, run: UUID, first_sequence: int) -> None:
-    for table in (checkpoint_write, checkpoint):
+    for table in (checkpoint_write, checkpoint, tables.thread):
         undone = table.c.write_sequence >= first_sequence
         await connection.fetch(delete(table).where(table.c.run == run, undone))
 
@@ -305,7 +366,7 @@ async def drop_lost_runs(connection: Connection, runs: Collection[UUID]) -> None
     """A lost run keeps its fence, which refuses any worker that is still running it."""
     fences = update(tables.fence).where(among(tables.fence.c.run, runs))
     await connection.fetch(fences.values(task_at=literal_column("'infinity'")))
-    for table in (call, checkpoint_write, checkpoint):
+    for table in (call, checkpoint_write, checkpoint, tables.thread):
         await connection.fetch(delete(table).where(among(table.c.run, runs)))
 
 
@@ -366,6 +427,15 @@ async def measure_trim(db: Executor, session: int, keep: int) -> tuple[int, int]
 async def delete_checkpoints(db: Executor, session: int) -> None:
     for table in (checkpoint_write, checkpoint):
         await db.fetch(delete(table).where(table.c.session == session))
+    # Nothing is left to resume. How the thread ended is a fact about it, like its counts.
+    await db.fetch(
+        """
+        UPDATE $_thread SET next_nodes = '{}', error = split_part(error, ': ', 1),
+            status = CASE WHEN status IN ('waiting', 'running') THEN 'idle' ELSE status END
+        WHERE session = :session
+        """,
+        session=session,
+    )
 
 
 # Recorded calls

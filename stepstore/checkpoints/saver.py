@@ -2,8 +2,10 @@
 
 import asyncio
 import builtins
+import logging
 import secrets
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -19,18 +21,18 @@ from langgraph.checkpoint.base import (
 )
 from temporalio import activity
 
-from stepstore.checkpoints import deleting
-from stepstore.checkpoints.base import RecordSaver, next_version
+from stepstore.checkpoints import deleting, statuses
+from stepstore.checkpoints.base import RecordSaver, next_version, thread_of
 from stepstore.checkpoints.call_records import CallRecords
 from stepstore.checkpoints.copying import changes_of
 from stepstore.checkpoints.inputs import stored_state_notes
 from stepstore.checkpoints.outside import refuse_in_workflow, wait_from_thread
 from stepstore.checkpoints.reader import ThreadReader
-from stepstore.checkpoints.records import Put, Query, Saved, Writes, time_of
+from stepstore.checkpoints.records import Put, Query, Saved, StatusChange, Writes, time_of
 from stepstore.checkpoints.serde import AllowedTypes
 from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import Database
-from stepstore.errors import ConfigurationError
+from stepstore.errors import ConfigurationError, StepstoreError
 from stepstore.history_sink.attempt import CallStore
 from stepstore.history_sink.records import StepKind
 from stepstore.sessions.records import RunContext, RunRef
@@ -39,7 +41,9 @@ from stepstore.storage_driver.handoff import seconds_left
 from stepstore.upstream import langgraph as upstream
 
 T = TypeVar("T")
+logger = logging.getLogger("stepstore")
 
+_STATUS_SECONDS = 2.0
 _MOST_IN_A_COMMIT = 64
 _GroupKey = tuple[str, str, RunRef | None]
 """A namespace, a thread and the workflow run that writes to it."""
@@ -198,6 +202,35 @@ class Checkpointer(RecordSaver):
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         self._wait(self.acopy_thread(source_thread_id, target_thread_id))
+
+    # LangGraph's loop calls these four, through a patch. They write only what no checkpoint will:
+    # a resume that brings no value, and an end by an error or a cancellation.
+
+    async def agraph_started(self, loop: Any) -> None:
+        await self._set_status(loop, statuses.at_start(loop))
+
+    async def agraph_ended(self, loop: Any, error: BaseException | None) -> None:
+        await self._set_status(loop, statuses.at_end(loop, error))
+
+    def graph_started(self, loop: Any) -> None:
+        if change := statuses.at_start(loop):
+            self._wait(self._set_status(loop, change))
+
+    def graph_ended(self, loop: Any, error: BaseException | None) -> None:
+        if change := statuses.at_end(loop, error):
+            with suppress(ConfigurationError):  # An abandoned stream is closed on any thread.
+                self._wait(self._set_status(loop, change))
+
+    async def _set_status(self, loop: Any, change: StatusChange | None) -> None:
+        if change is None:
+            return
+        where = self._namespace(), thread_of(loop.checkpoint_config)[0], self._calling_run()
+        try:
+            async with asyncio.timeout(_STATUS_SECONDS):
+                write = partial(self._writer.set_status, *where, change)
+                await self._database.with_retries(write, _STATUS_SECONDS)
+        except (StepstoreError, TimeoutError) as error:
+            logger.warning("A thread's status was not set to %s: %r", change.status, error)
 
     def _now(self) -> datetime:
         refuse_in_workflow()

@@ -4,11 +4,15 @@ from typing import Any
 
 from stepstore.checkpoints import repository
 from stepstore.checkpoints.reader import ThreadReader
-from stepstore.checkpoints.records import Query
+from stepstore.checkpoints.records import Query, Saved
 from stepstore.database import Database
-from stepstore.errors import NotFoundError
+from stepstore.errors import NotFoundError, StepstoreError
 from stepstore.history_sink.records import Step
 from stepstore.history_sink.values import typed_value
+
+
+class NeedsGraphError(StepstoreError):
+    """Only the graph's own reducers can rebuild this state."""
 
 
 async def config_after(database: Database, step: Step) -> dict[str, Any]:
@@ -24,10 +28,11 @@ async def config_after(database: Database, step: Step) -> dict[str, Any]:
 async def state_after(
     database: Database, reader: ThreadReader, step: Step
 ) -> dict[str, Any] | None:
-    """Channels as they are stored. A DeltaChannel needs its reducer, so only a graph shows it."""
+    """Channels as they are stored."""
     if checkpoint_id := await repository.checkpoint_after(database, step):
         query = Query(step.session_id, step.checkpoint_ns, checkpoint_id, limit=1)
         for saved in await reader.page(step.namespace, query):
+            _require_whole(saved, step)
             hidden = ("branch:", "join:", "__pregel", "__start__")
             return {
                 name: typed_value(value)
@@ -35,3 +40,14 @@ async def state_after(
                 if not name.startswith(hidden)
             }
     return None
+
+
+def _require_whole(saved: Saved, step: Step) -> None:
+    """Between its snapshots, a DeltaChannel that has been written has no stored value."""
+    counters = typed_value(saved.metadata).get("counters_since_delta_snapshot") or {}
+    written = typed_value(saved.head)["channel_versions"]
+    if missing := sorted(name for name in counters if name in written and name not in saved.values):
+        raise NeedsGraphError(
+            f"After step {step.number}, only the graph's reducer can rebuild the DeltaChannel "
+            f"{', '.join(map(repr, missing))}. Use graph.aget_state(await store.config_at(step))."
+        )

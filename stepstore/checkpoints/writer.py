@@ -9,13 +9,14 @@ from functools import partial
 from cachetools import LRUCache
 
 from stepstore._util.text import escape_id
-from stepstore.checkpoints import repository
+from stepstore.checkpoints import repository, statuses
 from stepstore.checkpoints.changeset import Changeset, Known
 from stepstore.checkpoints.fence import rewind
 from stepstore.checkpoints.reader import ThreadReader
-from stepstore.checkpoints.records import Fence, Put, Writes, ref_of
+from stepstore.checkpoints.records import Fence, Put, StatusChange, Writes, ref_of
 from stepstore.database import Database, UnitOfWork
 from stepstore.errors import ErasedError
+from stepstore.history_sink.copy_policy import CopyPolicy
 from stepstore.history_sink.recorder import Recorder
 from stepstore.sessions.records import RunRef
 from stepstore.sessions.registry import SessionRegistry
@@ -36,7 +37,9 @@ class ThreadWriter:
         blobs: BlobWriter,
         reader: ThreadReader,
         recorder: Recorder,
+        policy: CopyPolicy,
     ) -> None:
+        self._policy = policy
         self._database = database
         self._sessions = sessions
         self._blobs = blobs
@@ -74,6 +77,8 @@ class ThreadWriter:
                 )
             work = UnitOfWork()
             keep_listed(work, context, at)
+            if status := statuses.newest(changes):
+                repository.add_status(work, context, sequence, status)
             if fence:
                 repository.advance_fence(work, fence)
             await changeset.commit(work)
@@ -88,6 +93,13 @@ class ThreadWriter:
                 escape_id(run.workflow_id if run else ""),
             )
         self._known.update(changeset.learned)
+
+    async def set_status(
+        self, namespace: str, thread: str, run: RunRef | None, change: StatusChange
+    ) -> None:
+        """For a change that comes with no write. A thread that has no status yet gets none."""
+        error = change.error and await self._policy.error_text(namespace, *change.error)
+        await repository.set_status(self._database, namespace, thread, run, change, error)
 
     async def _continues_erased(self, namespace: str, change: Put | Writes) -> bool:
         """Such work must not bring the thread back. No clock can tell it from a fresh start."""

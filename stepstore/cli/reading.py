@@ -84,7 +84,7 @@ async def sessions(
             [
                 (
                     escape_id(s.session_id),
-                    s.status,
+                    "running, task failing" if s.status == "running" and s.error else s.status,
                     ", ".join(s.graphs),
                     s.runs,
                     s.steps,
@@ -119,18 +119,27 @@ async def show(
             await _show_step(opened.store, await history.step(session, step), as_json)
             return
         steps = [each async for each in history.stream(session)]
+        error = (await history.session(session)).error
     (print_json if as_json else print_steps)(steps)
+    if error and not as_json:
+        print_value("Error", error)
 
 
 async def _show_step(store: "Stepstore", step: "Step", as_json: bool) -> None:
+    from stepstore.checkpoints.time_travel import NeedsGraphError
+
     history = store.history
     attempts = await history.attempts(step)
     exact = {
         "input": await history.input(step),
         "delta": await history.delta(step),
         "interrupts": await history.interrupts(step),
-        "state": await store.state_at(step),
+        "state": None,
     }
+    try:
+        exact["state"] = await store.state_at(step)
+    except NeedsGraphError as problem:
+        note(str(problem))
     if as_json:
         error = await history.error(step)
         print_json(public_fields(step) | exact | {"error": error, "attempts": attempts})

@@ -36,6 +36,7 @@ VIEWS = (
     *("_attempt_status", "_blob_dependency", "_pin", "_run_summary", "_session_run"),
     *("_session_summary", "_sized_blob"),
     *("messages", "tool_calls", "inputs", "_message", "_message_row"),
+    *("_may_be_waiting", "_open_question"),
 )
 FUNCTIONS = ("_lower", "_message_of", "_searchable", "_text_of", "_words")
 
@@ -208,6 +209,10 @@ run = _table(
     Column("reconciled_event_at", _Time),  # Another time there means that the history went back.
     # It has so far only loaded threads, and `session` is its own workflow's scope.
     _required("only_loaded", Boolean, default="false"),
+    Column("error", Text),  # Why it failed, or why its workflow task is failing.
+    # It closed with an interrupt unanswered, which only its steps record.
+    _required("left_question", Boolean, default="false"),
+    Index("_run_left_question", "session", postgresql_where=text("left_question")),
     _index("session"),
     _index("workflow"),
     _index_if_set("due_at"),
@@ -361,6 +366,21 @@ checkpoint_write = _table(
 )
 """One call of put_writes. It can arrive before its checkpoint. Rows are only added, and merged on
 reading, so that undoing a repeated workflow task is a plain delete."""
+
+thread = _table(
+    "checkpoints",
+    "_thread",
+    _key("session", BigInteger, ForeignKey("_session.id", onupdate="CASCADE", ondelete="CASCADE")),
+    _required("changed_at", _Time),
+    Column("run", Uuid),  # The workflow run that set the status.
+    Column("write_sequence", Integer),
+    _required("status", Text),
+    _required("next_nodes", ARRAY(Text)),  # Those that a waiting or idle thread would run.
+    Column("error", Text),
+    _index_if_set("run"),
+    _index("session", where="status = 'waiting'"),
+)
+"""The status that a graph or an update_state last gave a thread. Revision 0001 kept none."""
 
 fence = _table(
     "checkpoints",

@@ -142,12 +142,13 @@ class CopyPolicy:
 
     async def copy_error(self, row: AttemptRow, namespace: str, kind: str, message: str) -> bool:
         """Set the row's error, and say whether that is the exact text."""
+        row.error = await self.error_text(namespace, kind, message)
+        return row.error == f"{kind}: {message}"
+
+    async def error_text(self, namespace: str, kind: str, message: str) -> str:
         if self._redact or not await self.is_plain(namespace):
-            row.error = sql_safe(kind[:200])
-            return False
-        made = copy_for_sql(f"{kind}: {message}")
-        row.error = made.value
-        return made.exact
+            return sql_safe(kind[:200])
+        return str(copy_for_sql(f"{kind}: {message}").value)
 
     async def is_plain(self, namespace: str) -> bool:
         if self._plain_delta is not None:

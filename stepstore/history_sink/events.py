@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from temporalio.api.enums.v1 import WorkflowTaskFailedCause
+from temporalio.api.enums.v1 import TimeoutType, WorkflowTaskFailedCause
+from temporalio.api.failure.v1 import Failure
 from temporalio.api.history.v1 import HistoryEvent
 
 from stepstore._util.temporal import attributes
@@ -23,7 +24,18 @@ _ENDINGS: dict[str, Any] = {
 }
 _ACTIVITY_ENDS = {f"activity_task_{name}_event_attributes": end for name, end in _ENDINGS.items()}
 _RUN_ENDS = {f"workflow_execution_{name}_event_attributes": end for name, end in _ENDINGS.items()}
+_TASK_ENDS = {
+    f"workflow_task_{end}_event_attributes" for end in ("completed", "failed", "timed_out")
+}
 _RESET = WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW
+# Temporal fails a workflow task for these reasons of its own, and the next try succeeds.
+_PASSING_CAUSES = (
+    _RESET,
+    WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_UNHANDLED_COMMAND,
+    WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_FORCE_CLOSE_COMMAND,
+    WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_FAILOVER_CLOSE_COMMAND,
+    WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_RESET_STICKY_TASK_QUEUE,
+)
 
 
 def time_of(event: HistoryEvent) -> datetime:
@@ -55,6 +67,10 @@ class HistorySegment:
     status: RunStatus = "running"
     closed_at: datetime | None = None
     next_run_id: str | None = None
+    failure: Failure | None = None
+    """Why the run failed or, if it is open, why its last workflow task did."""
+    says_if_failing: bool = False
+    """Whether it has the end of a workflow task or of the run."""
 
     @property
     def keys(self) -> list[str]:
@@ -66,6 +82,8 @@ def read_segment(events: Sequence[HistoryEvent]) -> HistorySegment:
     by_event: dict[int, Activity] = {}
     for event in events:
         kind = event.WhichOneof("attributes") or ""
+        if kind in _TASK_ENDS or kind in _RUN_ENDS:
+            segment.failure, segment.says_if_failing = _failure_in(event), True
         if kind == "activity_task_scheduled_event_attributes":
             by_event[event.event_id] = Activity(event.event_id, attributes(event), time_of(event))
         elif kind == "activity_task_started_event_attributes":
@@ -91,3 +109,13 @@ def read_segment(events: Sequence[HistoryEvent]) -> HistorySegment:
                     activity.status, activity.ended_at = "cancelled", segment.closed_at
     segment.activities = list(by_event.values())
     return segment
+
+
+def _failure_in(event: HistoryEvent) -> Failure | None:
+    ended = attributes(event)
+    if getattr(ended, "timeout_type", None) == TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE:
+        return Failure(message="It took too long.", timeout_failure_info={})  # type: ignore[arg-type]
+    if getattr(ended, "cause", None) in _PASSING_CAUSES or not hasattr(ended, "failure"):
+        return None
+    failure: Failure | None = ended.failure if ended.HasField("failure") else None
+    return failure

@@ -73,6 +73,7 @@ WHERE (CAST(:status AS text) IS NULL OR status = :status)
 LIMIT :limit OFFSET :offset
 """
 _LABELLED = "SELECT id FROM $_session WHERE labels @> CAST(:labels AS jsonb)"
+_MAY_BE_WAITING = "SELECT session FROM $_may_be_waiting"
 # The index has single words, so a term of several is then looked for as it was written.
 _FOUND = """
 WITH named AS (
@@ -160,7 +161,8 @@ async def sessions(
     offset: int,
 ) -> list[Session]:
     search = _text(search and search.strip())
-    picks = [query for query, given in ((_LABELLED, labels), (_FOUND, search)) if given]
+    narrowing = (_LABELLED, labels), (_FOUND, search), (_MAY_BE_WAITING, status == "waiting")
+    picks = [query for query, given in narrowing if given]
     page = _SESSIONS.format(picked="".join(f" AND id = ANY (ARRAY({each}))" for each in picks))
     terms = (re.sub(r"^[\W_]+|(?<![\W_])[\W_]+$", "", term) for term in (search or "").split())
     filtered = bool(status or graph or since or until)

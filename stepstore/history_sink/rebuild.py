@@ -9,7 +9,11 @@ from cachetools import LRUCache
 from temporalio.api.common.v1 import Payload
 from temporalio.api.failure.v1 import Failure
 from temporalio.common import RawValue
-from temporalio.converter import ActivitySerializationContext, DataConverter
+from temporalio.converter import (
+    ActivitySerializationContext,
+    DataConverter,
+    WorkflowSerializationContext,
+)
 
 from stepstore._util.settings import MAINTENANCE
 from stepstore._util.text import first_line
@@ -138,6 +142,25 @@ class Rebuilder:
                 await self._policy.copy_error(row, self._namespace, kind, message)
             made.append(row)
         return made
+
+    async def run_error(self, run: RunRef, failure: Failure, is_open: bool) -> str:
+        """What SQL may show of the failure of a run or, if that `is_open`, of its workflow task."""
+        # These two say only that something within them failed.
+        wrappers = "activity_failure_info", "child_workflow_execution_failure_info"
+        while failure.WhichOneof("failure_info") in wrappers and failure.HasField("cause"):
+            failure = failure.cause
+        # Its details may have been offloaded, and are not needed.
+        failure = Failure.FromString(failure.SerializeToString())
+        failure.ClearField("cause")
+        if failure.HasField("application_failure_info"):
+            failure.application_failure_info.ClearField("details")
+        context = WorkflowSerializationContext(self._namespace, run.workflow_id)
+        try:
+            kind, message = await _describe(self._converter().with_context(context), failure)
+        except Exception:  # A codec that this process lacks must not keep the run from closing.
+            kind, message = failure.application_failure_info.type or "Error", failure.message
+        kind = f"Workflow task failing with {kind}" if is_open else kind
+        return await self._policy.error_text(self._namespace, kind, message)
 
     def _context(self, run: RunRef, activity: Activity) -> ActivitySerializationContext:
         scheduled = activity.scheduled

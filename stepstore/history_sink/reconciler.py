@@ -176,7 +176,10 @@ class Reconciler:
                 continue
             verdicts = await self._judge(run, known, segment.activities)
             await self._register_successor(run, known, segment)
-            if await self._settle(known, segment, verdicts, events or []):
+            error = None if segment.says_if_failing else known.error
+            if segment.failure:
+                error = await self._rebuilder.run_error(run, segment.failure, not segment.closed_at)
+            if await self._settle(known, segment, verdicts, events or [], error):
                 report.corrected += len(verdicts.corrected)
                 return segment.closed_at is not None
 
@@ -246,6 +249,7 @@ class Reconciler:
         segment: HistorySegment,
         verdicts: Verdicts,
         events: Sequence[HistoryEvent],
+        error: str | None,
     ) -> bool:
         """False if another reconciler's pass came between, and this one must start again."""
         pending = [activity.event_id for activity in segment.activities if not activity.status]
@@ -257,6 +261,7 @@ class Reconciler:
             last_event,
             time_of(events[-1]) if events else known.reconciled_event_at,
             resume_event=min(pending, default=last_event + 1),
+            error=error,
         )
 
         async def settle(connection: Connection) -> bool:
@@ -268,6 +273,8 @@ class Reconciler:
                 await repository.delete_strays(connection, known, segment.keys)
             await repository.apply_verdicts(connection, known, verdicts, bool(segment.closed_at))
             await runs.finish_pass(connection, known.id, progress)
+            if segment.closed_at:
+                await runs.note_questions(connection, known.id)
             return True
 
         return await self._database.transact(settle)

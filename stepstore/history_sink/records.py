@@ -36,6 +36,7 @@ class Session:
     labels: dict[str, str]
     preview: str | None
     """The start of the user's first message, as SQL sees it."""
+    error: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +54,7 @@ class Run:
     steps: int
     reconciled_at: datetime | None
     history_complete: bool
+    error: str | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -186,5 +186,7 @@ async def _expire(
         await checkpoints.delete_checkpoints(connection, session)
     if apply and policy.content_only:
         await clear_content(connection, session)
+        await sessions.clear_run_errors(connection, session)
+        await checkpoints.clear_error(connection, session)
         await checkpoints.delete_calls(connection, session)
     return plan

@@ -129,7 +129,7 @@ async def thread_head(db: Executor, session: int) -> ThreadHead | None:
             SELECT FROM $_attempt_status WHERE session = :session AND is_final
                 AND CAST(checkpoint_id AS text) >= c.id
                 AND status IN ('failed', 'timed_out', 'cancelled')
-        ) AS cut_short
+        ) AS cut_short, (SELECT status FROM $_thread WHERE session = :session)
         FROM (
             SELECT * FROM $_checkpoint WHERE session = :session AND ns = ''
             ORDER BY id DESC LIMIT 1

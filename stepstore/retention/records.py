@@ -81,6 +81,7 @@ class ThreadHead:
     writes: list[UUID]
     cut_short: bool
     """A step that started from it, or later, failed or was cancelled."""
+    status: str | None
 
 
 @dataclass(frozen=True, slots=True)

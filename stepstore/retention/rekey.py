@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 from stepstore._util.concurrency import Progress
+from stepstore.checkpoints import repository as checkpoints
 from stepstore.database import LONG, Database
 from stepstore.errors import ConfigurationError
 from stepstore.history_sink.copy_policy import CopyPolicy
@@ -78,6 +79,8 @@ async def rekey(
             for name in (*encoded, *redacted):
                 async for session in sessions.sessions_in(database, name):
                     report.copies += await copies.renew(session)
+                    await sessions.clear_run_errors(database, session.id)
+                    await checkpoints.clear_error(database, session.id)
                     progress(f"Cleared {report.copies:,} copies")
         for name in (*encoded, *redacted):
             async for session in sessions.sessions_in(database, name):

@@ -10,6 +10,7 @@ from stepstore.sessions.records import SessionRef
 async def delete_history(connection: Connection, session: SessionRef) -> None:
     """This releases its pins, and leaves a tombstone. Its blobs stay."""
     await sessions.remember_workflows(connection, session.id)
+    await sessions.clear_run_errors(connection, session.id)
     await checkpoints.delete_calls(connection, session.id)
     await checkpoints.delete_checkpoints(connection, session.id)
     await steps.delete_steps(connection, session.id)

@@ -68,6 +68,7 @@ class RunState:
     resume_event: int
     all_activities: bool
     only_loaded: bool
+    error: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +81,7 @@ class RunProgress:
     last_event: int
     last_event_at: datetime | None
     resume_event: int
+    error: str | None
 
 
 @dataclass(frozen=True, slots=True)

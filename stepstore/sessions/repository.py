@@ -576,16 +576,44 @@ async def finish_pass(connection: Connection, run_id: UUID, progress: RunProgres
     # minute apart. Its end prompts the last one.
     await connection.fetch(
         """
-        UPDATE $_run SET passes = passes + 1, reconciled_at = now(), leased_until = NULL,
+        UPDATE $_run r SET passes = passes + 1, reconciled_at = now(), leased_until = NULL,
             status = :status, reconciled_event = :last_event, reconciled_event_at = :last_event_at,
             resume_event = :resume_event, closed_at = :closed_at,
             started_at = coalesce(:started_at, started_at),
+            error = CASE WHEN only_loaded OR EXISTS (
+                SELECT FROM $_session WHERE id = r.session AND cleared_at > r.started_at
+            ) THEN split_part(:error, ': ', 1) ELSE :error END,
             due_at = CASE WHEN :status = 'running' THEN now()
                 + least(interval '1 minute', greatest(interval '5 seconds', now() - started_at)) END
         WHERE id = :run
         """,
         run=run_id,
         **asdict(progress),
+    )
+
+
+async def note_questions(connection: Connection, run_id: UUID) -> None:
+    """Mark a run that has closed on a question, and unmark the earlier ones that it answered."""
+    await connection.fetch(
+        """
+        UPDATE $_run r SET left_question = NOT left_question
+        WHERE id = ANY (CAST(:run AS uuid) || ARRAY(SELECT id FROM $_run
+                WHERE left_question AND session = (SELECT session FROM $_run WHERE id = :run)))
+            AND left_question <> (NOT EXISTS (SELECT FROM $_thread WHERE run = r.id)
+                AND EXISTS (SELECT FROM $_open_question WHERE run = r.id))
+        """,
+        run=run_id,
+    )
+
+
+async def clear_run_errors(db: Executor, session_id: int) -> None:
+    """Only their types stay."""
+    await db.fetch(
+        """
+        UPDATE $_run SET error = split_part(error, ': ', 1) WHERE error LIKE '%: %'
+            AND id = ANY (ARRAY(SELECT run FROM $_session_run WHERE session = :session))
+        """,
+        session=session_id,
     )
 
 
@@ -604,7 +632,7 @@ async def postpone(db: Executor, run_id: UUID) -> None:
 async def reopen(connection: Connection, run_id: UUID) -> None:
     """Have a run's history read afresh."""
     unread = {"reconciled_event": 0, "reconciled_event_at": None, "resume_event": 1}
-    running = {"status": "running", "closed_at": None, "due_at": func.now()}
+    running = {"status": "running", "closed_at": None, "error": None, "due_at": func.now()}
     change = update(run).where(run.c.id == run_id)
     await connection.fetch(change.values(passes=run.c.passes + 1, **running, **unread))
 

@@ -94,6 +94,33 @@ class RunningTask:
 
 graph_run: ContextVar[GraphRun | None] = ContextVar("graph_run", default=None)
 """During a saver's put or put_writes."""
+
+
+@dataclass(slots=True)
+class CheckpointWriter:
+    """A graph's loop, or a graph in update_state."""
+
+    loop: Any
+    """None in update_state."""
+    nodes_by_trigger: Mapping[str, Sequence[str]]
+    is_subgraph: bool
+    channels: Mapping[str, Any] | None = None
+    """Those of the checkpoint that it has just made."""
+
+    def next_nodes(self, checkpoint: Mapping[str, Any]) -> set[str]:
+        channels, versions = self.channels or {}, checkpoint["channel_versions"]
+        found = {send.node for send in checkpoint["channel_values"].get(SENDS_CHANNEL) or ()}
+        for name, nodes in self.nodes_by_trigger.items():
+            if name in versions and name in channels and channels[name].is_available():
+                for node in nodes:
+                    seen = checkpoint["versions_seen"].get(node, {}).get(name)
+                    if seen is None or versions[name] > seen:
+                        found.add(node)
+        return found
+
+
+checkpoint_writer: ContextVar[CheckpointWriter | None] = ContextVar("writer", default=None)
+"""While LangGraph makes or queues a put or a put_writes: who does."""
 finishing_task: ContextVar[tuple[Any, bool] | None] = ContextVar("finishing_task", default=None)
 """During a saver's put_writes: LangGraph's task, and whether its node cache answered."""
 updating_tasks: ContextVar[Sequence[Any]] = ContextVar("updating_tasks", default=())
@@ -120,6 +147,10 @@ def speed_up_cache_keys() -> None:
             return json.dumps(value, **options)
 
         module("temporalio.langgraph._task_cache").dumps = dumps
+
+
+def is_interrupt(error: BaseException | None) -> bool:
+    return isinstance(error, module("langgraph.errors").GraphInterrupt)
 
 
 def registered_graphs(run_id: str) -> Mapping[str, Any]:
@@ -207,6 +238,8 @@ def prepare_savers() -> None:
     _pass_on_queued_changes()
     _limit_queued_puts()
     _keep_ids_in_order()
+    _pass_on_writers()
+    _report_starts_and_ends()
 
 
 @cache
@@ -382,6 +415,104 @@ def _keep_ids_in_order() -> None:
     graph_class.abulk_update_state = aupdate_in_order
     for home in _CHECKPOINT_MAKERS:
         module(home).create_checkpoint = create_in_order
+
+
+@cache
+def _pass_on_writers() -> None:
+    loop_class = module("langgraph.pregel._loop").PregelLoop
+    graph_class = module("langgraph.pregel.main").Pregel
+    update, aupdate = graph_class.bulk_update_state, graph_class.abulk_update_state
+
+    def in_loop(method: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(method)
+        def as_writer(loop: Any, *args: Any, **kwargs: Any) -> Any:
+            writer = CheckpointWriter(loop, loop.trigger_to_nodes, bool(loop.checkpoint_ns))
+            with _setting(checkpoint_writer, writer):
+                return method(loop, *args, **kwargs)
+
+        return as_writer
+
+    def updating(graph: Any, config: Any) -> Any:
+        ns = config.get("configurable", {}).get("checkpoint_ns")
+        return _setting(checkpoint_writer, CheckpointWriter(None, graph.trigger_to_nodes, bool(ns)))
+
+    @wraps(update)
+    def update_as_writer(graph: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+        with updating(graph, config):
+            return update(graph, config, *args, **kwargs)
+
+    @wraps(aupdate)
+    async def aupdate_as_writer(graph: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+        with updating(graph, config):
+            return await aupdate(graph, config, *args, **kwargs)
+
+    def noting_channels(create_checkpoint: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(create_checkpoint)
+        def create(checkpoint: Any, channels: Any, *args: Any, **kwargs: Any) -> Any:
+            if writer := checkpoint_writer.get():
+                writer.channels = channels
+            return create_checkpoint(checkpoint, channels, *args, **kwargs)
+
+        return create
+
+    loop_class._put_checkpoint = in_loop(loop_class._put_checkpoint)
+    loop_class.put_writes = in_loop(loop_class.put_writes)
+    graph_class.bulk_update_state = update_as_writer
+    graph_class.abulk_update_state = aupdate_as_writer
+    for home in map(module, _CHECKPOINT_MAKERS):
+        home.create_checkpoint = noting_channels(home.create_checkpoint)
+
+
+@cache
+def _report_starts_and_ends() -> None:
+    """Call a saver's `graph_started` and `graph_ended`, or their async forms, for a root graph."""
+    loops = module("langgraph.pregel._loop")
+    enter, leave = loops.SyncPregelLoop.__enter__, loops.SyncPregelLoop.__exit__
+    aenter, aleave = loops.AsyncPregelLoop.__aenter__, loops.AsyncPregelLoop.__aexit__
+
+    def listens(loop: Any) -> bool:
+        return hasattr(loop.checkpointer, "graph_ended") and not loop.checkpoint_ns
+
+    @wraps(enter)
+    def enter_and_report(loop: Any) -> Any:
+        entered = enter(loop)
+        if listens(loop):
+            loop.checkpointer.graph_started(loop)
+        return entered
+
+    @wraps(aenter)
+    async def aenter_and_report(loop: Any) -> Any:
+        entered = await aenter(loop)
+        if listens(loop):
+            await loop.checkpointer.agraph_started(loop)
+        return entered
+
+    @wraps(leave)
+    def leave_and_report(loop: Any, kind: Any, error: Any, traceback: Any) -> Any:
+        try:
+            return leave(loop, kind, error, traceback)
+        except Exception as later:
+            error = later
+            raise
+        finally:
+            if listens(loop):
+                loop.checkpointer.graph_ended(loop, error)
+
+    @wraps(aleave)
+    async def aleave_and_report(loop: Any, kind: Any, error: Any, traceback: Any) -> Any:
+        try:
+            return await aleave(loop, kind, error, traceback)
+        except Exception as later:
+            error = later
+            raise
+        finally:
+            if listens(loop):
+                await loop.checkpointer.agraph_ended(loop, error)
+
+    loops.SyncPregelLoop.__enter__ = enter_and_report
+    loops.SyncPregelLoop.__exit__ = leave_and_report
+    loops.AsyncPregelLoop.__aenter__ = aenter_and_report
+    loops.AsyncPregelLoop.__aexit__ = aleave_and_report
 
 
 def _noting_updates(original: Callable[..., Any]) -> Callable[..., Any]:

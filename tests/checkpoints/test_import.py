@@ -102,7 +102,7 @@ async def test_a_second_run_takes_what_the_source_wrote_since(store, source, sou
     await store.import_checkpoints(source_url)
     copy = asking().compile(checkpointer=store.checkpointer())
     assert await scenarios.history_of(copy, T) == await scenarios.history_of(app, T)
-    assert (await store.history.session("t")).status == "idle"
+    assert (await store.history.session("t")).status == "completed"
 
 
 class Opaque:

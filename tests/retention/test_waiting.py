@@ -70,12 +70,19 @@ PAUSES = {
 }
 
 
+FORGET_STATUSES = "DELETE FROM stepstore._thread"
+"""Leaves threads as revision 0001 stored them."""
+
+
+@pytest.mark.parametrize("has_status", [True, False])
 @pytest.mark.parametrize("durability", ["async", "exit"])
-async def test_a_paused_thread_stays_until_it_is_resumed(store, durability):
+async def test_a_paused_thread_stays_until_it_is_resumed(store, sql, durability, has_status):
     for name, (builder, breakpoints) in PAUSES.items():
         app = builder.compile(checkpointer=store.checkpointer(), **breakpoints)
         config = {"configurable": {"thread_id": name}}
         await app.ainvoke({"messages": [HumanMessage("Hi")]}, config, durability=durability)
+        if not has_status:
+            await sql(FORGET_STATUSES)
         for options in ({}, {"content_only": True}, {"content_only": True, "keep_checkpoints": 1}):
             plan = await store.prune(older_than="0s", apply=True, **options)
             assert (plan.sessions, plan.kept_waiting) == (0, 1), name
@@ -136,6 +143,8 @@ async def test_without_checkpoints_its_steps_decide(client, store):
 
 async def test_a_thread_that_cannot_be_read_stays(store, open_store, sql):
     await talk(await open_store(data_converter=ENCRYPTING), "encoded", namespace="encoded")
+    assert (await store.prune(older_than="0s", namespace="encoded")).sessions == 1
+    await sql(FORGET_STATUSES)
     with pytest.raises(ConfigurationError, match=r"STEPSTORE_DATA_CONVERTER.*--include-waiting"):
         await store.prune(older_than="0s", namespace="encoded", apply=True)
     await save(store, "damaged", "text")

@@ -77,45 +77,64 @@ SELECT r.id, w.namespace, s.name AS session_id, w.name AS workflow_id,
         WHERE a.run = r.id AND a.is_final AND a.inherited_from IS NULL) AS steps,
     r.reconciled_at, r.reconciled_event AS reconciled_event_id,
     CASE WHEN r.due_at IS NOT NULL THEN greatest(now() - r.due_at, '0') END AS reconcile_lag,
-    r.due_at IS NULL AND r.status <> 'unknown' AS history_complete, r.only_loaded
+    r.due_at IS NULL AND r.status <> 'unknown' AS history_complete, r.only_loaded, r.error
 FROM _run r
 JOIN _scope w ON w.id = r.workflow
 JOIN _scope s ON s.id = r.session;
 
 CREATE OR REPLACE VIEW runs AS
 SELECT namespace, session_id, workflow_id, run_id, workflow_type, status, started_at, closed_at,
-    steps, reconciled_at, reconciled_event_id, reconcile_lag, history_complete
+    steps, reconciled_at, reconciled_event_id, reconcile_lag, history_complete, error
 FROM _run_summary WHERE NOT only_loaded;
+COMMENT ON COLUMN runs.error IS 'Why it failed or, while it runs, why its workflow task is failing. Only the type where delta is off or redacted.';
+
+-- The interrupted steps that no later step has answered.
+CREATE VIEW _open_question AS
+SELECT session, run, key, attempt, started_at FROM _attempt_status asked
+WHERE is_final AND status = 'interrupted' AND NOT EXISTS (
+    SELECT FROM _attempt later
+    WHERE later.session = asked.session AND later.started_at > asked.started_at
+        AND later.kind <> 'carried' AND (later.kind <> 'update' OR later.node = asked.node)
+        AND (later.checkpoint_id IS DISTINCT FROM asked.checkpoint_id
+            OR (later.node, later.path) IS NOT DISTINCT FROM (asked.node, asked.path))
+);
+
+-- Every session that _session_summary can call waiting, and a few more, found by indexes alone.
+CREATE VIEW _may_be_waiting AS
+SELECT session FROM _thread WHERE status = 'waiting'
+UNION ALL SELECT session FROM _attempt WHERE status = 'interrupted' AND run = ANY (ARRAY(
+    SELECT id FROM _run WHERE due_at IS NOT NULL UNION ALL SELECT id FROM _run WHERE left_question));
 
 CREATE VIEW _session_summary AS
 SELECT s.id, s.digest, own.active_at, own.loaded_at, s.exact_name, s.namespace, s.name AS session_id,
     CASE
+        WHEN t.status <> 'idle' AND graph.is_latest THEN t.status
         WHEN r.last_status IN ('failed', 'cancelled', 'terminated', 'timed_out') AND NOT r.open
             THEN r.last_status
+        -- A workflow that resumes writes no status until its first node has ended.
+        WHEN t.status = 'waiting' AND NOT (r.open AND coalesce(a.running, false)) THEN 'waiting'
+        -- Without one of our savers, only the steps can tell.
         WHEN a.interrupted AND EXISTS (
-            SELECT FROM _attempt_status asked
-            WHERE asked.session = s.id AND asked.is_final AND asked.status = 'interrupted'
-                AND NOT EXISTS (
-                    SELECT FROM _attempt later
-                    WHERE later.session = s.id AND later.started_at > asked.started_at
-                        AND later.kind <> 'update'
-                        AND (later.checkpoint_id IS DISTINCT FROM asked.checkpoint_id
-                            OR (later.node, later.path) IS NOT DISTINCT FROM (asked.node, asked.path))
-                )
+            SELECT FROM _open_question asked JOIN _run asker ON asker.id = asked.run
+            WHERE asked.session = s.id AND (asker.due_at IS NOT NULL OR asker.left_question)
+                AND (t.session IS NULL OR (asked.started_at > t.changed_at
+                    AND NOT EXISTS (SELECT FROM _fence WHERE run = asked.run)))
         ) THEN 'waiting'
         WHEN r.open THEN 'running'
         ELSE coalesce(r.last_status, 'idle')
     END AS status,
+    CASE WHEN t.status <> 'idle' AND graph.is_latest THEN t.error ELSE r.last_error END AS error,
+    t.next_nodes,
     coalesce(a.graphs, '{}') AS graphs,
     coalesce(least(a.first_at, c.first_at, r.first_at), own.active_at) AS started_at,
     coalesce(greatest(a.last_at, c.last_at, r.last_at), own.active_at) AS last_active_at,
     r.runs, a.steps, a.failed_steps, c.checkpoints, c.forks,
     EXISTS (SELECT FROM _hold WHERE session = s.id) AS held, own.labels
-FROM _session own JOIN _scope s ON s.id = own.id,
+FROM _session own JOIN _scope s ON s.id = own.id LEFT JOIN _thread t ON t.session = own.id,
 LATERAL (
     SELECT count(*) AS steps,
         count(*) FILTER (WHERE status IN ('failed', 'timed_out')) AS failed_steps,
-        bool_or(status = 'interrupted') AS interrupted,
+        bool_or(status = 'interrupted') AS interrupted, bool_or(status = 'running') AS running,
         array_agg(DISTINCT graph) FILTER (WHERE graph IS NOT NULL) AS graphs,
         min(started_at) AS first_at, max(coalesce(ended_at, started_at)) AS last_at
     FROM _attempt_status WHERE session = s.id AND is_final AND inherited_from IS NULL
@@ -128,16 +147,35 @@ LATERAL (
 LATERAL (
     SELECT count(*) AS runs, coalesce(bool_or(status = 'running'), false) AS open,
         (array_agg(status ORDER BY closed_at DESC))[1] AS last_status,
+        (array_agg(error ORDER BY closed_at DESC, error))[1] AS last_error, max(started_at) AS newest_at,
         min(started_at) AS first_at, max(coalesce(closed_at, started_at)) AS last_at
     FROM _run
     WHERE id = ANY (ARRAY(SELECT run FROM _session_run WHERE session = s.id))
         AND workflow IS NOT NULL
-) r;
+) r,
+LATERAL (
+    -- The thread was last used outside Temporal.
+    SELECT NOT r.open AND (r.runs = 0 OR (t.run IS NULL AND t.changed_at > r.newest_at)) AS is_latest
+) graph;
 
+-- Each half has its statuses as constants. So for status = 'waiting' the planner drops the second,
+-- and only the sessions that may be waiting are summed up.
 CREATE OR REPLACE VIEW sessions AS
-SELECT namespace, session_id, status, graphs, started_at, last_active_at,
-    runs, steps, failed_steps, checkpoints, forks, held, labels
-FROM _session_summary;
+SELECT namespace, session_id, listed AS status, graphs, started_at, last_active_at,
+    runs, steps, failed_steps, checkpoints, forks, held, labels, error
+FROM (
+    SELECT 'waiting' AS listed, * FROM _session_summary
+    WHERE status = 'waiting' AND id IN (SELECT session FROM _may_be_waiting)
+    UNION ALL
+    SELECT * FROM (
+        SELECT text 'running' UNION ALL SELECT text 'completed' UNION ALL SELECT text 'failed'
+        UNION ALL SELECT text 'cancelled' UNION ALL SELECT text 'terminated'
+        UNION ALL SELECT text 'timed_out' UNION ALL SELECT text 'continued_as_new'
+        UNION ALL SELECT text 'unknown' UNION ALL SELECT text 'idle'
+    ) other (listed) JOIN _session_summary ON status = listed
+) halves;
+COMMENT ON COLUMN sessions.status IS 'waiting at an interrupt or a breakpoint, running, how its last run or graph ended, or else idle.';
+COMMENT ON COLUMN sessions.error IS 'Why its last run or graph failed, or why its workflow task is failing.';
 COMMENT ON COLUMN sessions.labels IS 'Says whose it is, such as by user_id and tenant_id. Every value is text.';
 
 CREATE OR REPLACE VIEW node_stats AS
