@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-SLICE_SIZES = {"research": 100_000, "notes": 400, "documents": 200_000}
+SLICE_SIZES = {"research": 100_000, "notes": 400, "documents": 200_000, "words": 10}
 
 
 def messages(workload: str, count: int, data: str | None) -> list[dict]:

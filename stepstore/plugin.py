@@ -194,7 +194,8 @@ def _checkpoint_interceptor(plugins: Sequence[object], has_activity: bool) -> wo
 def _passing_through(runner: worker.WorkflowRunner) -> worker.WorkflowRunner:
     if not isinstance(runner, SandboxedWorkflowRunner):
         return runner
-    modules = ("stepstore", "langgraph", "langchain_core", "langsmith")
+    # A second import of asyncpg, by a workflow's own module, would crash the process.
+    modules = ("stepstore", "asyncpg", "langgraph", "langchain_core", "langsmith")
     return dataclasses.replace(
         runner, restrictions=runner.restrictions.with_passthrough_modules(*modules)
     )

@@ -12,6 +12,11 @@ from benchmarks.suites import (
 
 SUITES = {
     "core": core.peers,
+    "ways": objects.ways,
+    "long-replay": objects.long_replay,
+    "shapes": shapes.shapes,
+    "cache": shapes.cache,
+    "neighbours": neighbours.neighbours,
     "workers": core.workers,
     "codec": core.codec,
     "replay": core.replay,
@@ -29,4 +34,4 @@ SUITES = {
     "sizing": sizing.sizing,
     "pages": sizing.pages,
 }
-NEED_CHAT = {"saver", "turns", "growth", "crowd", "memory", "pages"}
+NEED_CHAT = {"shapes", "saver", "turns", "growth", "crowd", "memory", "pages"}

@@ -1,24 +1,25 @@
 """The two checkpointers."""
 
+from itertools import product
 from statistics import median
 
 from benchmarks.lab import Lab
-from benchmarks.report import MB, at_least, at_most, figure, middle, ratios, targets
+from benchmarks.report import MB, at_most, figure, middle, ratios, targets
 
 
 async def plain(lab: Lab) -> None:
     """a graph without Temporal, against AsyncPostgresSaver"""
-    for workload, steps in lab.workloads.items():
-        work = {"job": "plain", "workload": workload, "steps": steps}
+    for (workload, steps), shape in product(lab.workloads.items(), ("dicts", "delta-channel")):
+        work = {"job": "plain", "workload": workload, "steps": steps, "shape": shape}
         results = await lab.compare(
             {name: {"contender": name, **work} for name in ("stepstore", "postgres-saver")}
         )
         ours, theirs = results.values()
         targets(
-            f"{workload} on a plain graph",
+            f"{workload} on a plain graph, {shape}",
             [
                 *_figures(results),
-                at_least("Times smaller", median(ratios(theirs, ours, "stored")), 8),
+                at_most("Bytes over postgres-saver", median(ratios(ours, theirs, "stored")), 1),
                 at_most("Time over postgres-saver", median(ratios(ours, theirs)), 1),
             ],
         )

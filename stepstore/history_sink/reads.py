@@ -193,7 +193,7 @@ class History(ExactValues):
             since: Only steps that started then or later.
             until: Only steps that started before then.
         """
-        async for session in self._one_or_all(session_id, namespace, labels):
+        async for session in self._one_or_all(session_id, namespace, labels, since, until):
             order = await queries.step_order(
                 self._database, session, graph=graph, status=status, since=since, until=until
             )
@@ -229,7 +229,12 @@ class History(ExactValues):
         raise unknown_session(session_id, namespace)
 
     async def _one_or_all(
-        self, session_id: object, namespace: str | None, labels: Mapping[str, Any] | None
+        self,
+        session_id: object,
+        namespace: str | None,
+        labels: Mapping[str, Any] | None,
+        since: datetime | None,
+        until: datetime | None,
     ) -> AsyncIterator[SessionRef]:
         if labels:
             namespace = self._namespace_or_default(namespace)
@@ -241,6 +246,12 @@ class History(ExactValues):
             yield await self._find(session_id, namespace)
             return
         namespace = self._namespace_or_default(namespace)
+        if since or until:
+            for session in await sessions.sessions_with_steps(
+                self._database, namespace, since, until
+            ):
+                yield session
+            return
         async for session in sessions.sessions_in(self._database, namespace):
             yield session
 

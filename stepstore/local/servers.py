@@ -78,6 +78,8 @@ class Temporal(ServerProcess):
     def __init__(self, home: Path) -> None:
         super().__init__(home, "temporal")
         self._data = home / "temporal"
+        self.settings: list[str] = []
+        """More of the server's dynamic configuration, each as `key=value`."""
 
     def launch(self, port: int, ui_port: int, say: Progress) -> None:
         temporal = programs.install(programs.TEMPORAL, say) / "temporal"
@@ -89,6 +91,8 @@ class Temporal(ServerProcess):
         # Deleting a workflow waits for these queues' acknowledgements, by default for up to a minute.
         for processor in ("transfer", "visibility"):
             setting = f'history.{processor}ProcessorUpdateAckInterval="250ms"'
+            options += ["--dynamic-config-value", setting]
+        for setting in self.settings:
             options += ["--dynamic-config-value", setting]
         describe = f"operator namespace describe -n default --address {HOST}:{port}".split()
         isolated = ["--disable-config-env", "--disable-config-file"]

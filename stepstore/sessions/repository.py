@@ -164,6 +164,25 @@ async def sessions_in(db: Executor, namespace: str) -> AsyncIterator[SessionRef]
             yield session_ref(row)
 
 
+async def sessions_with_steps(
+    db: Executor, namespace: str, since: datetime | None, until: datetime | None
+) -> list[SessionRef]:
+    """Those that have a step which started in that time."""
+    rows = await db.fetch(
+        f"""
+        {SESSION_REFS} WHERE namespace = :namespace AND id = ANY (ARRAY(
+            SELECT DISTINCT session FROM $_attempt
+            WHERE started_at >= coalesce(CAST(:since AS timestamptz), '-infinity')
+                AND started_at < coalesce(CAST(:until AS timestamptz), 'infinity')
+        )) ORDER BY id
+        """,
+        namespace=namespace,
+        since=since,
+        until=until,
+    )
+    return list(map(session_ref, rows))
+
+
 async def served_by(db: Executor, workflow: int) -> list[SessionRef]:
     """The sessions, pruned ones too, whose steps or checkpoints a workflow id has written."""
     rows = await db.fetch(

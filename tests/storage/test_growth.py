@@ -68,7 +68,7 @@ def extend(log, updates):
     ("channel", "node"),
     [
         (Annotated[list, operator.add], appending),
-        (Annotated[list, DeltaChannel(extend, snapshot_frequency=5)], appending),
+        (Annotated[list, DeltaChannel(extend, snapshot_frequency=3)], appending),
         (list, whole),
         (list, delegating),
     ],
