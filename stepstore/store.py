@@ -30,6 +30,8 @@ from stepstore.database import Database
 from stepstore.doctor import Check, Doctor
 from stepstore.errors import ConfigurationError
 from stepstore.history_sink.attempt import Attempt
+from stepstore.history_sink.billing import repricing
+from stepstore.history_sink.billing.ledger import Ledger
 from stepstore.history_sink.content import ActivityContent
 from stepstore.history_sink.copy_policy import CopyPolicy
 from stepstore.history_sink.delivery import Delivery
@@ -169,11 +171,12 @@ class Stepstore:
         self._label_keys = LabelKeys(labels)
         recorder = self._recorder = Recorder(policy, SeenMessages(database), self._label_keys)
         self._new_content = partial(ActivityContent, writer, converters, recorder, threshold)
+        self._ledger = Ledger(database)
         self.history = History(database, reader, converters, self._namespace_or_default)
 
         self._thread_reader = ThreadReader(database, reader)
         self._thread_writer = ThreadWriter(
-            database, registry, writer, self._thread_reader, recorder, policy
+            database, registry, writer, self._thread_reader, recorder, policy, self._ledger
         )
         self._calls = CallRecords(database, reader, writer)
 
@@ -212,6 +215,7 @@ class Stepstore:
         """Reconcile the runs that this process's workers have touched, and close the connections."""
         try:
             await self._clients.introduced()
+            await self._ledger.close()
             for reconciler in self._reconcilers.values():
                 await reconciler.drain(stop=True)
         finally:
@@ -223,7 +227,10 @@ class Stepstore:
     async def migrate(self) -> str | None:
         """Create or upgrade the schema, and return the revision that it was at."""
         try:
-            return await migrations.migrate(self._database)
+            before = await migrations.migrate(self._database)
+            if before in migrations.REVISIONS[:-1]:
+                await repricing.fill_in(self._database)
+            return before
         finally:
             if not self._loop:
                 await self._database.close()
@@ -297,6 +304,7 @@ class Stepstore:
             self._thread_reader,
             self._thread_writer,
             self._calls,
+            self._ledger,
             lambda: namespace or self.namespace,
             lambda: self._loop,
             graph,
@@ -540,6 +548,16 @@ class Stepstore:
             progress,
         )
 
+    async def update_prices(self, *, currency: str | None = None) -> int:
+        """Give a list price to each call that has none. Returns how many got one.
+
+        Args:
+            currency: First state that of `model_prices`. List prices are shown only beside USD.
+        """
+        if currency is not None:
+            await repricing.set_currency(self._database, currency)
+        return await repricing.fill_in(self._database)
+
     async def namespaces(self) -> list[NamespaceInfo]:
         """What the store knows of each namespace."""
         return await namespaces.list_all(self._database)
@@ -636,7 +654,13 @@ class Stepstore:
             self._reconcilers[name] = ReconcilerLoop(database, reconciler, name, self._metrics)
         return ClientInterceptor(
             partial(
-                Attempt, database, self._sessions, self._new_content, self._metrics, self._calls
+                Attempt,
+                database,
+                self._sessions,
+                self._new_content,
+                self._metrics,
+                self._calls,
+                self._ledger,
             ),
             Delivery(database, self._writer, namespace, self._threshold),
             self._reconcilers[name],

@@ -33,6 +33,7 @@ SQL = {
     for title, text in SECTIONS.items()
     if (found := re.search(r"```sql\n(.*?)```", text, re.S))
 }
+PRICES = re.search(r"```sql\n(.*?)```", (ROOT / "docs/costs.md").read_text(), re.S)[1]
 COLUMNS = """
 SELECT c.relname, c.relkind = 'v' AS is_view, a.attname, format_type(a.atttypid, NULL) AS type,
     col_description(c.oid, a.attnum) AS comment
@@ -191,7 +192,7 @@ async def test_the_role_reads_the_views_and_nothing_else(database_url, sql):
             except asyncpg.InsufficientPrivilegeError:
                 continue
             readable.add(name)
-        for write in (SQL["Prices"], "DELETE FROM stepstore.retention_log"):
+        for write in (PRICES, "DELETE FROM stepstore.retention_log"):
             with pytest.raises(asyncpg.InsufficientPrivilegeError):
                 await reader.execute(write)
     assert readable == {name for name, is_view in relations.items() if is_view and name[0] != "_"}
@@ -199,8 +200,8 @@ async def test_the_role_reads_the_views_and_nothing_else(database_url, sql):
 
 async def test_the_documented_queries(client, database_url, sql):
     await run_flaky(client, {"order-17": 1, "doomed": 3}, approve)
-    await sql(SQL["Prices"])
-    await sql(SQL["Prices"])
+    await sql(PRICES)
+    await sql(PRICES)
     # The faults that two of the queries look for: a run dropped unread, and a late reconciler.
     await sql("UPDATE stepstore._run SET status = 'unknown' WHERE status = 'failed'")
     await sql("UPDATE stepstore._run SET due_at = now() - interval '1h' WHERE status = 'unknown'")
@@ -219,7 +220,7 @@ async def test_the_documented_queries(client, database_url, sql):
         "The most called tools": {"tool": ["search"], "calls": [2]},
         "The sessions that take the most space": {"session_id": both},
     }
-    assert set(SQL) == {*expected, "Prices", "A read-only role"}
+    assert set(SQL) == {*expected, "A read-only role"}
     async with as_reader(database_url) as reader:
         for title, columns in expected.items():
             found = Counter(
@@ -253,7 +254,7 @@ async def test_node_stats(store, client, sql):
 async def test_token_usage_counts_each_providers_response_once(open_store, connect, sql, converter):
     store = await open_store(data_converter=converter)
     await run_agent(await connect(store), chain(ask_models, repeat), Job({"messages": []}))
-    await sql(SQL["Prices"])
+    await sql(PRICES)
     await sql("INSERT INTO stepstore.model_prices VALUES ('gemini', 2, 10)")
     costs = {"my-model": Decimal("0.00267"), "gemini": Decimal("0.0025")}
     day = (await store.history.step("run", 1)).ended_at.astimezone(UTC).date()

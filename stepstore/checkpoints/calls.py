@@ -115,7 +115,7 @@ def current_calls() -> StepCalls | None:
     with suppress(RuntimeError):
         config = get_config().get("configurable", {})
     checkpoint = config.get("checkpoint_map", {}).get("")
-    if attempt and (node := attempt.node):
+    if attempt and (node := attempt.node) and node.role == "node":
         # A graph that the node calls has new tasks on each attempt, so the node is the step.
         checkpoint = checkpoint or (str(node.checkpoint_id) if node.checkpoint_id else None)
         return StepCalls(

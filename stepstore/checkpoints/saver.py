@@ -5,7 +5,7 @@ import builtins
 import logging
 import secrets
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -19,6 +19,8 @@ from langgraph.checkpoint.base import (
     CheckpointTuple,
     DeltaChannelHistory,
 )
+from langgraph.constants import START
+from langgraph.errors import GraphBubbleUp, ParentCommand
 from temporalio import activity
 
 from stepstore.checkpoints import deleting, statuses
@@ -26,7 +28,7 @@ from stepstore.checkpoints.base import RecordSaver, next_version, thread_of
 from stepstore.checkpoints.call_records import CallRecords
 from stepstore.checkpoints.copying import changes_of
 from stepstore.checkpoints.inputs import stored_state_notes
-from stepstore.checkpoints.outside import refuse_in_workflow, wait_from_thread
+from stepstore.checkpoints.outside import refuse_in_workflow, running_loop, wait_from_thread
 from stepstore.checkpoints.reader import ThreadReader
 from stepstore.checkpoints.records import Put, Query, Saved, StatusChange, Writes, time_of
 from stepstore.checkpoints.serde import AllowedTypes
@@ -34,6 +36,9 @@ from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import Database
 from stepstore.errors import ConfigurationError, StepstoreError
 from stepstore.history_sink.attempt import CallStore
+from stepstore.history_sink.billing.ledger import Ledger
+from stepstore.history_sink.billing.meter import Origin
+from stepstore.history_sink.nodes import entrypoint_of
 from stepstore.history_sink.records import StepKind
 from stepstore.sessions.records import RunContext, RunRef
 from stepstore.sessions.registry import SessionRegistry
@@ -78,6 +83,7 @@ class Checkpointer(RecordSaver):
         reader: ThreadReader,
         writer: ThreadWriter,
         calls: CallRecords,
+        ledger: Ledger,
         namespace: Callable[[], str],
         loop: Callable[[], asyncio.AbstractEventLoop | None],
         graph: str | None,
@@ -90,6 +96,7 @@ class Checkpointer(RecordSaver):
         self._sessions = sessions
         self._reader = reader
         self._writer = writer
+        self._ledger = ledger
         self._namespace = namespace
         self._loop = loop
         self._graph = graph
@@ -117,6 +124,32 @@ class Checkpointer(RecordSaver):
         ):
             parent.successor = put
         return put
+
+    @contextmanager
+    def around_task(self, task: Any) -> Iterator[None]:
+        """Count the model calls of one try at a LangGraph `task`."""
+        configurable, loop = task.config["configurable"], self._loop() or running_loop()
+        if task.name == START or loop is None or "thread_id" not in configurable:
+            yield
+            return
+        group = self._namespace(), str(configurable["thread_id"]), self._calling_run()
+        now = partial(datetime.now, UTC)
+        enter = partial(self._sessions.enter, *group, begun=now(), at=now())
+        graph = entrypoint_of(task.path) or self._graph
+        origin = Origin(group[0], graph, task.name, task.id, None, now, enter, group=group)
+        meter, failed = self._ledger.meter(origin, [task.input], loop), True
+        try:
+            with meter.running():
+                yield
+            failed = False
+            meter.read_result([value for _, value in task.writes])
+        except GraphBubbleUp as signal:
+            failed = False
+            if isinstance(signal, ParentCommand):
+                meter.read_result(signal.args[0].update)
+            raise
+        finally:
+            meter.end(failed=failed)
 
     def get_next_version(self, current: str | None, channel: None) -> str:
         return next_version(current, secrets.token_hex(4))

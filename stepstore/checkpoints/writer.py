@@ -16,6 +16,7 @@ from stepstore.checkpoints.reader import ThreadReader
 from stepstore.checkpoints.records import Fence, Put, StatusChange, Writes, ref_of
 from stepstore.database import Database, UnitOfWork
 from stepstore.errors import ErasedError
+from stepstore.history_sink.billing.ledger import Ledger
 from stepstore.history_sink.copy_policy import CopyPolicy
 from stepstore.history_sink.recorder import Recorder
 from stepstore.sessions.records import RunRef
@@ -38,6 +39,7 @@ class ThreadWriter:
         reader: ThreadReader,
         recorder: Recorder,
         policy: CopyPolicy,
+        ledger: Ledger,
     ) -> None:
         self._policy = policy
         self._database = database
@@ -45,6 +47,7 @@ class ThreadWriter:
         self._blobs = blobs
         self._reader = reader
         self._recorder = recorder
+        self._ledger = ledger
         self._known: LRUCache[object, Known] = database.cached(LRUCache(4096))
 
     async def write(
@@ -81,6 +84,7 @@ class ThreadWriter:
                 repository.add_status(work, context, sequence, status)
             if fence:
                 repository.advance_fence(work, fence)
+            await self._ledger.add_group(work, (namespace, first.address.thread, run), context)
             await changeset.commit(work)
             if not fence or work.is_true("allowed"):
                 break

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from stepstore._util.json_text import public_fields, to_json
-from stepstore._util.text import escape_id, human_bytes, printable
+from stepstore._util.text import escape_id, printable
 from stepstore._util.times import parse_time
 from stepstore.cli.context import Json, Label, Local, Namespace, asynchronous, labels_of, open_store
 from stepstore.cli.output import note, print_json, print_table, print_value, say
@@ -168,33 +168,6 @@ def print_steps(steps: Sequence["Step"]) -> None:
             (s.number, s.step, s.node, s.kind, s.attempt, s.status, s.duration, outcome(s))
             for s in steps
         ],
-    )
-
-
-@app.command()
-@asynchronous
-async def stats(label: Label = None, namespace: Namespace = None, as_json: Json = False) -> None:
-    """Summarise nodes, tokens and storage."""
-    async with open_store(namespace=namespace) as opened:
-        found = await opened.store.history.stats(labels=labels_of(label))
-    if as_json:
-        print_json(found)
-        return
-    for rows in (found.nodes, found.tokens):
-        if rows:
-            print_table(
-                [name.replace("_", " ") for name in rows[0]],
-                [
-                    [round(v, 4) if isinstance(v, float) else v for v in row.values()]
-                    for row in rows
-                ],
-            )
-            say()
-    storage = found.storage
-    say(
-        f"{human_bytes(storage['payload_bytes'])} handed over in {storage['blobs']:,} blobs; "
-        f"{human_bytes(storage['stored_bytes'])} stored, "
-        f"{human_bytes(storage['s3_bytes'])} of it in S3."
     )
 
 

@@ -21,6 +21,7 @@ from sqlalchemy import (
     Numeric,
     PrimaryKeyConstraint,
     SmallInteger,
+    String,
     Table,
     Text,
     Uuid,
@@ -33,6 +34,7 @@ SCHEMA = "stepstore"
 VIEWS = (
     *("sessions", "runs", "steps", "attempts", "node_stats", "token_usage", "storage_usage"),
     "retention_log",
+    *("model_calls", "_attempt_call", "_priced_call"),
     *("_attempt_status", "_blob_dependency", "_pin", "_run_summary", "_session_run"),
     *("_session_summary", "_sized_blob"),
     *("messages", "tool_calls", "inputs", "_message", "_message_row"),
@@ -287,7 +289,7 @@ attempt = _table(
     Column("checkpoint_ns", Text),
     Column("error", Text),
     Column("codec_context", JSONB),
-    Column("usage", JSONB),
+    Column("usage", JSONB),  # Only in rows from revision 0001, for `attempts.tokens`.
     Column("delta", JSONB),
     Column("messages", JSONB),  # history_sink/messages/entries.py explains these two.
     Column("message_copies", JSONB),
@@ -310,6 +312,40 @@ attempt = _table(
 A row of an InputKind is no step. It holds what a graph was given, and is kept like a step's row.
 """
 
+model_call = _table(
+    "history_sink",
+    "_model_call",
+    _key("mark", BigInteger),  # A keyed digest of the response's id, or else of its place.
+    Column("session", BigInteger, ForeignKey("_session.id", onupdate="CASCADE")),
+    _required("called_at", _Time),
+    Column("input_tokens", BigInteger),  # Null if the provider did not say.
+    Column("output_tokens", BigInteger),
+    Column("cache_read_tokens", BigInteger),  # Null for none, which takes no space.
+    Column("cache_write_tokens", BigInteger),
+    Column("cache_write_1h_tokens", BigInteger),
+    Column("output_reasoning_tokens", BigInteger),
+    Column("calls", BigInteger),  # Null for one.
+    _key("nonce", Integer),  # Above 0 for a call that was watched, which is always a new one.
+    Column("attempt", Integer),  # Null outside an activity.
+    Column("run", Uuid),  # No foreign key: what was billed stays when a history is undone.
+    Column("failed", Boolean),  # Whether its attempt raised. Null until that has ended.
+    Column("key", _SortedText),
+    Column("graph", Text),
+    Column("node", Text),
+    Column("namespace", Text),  # Only where there is no session.
+    Column("model", Text),
+    Column("provider", Text),
+    Column("service_tier", Text),
+    Column("list_cost", Numeric),  # In US dollars.
+    _index("session", "run", "key"),
+    _index("called_at"),
+    Index("_model_call_day_idx", text("CAST(timezone('UTC', called_at) AS date)")),
+)
+"""One request to a model. A row with no session is a day's total from removed sessions."""
+
+price_currency = _table("history_sink", "_price_currency", Column("code", String(3)))
+"""That of `model_prices`. Null is unknown, and no row means US dollars."""
+
 model_prices = _table(
     "history_sink",
     "model_prices",
@@ -317,6 +353,8 @@ model_prices = _table(
     _required("input_per_million", Numeric),
     _required("output_per_million", Numeric),
     Column("cached_input_per_million", Numeric),
+    Column("cache_write_per_million", Numeric),
+    Column("cache_write_1h_per_million", Numeric),
 )
 """Users fill this one."""
 

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Protocol, TypeVar
 from uuid import UUID
 
@@ -18,9 +18,12 @@ from stepstore._util.text import first_line
 from stepstore.database import Database, UnitOfWork
 from stepstore.errors import ErasedError, UnavailableError
 from stepstore.history_sink import repository, rows
+from stepstore.history_sink.agent_plugins import named_after_model, requested_model
+from stepstore.history_sink.billing.ledger import Ledger
+from stepstore.history_sink.billing.meter import Origin
 from stepstore.history_sink.content import ActivityContent, NewContent, describe_error
 from stepstore.history_sink.messages.given import Given
-from stepstore.history_sink.nodes import Node
+from stepstore.history_sink.nodes import Node, is_graph_node
 from stepstore.history_sink.records import StepStatus
 from stepstore.history_sink.values import Typed
 from stepstore.sessions.records import RunContext, RunRef
@@ -62,6 +65,7 @@ class Attempt:
         new_content: NewContent,
         metrics: Metrics,
         calls: CallStore,
+        ledger: Ledger,
         info: activity.Info,
         node: Node | None,
     ) -> None:
@@ -82,6 +86,19 @@ class Attempt:
         self._is_written = False
         self._begun = arrival().at  # Reading the input counts against the timeout.
         self.handoff = Handoff(info.workflow_id, self._begun + seconds_allowed(info))
+        self._ledger = ledger
+        self._step = node or Node(info.workflow_type, info.activity_type)
+        origin = Origin(
+            info.namespace,
+            self._step.graph,
+            self._step.name,
+            f"local {self.key}" if info.is_local else self.key,  # They are numbered apart.
+            info.attempt,
+            self._now,
+            self.run_context,
+            requested_model(self._step),
+        )
+        self.meter = ledger.meter(origin, (), self.loop)
 
     async def run_context(self, session: str | None = None) -> RunContext:
         return await self._sessions.enter(
@@ -91,6 +108,13 @@ class Attempt:
             begun=self.info.scheduled_time,
             at=self.info.started_time,
         )
+
+    async def end_calls(self, *, failed: bool) -> None:
+        """A step's model calls go with its row. Any other activity writes them here."""
+        self._step = named_after_model(self._step, self.meter)
+        self.meter.end(failed=failed)
+        if self.meter.calls and not self.is_step:
+            await self._ledger.flush(self.meter, self._seconds_to_write(0))
 
     async def running(self) -> None:
         await self._write("running")
@@ -102,7 +126,7 @@ class Attempt:
         """Write the row, with the result's blob if it needs one. False if that failed."""
 
         def fill(content: ActivityContent) -> Awaitable[None]:
-            return content.set_result(payload, size, self.node is not None)
+            return content.set_result(payload, size, is_graph_node(self.node))
 
         return await self._write("completed", fill, size)
 
@@ -112,8 +136,7 @@ class Attempt:
         fill: Callable[[ActivityContent], Awaitable[None]] | None = None,
         size: int = 0,
     ) -> bool:
-        info = self.info
-        ended_at = info.started_time + timedelta(seconds=time.monotonic() - self._begun)
+        info, ended_at = self.info, self._now()
 
         async def write() -> None:
             context = await self.run_context()
@@ -126,7 +149,7 @@ class Attempt:
                 status=status,
                 started_at=info.started_time,
                 ended_at=None if status == "running" else ended_at,
-            ).of(self.node or Node(info.workflow_type, info.activity_type))
+            ).of(self._step)
             content = self._new_content(row, context, self._codec_context())
             if self.input is not None:
                 await content.set_input(self.input)
@@ -135,6 +158,7 @@ class Attempt:
                 await fill(content)
             work = UnitOfWork()
             repository.report_attempt(work, row)
+            await self._ledger.add(work, [self.meter], context)
             await content.commit(work)
             self._is_written = True
             if row.result and content.result_content and not row.codec_context:
@@ -143,16 +167,19 @@ class Attempt:
         with self._metrics.timing("record"):
             return await self._try(write, size)
 
+    def _now(self) -> datetime:
+        return self.info.started_time + timedelta(seconds=time.monotonic() - self._begun)
+
+    def _seconds_to_write(self, size: int) -> float:
+        left = self.handoff.deadline - time.monotonic()
+        if left < 0:
+            return _WRITE_SECONDS  # Temporal has given up on it; only the log can still gain.
+        return min(_WRITE_SECONDS + size / _BYTES_PER_SECOND, left / 2)
+
     async def _try(self, write: Callable[[], Awaitable[None]], size: int) -> bool:
         # Whatever is not written in time is left to the reconciler.
-        seconds = min(
-            _WRITE_SECONDS + size / _BYTES_PER_SECOND,
-            (self.handoff.deadline - time.monotonic()) / 2,
-        )
-        if self.handoff.deadline < time.monotonic():
-            seconds = _WRITE_SECONDS  # Temporal has given up on it; only the log can still gain.
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(self._seconds_to_write(size)):
                 await self._database.with_retries(write, 0)
         except ErasedError:
             return False

@@ -12,10 +12,8 @@ from stepstore._util.text import sql_safe
 from stepstore.errors import StepstoreError
 from stepstore.history_sink.messages.entries import NewMessage, copies_of, list_messages, locate
 from stepstore.history_sink.messages.held import Held, Selection
-from stepstore.history_sink.records import INPUT_KINDS
 from stepstore.history_sink.rows import AttemptRow
 from stepstore.history_sink.sql_copy import copy_for_sql
-from stepstore.history_sink.usage import find_usage
 from stepstore.sessions.namespaces import Namespaces
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.records import Scope
@@ -63,8 +61,6 @@ class CopyPolicy:
         plain = await self.is_plain(session.namespace)
 
         def copy() -> bool:
-            if row.kind not in INPUT_KINDS:
-                row.usage = find_usage(update, session.digest)
             if update is None:
                 return True
             kept, found = update, []

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import time
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from typing import Any, TypeVar
 from uuid import UUID
@@ -29,12 +29,12 @@ from temporalio.worker import (
 )
 
 from stepstore._util.settings import MAINTENANCE
-from stepstore.history_sink import oversize
+from stepstore.history_sink import agent_plugins, oversize
 from stepstore.history_sink.attempt import Attempt, current_attempt
 from stepstore.history_sink.copy_policy import contained
 from stepstore.history_sink.delivery import Delivery, Heartbeats
 from stepstore.history_sink.messages.given import add_note, given_to
-from stepstore.history_sink.nodes import Node, node_of
+from stepstore.history_sink.nodes import Node, is_graph_node, node_of
 from stepstore.history_sink.reconciler_loop import ReconcilerLoop
 from stepstore.history_sink.records import StepStatus
 from stepstore.history_sink.values import join_arguments
@@ -131,15 +131,19 @@ class _RunWatcher(WorkflowOutboundInterceptor):
         self._record_activities = record_activities
         self._limit = max_payload_size
         self._session: str | None = None
+        self._tools: set[str] = set()
 
     def start_activity(self, input: StartActivityInput) -> workflow.ActivityHandle[Any]:
-        node = node_of(input.activity, input.args[0]) if len(input.args) == 1 else None
+        self._tools |= agent_plugins.offered_tools(input.activity, input.args)
+        if input.activity in self._tools:
+            input.headers = {**input.headers, agent_plugins.TOOL_HEADER: Payload()}
+        node = _node_of(self.run.workflow_type, input.activity, input)
         if node or self._record_activities:
             session = (node and node.thread_id) or self._session or self.run.workflow_id
             if session != self._session:
                 self._session = session
                 self._reconciler.from_thread(self._announce, session)
-        if node:
+        if is_graph_node(node):
             add_note(input.args[0], self._label_keys)
             input = oversize.guard_input(input, self._limit, self._has_default_converter)
         return super().start_activity(_without_replayed_payloads(input))
@@ -202,9 +206,11 @@ class _ActivityRecorder(ActivityInboundInterceptor):
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
         info = activity.info()
-        if info.is_local or not info.workflow_id:
+        if not info.workflow_id:
             return (await self._execute(input, None))[0]
-        node = node_of(info.activity_type, input.args[0]) if len(input.args) == 1 else None
+        if info.is_local:
+            return (await self._metered(input, self._new_attempt(info, None)))[0]
+        node = _node_of(info.workflow_type, info.activity_type, input)
         attempt = self._new_attempt(info, node)
         if self._record_activities and not info.activity_type.startswith(MAINTENANCE):
             attempt.is_step = True
@@ -214,12 +220,14 @@ class _ActivityRecorder(ActivityInboundInterceptor):
         announcer = None
         if attempt.is_step:
             self._reconciler.watch(attempt.run)
+            agent_plugins.make_rereadable(info.activity_type, input.args)
             attempt.input = _input_of(input)
             with contained():
                 attempt.given = given_to(node, input.args, self._label_keys)
+                attempt.meter.set_input(attempt.given.held.state)
             announcer = _Announcer(attempt)
         try:
-            result, payload, size = await self._execute(input, attempt)
+            result, payload, size = await self._metered(input, attempt)
         except (Exception, asyncio.CancelledError) as error:
             if attempt.is_step:
                 with self._heartbeats.continued():
@@ -233,12 +241,26 @@ class _ActivityRecorder(ActivityInboundInterceptor):
             await self._delivery.deliver(attempt, payload, size)
         return result
 
+    async def _metered(
+        self, input: ExecuteActivityInput, attempt: Attempt
+    ) -> tuple[Any, Payload, int]:
+        try:
+            with attempt.meter.running():
+                outcome = await self._execute(input, attempt)
+        except (Exception, asyncio.CancelledError):
+            await attempt.end_calls(failed=True)
+            raise
+        # The activity is done, and losing its result to a shutdown would only run it again.
+        with suppress(asyncio.CancelledError), self._heartbeats.continued():
+            await attempt.end_calls(failed=False)
+        return outcome
+
     async def _execute(
         self, input: ExecuteActivityInput, attempt: Attempt | None
     ) -> tuple[Any, Payload, int]:
         """Run the activity. Returns what to hand the SDK, and the result's payload and size."""
         converter = activity.payload_converter()
-        if attempt and attempt.node:
+        if attempt and is_graph_node(attempt.node):
             oversize.check_input(input.args[0])
         try:
             result = await super().execute_activity(input)
@@ -252,6 +274,8 @@ class _ActivityRecorder(ActivityInboundInterceptor):
             if failure := oversize.oversized_error(error, of_namespace, self._limit):
                 raise failure from None
             raise
+        if attempt and attempt.is_step:
+            attempt.meter.read_result(result)
         (payload,) = converter.to_payloads([result])
         size = oversize.check_result(payload, self._limit)
         return oversize.converted(converter, payload, result), payload, size
@@ -274,6 +298,14 @@ class _Announcer:
 
 
 _announcements: set[asyncio.Task[None]] = set()
+
+
+def _node_of(
+    workflow_type: str | None, activity_type: str, input: StartActivityInput | ExecuteActivityInput
+) -> Node | None:
+    first = input.args[0] if input.args else None
+    node = node_of(activity_type, first) if len(input.args) == 1 else None
+    return node or agent_plugins.agent_node(workflow_type, activity_type, first, input.headers)
 
 
 def _input_of(input: ExecuteActivityInput) -> Payload | UUID | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 from uuid import UUID
 
 from stepstore.history_sink.records import StepStatus
@@ -18,9 +18,16 @@ class Node:
     checkpoint_id: UUID | None = None
     task_id: str | None = None
     thread_id: str | None = None
+    role: Literal["node", "model", "tool"] = "node"
+    """A LangGraph node, or else an activity of another agent plugin."""
 
-    def session(self, workflow_id: str) -> str:
-        return self.thread_id or workflow_id
+    def session(self, workflow_id: str) -> str | None:
+        """None stands for the session that the run has."""
+        return self.thread_id or (workflow_id if self.role == "node" else None)
+
+
+def is_graph_node(node: Node | None) -> bool:
+    return node is not None and node.role == "node"
 
 
 def member(value: Any, name: str) -> Any:

@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Sequence
-from datetime import datetime
+from collections.abc import AsyncIterator, Sequence
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 from uuid import UUID
 
 from stepstore._util.text import sql_safe
 from stepstore.database import Executor, Row
-from stepstore.history_sink.records import Attempt, Location, Run, Session, Stats, Step
+from stepstore.history_sink.call_rows import COUNTS, UnpricedCall
+from stepstore.history_sink.records import Attempt, Location, Run, Selection, Session, Stats, Step
 from stepstore.history_sink.rows import AttemptKey, ListedMessage
 from stepstore.sessions.labels import Labels
 from stepstore.sessions.records import SessionRef
@@ -37,16 +38,23 @@ WHERE (CAST(:graph AS text) IS NULL OR graph = :graph)
 ORDER BY number LIMIT :limit OFFSET :offset
 """
 _STEPS = """
-SELECT wanted.number, a.* FROM unnest(CAST(:numbers AS bigint[]), CAST(:runs AS uuid[]),
+SELECT wanted.number, a.*, used.* FROM unnest(CAST(:numbers AS bigint[]), CAST(:runs AS uuid[]),
     CAST(:keys AS text[]), CAST(:attempts AS int[])) wanted (number, run, key, attempt),
 LATERAL (
     SELECT j.*, w.name, w.exact_name FROM $_attempt_status j
     LEFT JOIN $_scope w ON w.id = j.workflow
     WHERE (j.run, j.key, j.attempt) = (wanted.run, wanted.key, wanted.attempt) OFFSET 0
-) a ORDER BY wanted.number
+) a, LATERAL (
+    SELECT CAST(sum(input_tokens + output_tokens) AS bigint) AS tokens,
+        CAST(sum(input_tokens) AS bigint) AS input_tokens,
+        CAST(sum(output_tokens) AS bigint) AS output_tokens,
+        CASE WHEN count(cost) = count(*) THEN CAST(sum(cost) AS float8) END AS cost
+    FROM $_attempt_call c WHERE (c.run, c.key) = (a.run, a.key)
+) used ORDER BY wanted.number
 """
 _ANY_ROW = """
-SELECT a.*, 0 AS number, a.status AS shown_status, r.workflow, w.name, w.exact_name
+SELECT a.*, 0 AS number, a.status AS shown_status, r.workflow, w.name, w.exact_name,
+    NULL AS tokens, NULL AS input_tokens, NULL AS output_tokens, NULL AS cost
 FROM $_attempt a JOIN $_run r ON r.id = a.run LEFT JOIN $_scope w ON w.id = r.workflow
 """
 _PREVIEW = """(
@@ -95,46 +103,6 @@ UNION SELECT session FROM terms, LATERAL (
 ) said GROUP BY session HAVING count(*) = (SELECT count(*) FROM terms)
 """
 _MOST_TERMS = 32
-_NODES_OF_SESSIONS = """
-SELECT graph, node, count(*) AS runs, count(*) FILTER (WHERE failed) AS failures,
-    avg(failed::int)::float8 AS failure_rate, sum(attempt - 1) AS retries,
-    avg((attempt > 1)::int)::float8 AS retry_rate,
-    percentile_cont(0.5) WITHIN GROUP (ORDER BY seconds) AS p50_seconds,
-    percentile_cont(0.95) WITHIN GROUP (ORDER BY seconds) AS p95_seconds
-FROM $_attempt_status, LATERAL (
-    SELECT shown_status IN ('failed', 'timed_out'), extract(epoch FROM ended_at - started_at)
-) each (failed, seconds)
-WHERE session = ANY (:ids) AND is_final AND inherited_from IS NULL AND status <> 'running'
-    AND kind NOT IN ('cached', 'update')
-GROUP BY graph, node ORDER BY p95_seconds DESC NULLS LAST
-"""
-"""`node_stats` has no column that could select sessions."""
-_STATS = {
-    "nodes": """
-        SELECT graph, node, runs, failures, failure_rate, retries, retry_rate,
-            p50_seconds, p95_seconds
-        FROM $node_stats WHERE namespace = :namespace ORDER BY p95_seconds DESC NULLS LAST
-    """,
-    "tokens": """
-        SELECT day, model, sum(calls)::bigint AS calls, sum(input_tokens)::bigint AS input_tokens,
-            sum(cached_input_tokens)::bigint AS cached_input_tokens,
-            sum(output_tokens)::bigint AS output_tokens, sum(cost)::float8 AS cost
-        FROM $token_usage WHERE namespace = :namespace GROUP BY day, model ORDER BY 1, 2
-    """,
-    "storage": """
-        SELECT coalesce(sum(blobs), 0)::bigint AS blobs,
-            coalesce(sum(payload_bytes), 0)::bigint AS payload_bytes,
-            coalesce(sum(stored_bytes), 0)::bigint AS stored_bytes,
-            coalesce(sum(s3_bytes), 0)::bigint AS s3_bytes
-        FROM $storage_usage WHERE namespace = :namespace
-    """,
-    "largest": """
-        SELECT session_id, sum(payload_bytes)::bigint AS payload_bytes,
-            sum(stored_bytes)::bigint AS stored_bytes
-        FROM $storage_usage WHERE namespace = :namespace
-        GROUP BY session_id ORDER BY stored_bytes DESC LIMIT 10
-    """,
-}
 
 
 def _build(kind: type[R], row: Row, **given: Any) -> R:
@@ -274,20 +242,6 @@ async def storage(db: Executor, session: SessionRef) -> tuple[int, int]:
     return handed_over, stored
 
 
-async def stats(db: Executor, namespace: str, only: Sequence[SessionRef] | None = None) -> Stats:
-    wanted, chosen = "namespace = :namespace", _STATS
-    if only is not None:
-        narrowed = f"{wanted} AND session_id = ANY (:names)"
-        chosen = {name: query.replace(wanted, narrowed) for name, query in _STATS.items()}
-        chosen["nodes"] = _NODES_OF_SESSIONS
-    refs = {"ids": [s.id for s in only or ()], "names": [sql_safe(s.name) for s in only or ()]}
-    found = {
-        name: [dict(row) for row in await db.fetch(query, namespace=namespace, **refs)]
-        for name, query in chosen.items()
-    }
-    return Stats(found["nodes"], found["tokens"], found["storage"][0], found["largest"])
-
-
 # Conversations
 
 
@@ -355,3 +309,155 @@ async def has_hidden_messages(db: Executor, namespace: str) -> bool:
         """,
         namespace=namespace,
     )
+
+
+# Figures across sessions
+
+# `active_at` is up to a minute behind. With a time range or labels, these are all that is read.
+_SELECTED = """
+SELECT id FROM $_session
+WHERE namespace = :namespace AND active_at >= CAST(:since AS timestamptz) - interval '2 minutes'
+    AND labels @> CAST(:labels AS jsonb)
+"""
+_NODES = f"""
+SELECT graph, node, count(*) AS runs,
+    count(*) FILTER (WHERE status IN ('failed', 'timed_out')) AS failures,
+    avg((status IN ('failed', 'timed_out'))::int)::float8 AS failure_rate,
+    sum(attempt - 1) AS retries, avg((attempt > 1)::int)::float8 AS retry_rate,
+    percentile_cont(0.5) WITHIN GROUP (ORDER BY seconds) AS p50_seconds,
+    percentile_cont(0.95) WITHIN GROUP (ORDER BY seconds) AS p95_seconds
+FROM $_attempt_status, extract(epoch FROM ended_at - started_at) seconds
+WHERE session IN ({_SELECTED}) AND started_at >= :since AND started_at < :until AND is_final
+    AND inherited_from IS NULL AND status <> 'running' AND kind NOT IN ('cached', 'update')
+GROUP BY graph, node ORDER BY p95_seconds DESC NULLS LAST
+"""
+_SIZES = """
+SELECT owner, count(*) AS blobs, sum(size) AS payload_bytes, sum(stored_size) AS stored_bytes,
+    coalesce(sum(stored_size) FILTER (WHERE in_s3), 0) AS s3_bytes
+FROM (
+    SELECT id, coalesce((SELECT session FROM $_run WHERE workflow = s.id ORDER BY started_at LIMIT 1),
+        id) AS owner
+    FROM ({scopes}) s OFFSET 0
+) owned JOIN $_sized_blob b ON b.scope = owned.id GROUP BY owner
+"""
+_ALL_SCOPES = "SELECT id FROM $_scope WHERE namespace = :namespace"
+_SELECTED_SCOPES = f"""
+{_SELECTED} UNION SELECT workflow FROM $_run WHERE session IN ({_SELECTED}) AND workflow IS NOT NULL
+"""
+_STORAGE = ("blobs", "payload_bytes", "stored_bytes", "s3_bytes")
+COST_GROUPS = {
+    "day": "CAST(timezone('UTC', c.called_at) AS date)",
+    "hour": "date_trunc('hour', c.called_at, 'UTC')",
+    "session_id": "s.name",
+    **{name: f"c.{name}" for name in ("graph", "node", "provider", "model", "service_tier")},
+}
+_COST_FIGURES = {
+    "calls": "sum(coalesce(c.calls, 1))",
+    "input_tokens": "sum(c.input_tokens)",
+    "cached_input_tokens": "sum(c.cache_read_tokens)",
+    "cache_write_tokens": "sum(c.cache_write_tokens)",
+    "output_tokens": "sum(c.output_tokens)",
+    "reasoning_tokens": "sum(c.output_reasoning_tokens)",
+    "unpriced_calls": "sum(coalesce(c.calls, 1)) FILTER (WHERE c.cost IS NULL)",
+}
+
+
+def _selecting(selection: Selection) -> dict[str, Any]:
+    return {
+        "namespace": selection.namespace,
+        "labels": json.dumps(selection.labels),
+        "since": selection.since or datetime(1, 1, 2, tzinfo=UTC),
+        "until": selection.until or datetime(9999, 1, 1, tzinfo=UTC),
+    }
+
+
+async def stats(db: Executor, selection: Selection) -> Stats:
+    params = _selecting(selection)
+    narrowed = selection.since or selection.labels
+    sizes = _SIZES.format(scopes=_SELECTED_SCOPES if narrowed else _ALL_SCOPES)
+    totals = ", ".join(f"CAST(sum({name}) OVER () AS bigint) AS all_{name}" for name in _STORAGE)
+    largest = await db.fetch(
+        f"""
+        SELECT top.*, s.name, s.exact_name FROM (
+            SELECT *, {totals} FROM ({sizes}) sizes ORDER BY stored_bytes DESC LIMIT 10
+        ) top JOIN $_scope s ON s.id = top.owner ORDER BY stored_bytes DESC
+        """,
+        **params,
+    )
+    stated = await db.one("SELECT code FROM $_price_currency")
+    return Stats(
+        nodes=[dict(row) for row in await db.fetch(_NODES, **params)],
+        tokens=await costs(db, selection, ("day", "model")),
+        storage={name: largest[0][f"all_{name}"] if largest else 0 for name in _STORAGE},
+        largest=[
+            {"session_id": exact_name(row), **{name: row[name] for name in _STORAGE[1:3]}}
+            for row in largest
+        ],
+        currency=stated["code"] if stated else "USD",
+    )
+
+
+async def costs(
+    db: Executor,
+    selection: Selection,
+    by: Sequence[str],
+    label: str | None = None,
+    limit: int | None = None,
+) -> list[dict[str, Any]]:
+    """In the order of the groups or, with a limit, the dearest first."""
+    groups = {name: COST_GROUPS[name] for name in by}
+    if label is not None:
+        groups["label"] = (
+            "(SELECT labels ->> CAST(:label AS text) FROM $_session WHERE id = c.session)"
+        )
+    columns = [
+        *(f"{value} AS {name}" for name, value in groups.items()),
+        *(f"CAST(coalesce({sql}, 0) AS bigint) AS {name}" for name, sql in _COST_FIGURES.items()),
+    ]
+    numbers = [str(number) for number in range(1, len(groups) + 1)]
+    dearest = [
+        "sum(c.cost) DESC NULLS LAST",
+        "sum(c.input_tokens + c.output_tokens) DESC NULLS LAST",
+    ]
+    rows = await db.fetch(
+        f"""
+        SELECT {", ".join(columns)}, CAST(sum(c.cost) AS float8) AS cost
+        FROM $_priced_call c LEFT JOIN $_scope s ON s.id = c.session
+        WHERE coalesce(s.namespace, c.namespace) = :namespace
+            AND c.called_at >= :since AND c.called_at < :until
+            {f"AND c.session = ANY (ARRAY({_LABELLED}))" if selection.labels else ""}
+        GROUP BY {", ".join(numbers) or "()"}
+        ORDER BY {", ".join(numbers if numbers and limit is None else dearest + numbers)} LIMIT :limit
+        """,
+        label=_text(label),
+        limit=limit,
+        **_selecting(selection),
+    )
+    return [dict(row) for row in rows]
+
+
+async def unpriced_calls(db: Executor) -> AsyncIterator[list[UnpricedCall]]:
+    """A total of removed sessions is left out, since a price depends on each prompt's length."""
+    after = -(2**63), -(2**31)
+    while rows := await db.fetch(
+        """
+        SELECT * FROM $_model_call WHERE (mark, nonce) > (:mark, :nonce) AND list_cost IS NULL
+            AND calls IS NULL AND model IS NOT NULL AND input_tokens IS NOT NULL
+        ORDER BY mark, nonce LIMIT 5000
+        """,
+        mark=after[0],
+        nonce=after[1],
+    ):
+        after = rows[-1]["mark"], rows[-1]["nonce"]
+        yield [
+            UnpricedCall(
+                row["mark"],
+                row["nonce"],
+                row["called_at"],
+                row["model"],
+                row["provider"],
+                row["service_tier"],
+                {name: row[name] or 0 for name in COUNTS},
+            )
+            for row in rows
+        ]

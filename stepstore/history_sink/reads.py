@@ -1,6 +1,6 @@
 """`store.history`: typed, paged reads of sessions, runs and steps."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, cast, get_args
@@ -9,7 +9,7 @@ from stepstore._util.concurrency import chunks
 from stepstore._util.text import escape_id, unescape_id
 from stepstore._util.times import parse_time
 from stepstore.database import LONG, Database
-from stepstore.errors import NotFoundError
+from stepstore.errors import ConfigurationError, NotFoundError
 from stepstore.history_sink import queries
 from stepstore.history_sink.exact import ExactValues
 from stepstore.history_sink.messages.reading import read_messages
@@ -18,6 +18,7 @@ from stepstore.history_sink.records import (
     Input,
     Message,
     Run,
+    Selection,
     Session,
     Stats,
     Step,
@@ -202,13 +203,52 @@ class History(ExactValues):
                     yield step
 
     async def stats(
-        self, *, namespace: str | None = None, labels: Mapping[str, Any] | None = None
+        self,
+        *,
+        namespace: str | None = None,
+        labels: Mapping[str, Any] | None = None,
+        since: datetime | str | None = None,
+        until: datetime | str | None = None,
     ) -> Stats:
-        """Totals of nodes, tokens and storage."""
-        database = self._database.with_timeout(LONG)
-        namespace = self._namespace_or_default(namespace)
-        only = await sessions.labelled(database, namespace, checked(labels)) if labels else None
-        return await queries.stats(database, namespace, only)
+        """Totals of nodes, tokens and storage.
+
+        Args:
+            since: Only steps and calls from then on, and the storage of sessions active since then.
+            until: Only steps and calls before then.
+        """
+        selection = self._selection(namespace, labels, since, until)
+        return await queries.stats(self._database.with_timeout(LONG), selection)
+
+    async def costs(
+        self,
+        by: str | Sequence[str] = (),
+        *,
+        label: str | None = None,
+        namespace: str | None = None,
+        labels: Mapping[str, Any] | None = None,
+        since: datetime | str | None = None,
+        until: datetime | str | None = None,
+        limit: int | None = None,
+    ) -> list[dict[str, Any]]:
+        """Sums of model calls, under the names that `token_usage` has.
+
+        With a `limit`, the dearest come first. `cost` leaves out the `unpriced_calls`.
+
+        Args:
+            by: Any of day, hour, session_id, graph, node, provider, model and service_tier.
+            label: Also sum by the value of this label, which each row then has as `label`.
+            since: Only calls from then on. Those of removed sessions count at the start of their day.
+            until: Only calls before then.
+        """
+        groups = [by] if isinstance(by, str) else list(by)
+        if unknown := [name for name in groups if name not in queries.COST_GROUPS]:
+            raise ConfigurationError(
+                f"Cannot sum costs by {unknown[0]!r}. Use any of: {', '.join(queries.COST_GROUPS)}."
+            )
+        selection = self._selection(namespace, labels, since, until)
+        return await queries.costs(
+            self._database.with_timeout(LONG), selection, groups, label, limit
+        )
 
     async def storage(self, session_id: object, *, namespace: str | None = None) -> tuple[int, int]:
         """The bytes handed over for a session and its workflows, and the bytes stored."""
@@ -220,6 +260,16 @@ class History(ExactValues):
             replace(attempt, error=await self._error(step, attempt.error, result))
             for attempt, result in await queries.attempts(self._database, step._location)
         ]
+
+    def _selection(
+        self,
+        namespace: str | None,
+        labels: Mapping[str, Any] | None,
+        since: datetime | str | None,
+        until: datetime | str | None,
+    ) -> Selection:
+        namespace = self._namespace_or_default(namespace)
+        return Selection(namespace, checked(labels or {}), _moment(since), _moment(until))
 
     async def _find(self, session_id: object, namespace: str | None) -> SessionRef:
         namespace = self._namespace_or_default(namespace)

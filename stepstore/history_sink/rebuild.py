@@ -15,14 +15,25 @@ from temporalio.converter import (
     WorkflowSerializationContext,
 )
 
+from stepstore._util.concurrency import compute
 from stepstore._util.settings import MAINTENANCE
 from stepstore._util.text import first_line
+from stepstore.database import UnitOfWork
 from stepstore.errors import ConfigurationError, StepstoreError
+from stepstore.history_sink.agent_plugins import (
+    TOOL_HEADER,
+    agent_node,
+    may_be_agent_node,
+    named_after_model,
+    requested_model,
+)
+from stepstore.history_sink.billing.ledger import add_rebuilt_calls
+from stepstore.history_sink.billing.meter import Meter, Origin
 from stepstore.history_sink.content import NewContent, describe_error
 from stepstore.history_sink.copy_policy import CopyPolicy, contained
 from stepstore.history_sink.events import Activity
 from stepstore.history_sink.messages.given import given_to
-from stepstore.history_sink.nodes import Node, node_of
+from stepstore.history_sink.nodes import Node, is_graph_node, node_of
 from stepstore.history_sink.records import StepStatus
 from stepstore.history_sink.rows import AttemptRow
 from stepstore.history_sink.values import join_arguments, payload_value
@@ -57,7 +68,9 @@ class Rebuilder:
         name = activity.scheduled.activity_type.name
         # The plugin names its activities graph.node or module.task.
         may_be_node = "." in name and name not in self._ordinary_types
-        if not (may_be_node or all_activities) or name.startswith(MAINTENANCE):
+        headers = activity.scheduled.header.fields
+        may_be_agents = may_be_agent_node(name) or TOOL_HEADER in headers
+        if not (may_be_node or may_be_agents or all_activities) or name.startswith(MAINTENANCE):
             return None
         converter = self._converter().with_context(self._context(run, activity))
         arguments = await _decode(converter, activity.scheduled.input.payloads)
@@ -66,6 +79,9 @@ class Rebuilder:
             node = node_of(name, payload_value(arguments[0], converter.payload_converter))
         if node is None:
             self._ordinary_types[name] = True
+        if node is None and may_be_agents:
+            first = payload_value(arguments[0], converter.payload_converter) if arguments else None
+            node = agent_node(run.workflow_type, name, first, headers)
         return (node, join_arguments(arguments)) if node or all_activities else None
 
     async def enter(self, run: RunRef, node: Node | None, begun: datetime) -> RunContext:
@@ -95,7 +111,8 @@ class Rebuilder:
             started_at=activity.started_at or activity.scheduled_at,
             ended_at=activity.ended_at,
             inherited_from=UUID(activity.inherited_from) if activity.inherited_from else None,
-        ).of(node or Node(run.workflow_type, activity.scheduled.activity_type.name))
+        ).of(step := node or Node(run.workflow_type, activity.scheduled.activity_type.name))
+        work = UnitOfWork()
         context = self._context(run, activity)
         converter = self._converter().with_context(context)
         content = self._new_content(row, run_context, context)
@@ -106,11 +123,52 @@ class Rebuilder:
         if activity.status == "completed":
             for result in await _decode(converter, activity.ended.result.payloads[:1]):
                 size = len(result.data)
-                await content.set_result(result, size, node is not None)
+                await content.set_result(result, size, is_graph_node(node))
+                if not row.inherited_from:
+                    await self._add_model_calls(
+                        work, row, step, run_context, converter, given, result
+                    )
         elif failure := getattr(activity.ended, "failure", None):
             await content.set_error(*await _describe(converter, failure))
-        await content.commit()
+        await content.commit(work)
         return row
+
+    async def _add_model_calls(
+        self,
+        work: UnitOfWork,
+        row: AttemptRow,
+        step: Node,
+        context: RunContext,
+        converter: DataConverter,
+        given: Payload,
+        result: Payload,
+    ) -> None:
+        """Those that the result shows. They count only if the worker has recorded none."""
+        if b"usage" not in (data := result.data):
+            return
+        at = row.ended_at or row.started_at
+        origin = Origin(
+            self._namespace,
+            step.graph,
+            step.name,
+            row.key,
+            row.attempt,
+            lambda: at,
+            None,
+            requested_model(step),
+        )
+
+        def read() -> Meter:
+            meter = Meter(
+                origin, [payload_value(given, converter.payload_converter)], lambda _: None
+            )
+            meter.read_result(payload_value(result, converter.payload_converter))
+            meter.end(failed=False)
+            return meter
+
+        meter = await compute(len(data) + given.ByteSize(), read)
+        row.of(named_after_model(step, meter))
+        await add_rebuilt_calls(work, meter, context)
 
     async def missing(
         self, run: RunRef, activity: Activity, accepted: AttemptRow, recorded: Collection[int]
@@ -129,7 +187,6 @@ class Rebuilder:
                 result=None,
                 delta=None,
                 delta_complete=True,
-                usage=None,
                 messages=None,
                 message_copies=None,
                 error=None,

@@ -108,6 +108,12 @@ class Step:
     delta_complete: bool
     error: str | None
     inherited_from_run_id: str | None
+    tokens: int | None
+    """Of the model calls in all its attempts, as are the next three. None if it made none."""
+    input_tokens: int | None
+    output_tokens: int | None
+    cost: float | None
+    """None also if one of the calls has no price."""
     _location: Location = field(repr=False, compare=False)
 
     @property
@@ -169,8 +175,20 @@ class Stats:
     nodes: list[dict[str, Any]]
     """Each node's row of `node_stats`, the slowest first."""
     tokens: list[dict[str, Any]]
-    """`token_usage` by day and model."""
+    """`History.costs` by day and model."""
     storage: dict[str, int]
     """The totals of `storage_usage`."""
     largest: list[dict[str, Any]]
     """The ten sessions that take the most space."""
+    currency: str | None
+    """That of every cost. None until that of prices from release 0.1 has been stated."""
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """What figures are summed over."""
+
+    namespace: str
+    labels: dict[str, str]
+    since: datetime | None
+    until: datetime | None

@@ -31,7 +31,6 @@ class AttemptRow:
     result: UUID | None = None
     delta: Any = None
     delta_complete: bool = True
-    usage: list[dict[str, Any]] | None = None
     messages: list[dict[str, Any]] | None = None
     message_copies: list[dict[str, Any]] | None = None
     error: str | None = None

@@ -13,5 +13,6 @@ async def delete_history(connection: Connection, session: SessionRef) -> None:
     await sessions.clear_run_errors(connection, session.id)
     await checkpoints.delete_calls(connection, session.id)
     await checkpoints.delete_checkpoints(connection, session.id)
+    await steps.total_model_calls(connection, session.id, session.namespace)
     await steps.delete_steps(connection, session.id)
     await sessions.delete_session(connection, session)

@@ -9,10 +9,10 @@ import concurrent.futures
 import inspect
 import json
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial, wraps
 from typing import Any
 from weakref import WeakKeyDictionary, proxy
@@ -38,6 +38,8 @@ PRIVATE_NAMES = {
         *(f"{home}:create_checkpoint" for home in _CHECKPOINT_MAKERS),
         *(f"langgraph.pregel._executor:{name}.submit" for name in _EXECUTORS),
         "langgraph.pregel._checkpoint:create_checkpoint",
+        "langgraph.pregel._runner:run_with_retry",
+        "langgraph.pregel._runner:arun_with_retry",
         "langgraph.pregel._loop:PregelLoop.put_writes",
         "langgraph.pregel._loop:PregelLoop._first",
         "langgraph.pregel._loop:PregelLoop._put_checkpoint",
@@ -235,6 +237,7 @@ def prepare_savers() -> None:
     _pass_on_types()
     _pass_on_tasks()
     _pass_on_inputs()
+    _pass_on_tries()
     _pass_on_queued_changes()
     _limit_queued_puts()
     _keep_ids_in_order()
@@ -297,6 +300,46 @@ def _pass_on_inputs() -> None:
         return first(loop, *args, **kwargs)
 
     loop_class._first = note_and_start
+
+
+@cache
+def _pass_on_tries() -> None:
+    """Run each try at a task within the context manager `around_task` of its saver."""
+
+    def wrapping(run: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(run)
+        def run_wrapped(task: Any, *args: Any, **kwargs: Any) -> Any:
+            saver = task.config.get("configurable", {}).get(SAVER_KEY)
+            if around := getattr(saver, "around_task", None):
+                task = replace(task, proc=_Surrounded(task, around))
+            return run(task, *args, **kwargs)
+
+        return run_wrapped
+
+    runner = module("langgraph.pregel._runner")
+    runner.run_with_retry = wrapping(runner.run_with_retry)
+    runner.arun_with_retry = wrapping(runner.arun_with_retry)
+
+
+@dataclass(frozen=True, slots=True)
+class _Surrounded:
+    """The three methods of a task's runnable that LangGraph's retry loop calls."""
+
+    task: Any
+    around: Callable[[Any], Any]
+
+    def invoke(self, *args: Any) -> Any:
+        with self.around(self.task):
+            return self.task.proc.invoke(*args)
+
+    async def ainvoke(self, *args: Any) -> Any:
+        with self.around(self.task):
+            return await self.task.proc.ainvoke(*args)
+
+    async def astream(self, *args: Any) -> AsyncIterator[Any]:
+        with self.around(self.task):
+            async for chunk in self.task.proc.astream(*args):
+                yield chunk
 
 
 @contextmanager

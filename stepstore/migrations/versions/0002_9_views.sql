@@ -56,14 +56,56 @@ JOIN _scope s ON s.id = a.session
 LEFT JOIN _scope w ON w.id = a.workflow
 WHERE a.is_final;
 
+-- Each model call with its cost. The user's price for its tier comes first, then that for its model.
+CREATE VIEW _priced_call AS
+SELECT c.*, CASE
+    WHEN p.model IS NOT NULL THEN (
+        (c.input_tokens - coalesce(c.cache_read_tokens, 0) - coalesce(c.cache_write_tokens, 0))
+            * p.input_per_million
+        + coalesce(c.cache_read_tokens, 0) * coalesce(p.cached_input_per_million, p.input_per_million)
+        + (coalesce(c.cache_write_tokens, 0) - coalesce(c.cache_write_1h_tokens, 0))
+            * coalesce(p.cache_write_per_million, p.input_per_million)
+        + coalesce(c.cache_write_1h_tokens, 0)
+            * coalesce(p.cache_write_1h_per_million, p.cache_write_per_million, p.input_per_million)
+        + c.output_tokens * p.output_per_million) * 0.000001
+    WHEN NOT EXISTS (SELECT FROM _price_currency WHERE code IS DISTINCT FROM 'USD') THEN c.list_cost
+    END AS cost,
+    -- A worker that died never said how its attempt ended, but the step has ended since.
+    coalesce(c.failed, false) OR EXISTS (
+        SELECT FROM _attempt_status a
+        WHERE a.run = c.run AND a.key >= c.key AND a.key < c.key || ' ' AND CASE
+            WHEN a.attempt = c.attempt
+                THEN NOT a.is_final OR a.status IN ('failed', 'timed_out', 'cancelled')
+            WHEN c.attempt IS NULL THEN c.failed IS NULL AND a.ended_at > c.called_at
+            ELSE c.failed IS NULL AND a.attempt > c.attempt END
+    ) AS lost
+FROM _model_call c
+LEFT JOIN model_prices tiered ON tiered.model = c.model || '@' || c.service_tier
+LEFT JOIN model_prices p ON p.model = coalesce(tiered.model, c.model);
+
+-- Which attempt made which call. Outside an activity, it is the task's first row to end after it.
+-- The keys are compared in two ways, so that either side can find the other by an index.
+CREATE VIEW _attempt_call AS
+SELECT a.run, a.key, a.attempt, c.mark, c.nonce, c.input_tokens, c.output_tokens, c.cost
+FROM _attempt a JOIN _priced_call c ON (c.session, c.run) = (a.session, a.run)
+    AND c.key = CASE WHEN a.kind = 'activity' THEN a.key ELSE split_part(a.key, chr(31), 1) END
+    AND a.key >= c.key AND a.key < c.key || ' '
+WHERE coalesce(a.attempt = c.attempt, a.ended_at >= c.called_at AND NOT EXISTS (
+    SELECT FROM _attempt earlier
+    WHERE earlier.run = c.run AND earlier.key >= c.key AND earlier.key < c.key || ' '
+        AND earlier.ended_at >= c.called_at AND earlier.ended_at < a.ended_at));
+
 CREATE OR REPLACE VIEW attempts AS
 SELECT s.namespace, s.name AS session_id, w.name AS workflow_id,
     a.run_id,
     split_part(a.key, chr(31), 1) COLLATE "default" AS activity_id,
     a.graph, a.node, a.attempt, a.is_final, a.shown_status AS status,
     a.started_at, a.ended_at, a.ended_at - a.started_at AS duration, a.error,
-    (SELECT sum((u ->> 'in')::bigint + (u ->> 'out')::bigint)::bigint
-        FROM jsonb_array_elements(a.usage) u) AS tokens
+    coalesce(
+        (SELECT sum((u ->> 'in')::bigint + (u ->> 'out')::bigint) FROM jsonb_array_elements(a.usage) u),
+        (SELECT sum(input_tokens + output_tokens) FROM _attempt_call c
+            WHERE (c.run, c.key, c.attempt) = (a.run, a.key, a.attempt))
+    )::bigint AS tokens
 FROM _attempt_status a
 JOIN _scope s ON s.id = a.session
 LEFT JOIN _scope w ON w.id = a.workflow
@@ -190,35 +232,78 @@ FROM steps
 WHERE inherited_from_run_id IS NULL AND status <> 'running' AND kind NOT IN ('cached', 'update')
 GROUP BY namespace, graph, node;
 
--- A message is known by its id. One that first appeared without an id is known by its
--- fingerprint, since a reducer may give it an id later; equal messages from the branches of one
--- node in one superstep are separate calls.
+CREATE VIEW model_calls AS
+SELECT s.namespace, s.name AS session_id, w.name AS workflow_id,
+    CASE WHEN r.id IS NULL OR r.workflow IS NOT NULL THEN c.run::text END AS run_id,
+    split_part(c.key, chr(31), 1) COLLATE "default" AS activity_id,
+    coalesce(c.attempt, (SELECT min(attempt) FROM _attempt_call made
+        WHERE (made.mark, made.nonce) = (c.mark, c.nonce))) AS attempt,
+    c.graph, c.node, c.called_at, c.provider, c.model, c.service_tier, c.input_tokens,
+    coalesce(c.cache_read_tokens, 0) AS cached_input_tokens,
+    coalesce(c.cache_write_tokens, 0) AS cache_write_tokens, c.output_tokens,
+    coalesce(c.output_reasoning_tokens, 0) AS reasoning_tokens,
+    c.input_tokens + c.output_tokens AS total_tokens, trim_scale(c.cost) AS cost, c.lost, own.labels
+FROM _priced_call c
+LEFT JOIN _session own ON own.id = c.session
+JOIN _scope s ON s.id = c.session
+LEFT JOIN _run r ON r.id = c.run
+LEFT JOIN _scope w ON w.id = r.workflow;
+COMMENT ON COLUMN model_calls.namespace IS 'The Temporal namespace.';
+COMMENT ON COLUMN model_calls.session_id IS 'The LangGraph thread id, or the workflow id where there is none.';
+COMMENT ON COLUMN model_calls.workflow_id IS 'The Temporal workflow id. Null outside Temporal.';
+COMMENT ON COLUMN model_calls.run_id IS 'The Temporal run id. Null outside Temporal.';
+COMMENT ON COLUMN model_calls.activity_id IS 'That of its step in the steps view.';
+COMMENT ON COLUMN model_calls.attempt IS 'The attempt that made it, counted from 1.';
+COMMENT ON COLUMN model_calls.graph IS 'The graph or entrypoint; for an ordinary activity, the workflow type.';
+COMMENT ON COLUMN model_calls.node IS 'The node or task; for an ordinary activity, its type.';
+COMMENT ON COLUMN model_calls.called_at IS 'When the provider answered.';
+COMMENT ON COLUMN model_calls.provider IS 'Who bills it, if that is known.';
+COMMENT ON COLUMN model_calls.model IS 'The model that answered, if it is named.';
+COMMENT ON COLUMN model_calls.service_tier IS 'Such as flex or priority. Null for the standard one.';
+COMMENT ON COLUMN model_calls.input_tokens IS 'All input tokens, cache reads and writes included. Null if the provider did not say.';
+COMMENT ON COLUMN model_calls.cached_input_tokens IS 'The input tokens that were read from a provider cache.';
+COMMENT ON COLUMN model_calls.cache_write_tokens IS 'The input tokens that were written to a provider cache.';
+COMMENT ON COLUMN model_calls.output_tokens IS 'All output tokens, reasoning included. Null if the provider did not say.';
+COMMENT ON COLUMN model_calls.reasoning_tokens IS 'The output tokens that were spent on reasoning.';
+COMMENT ON COLUMN model_calls.total_tokens IS 'input_tokens plus output_tokens.';
+COMMENT ON COLUMN model_calls.cost IS 'At the price in model_prices, or else the list price. Null where none is known.';
+COMMENT ON COLUMN model_calls.labels IS 'The labels of its session.';
+COMMENT ON COLUMN model_calls.lost IS 'True if its attempt failed, timed out, was cancelled or was not accepted.';
+
 CREATE OR REPLACE VIEW token_usage AS
-WITH seen AS (
-    SELECT a.session, a.graph, a.node, a.checkpoint_id, a.ended_at, u.*,
-        row_number() OVER (PARTITION BY a.session, u.id ORDER BY a.ended_at, a.pass DESC) AS nth,
-        first_value(u.id) OVER alike AS first_id,
-        first_value(a.node) OVER alike AS first_node,
-        first_value(coalesce(a.checkpoint_id::text, a.key)) OVER alike
-            = coalesce(a.checkpoint_id::text, a.key) AS in_first_superstep
-    FROM _attempt_status a,
-        jsonb_to_recordset(a.usage)
-            AS u(id text, print text, model text, "in" bigint, "out" bigint, cached bigint)
-    WHERE a.usage IS NOT NULL AND a.is_final AND a.inherited_from IS NULL
-    WINDOW alike AS (PARTITION BY a.session, u.print ORDER BY a.ended_at, a.pass DESC)
-)
-SELECT s.namespace, s.name AS session_id, u.graph, u.node, u.model,
-    (u.ended_at AT TIME ZONE 'UTC')::date AS day, count(*) AS calls,
-    sum(u."in")::bigint AS input_tokens, sum(u.cached)::bigint AS cached_input_tokens,
-    sum(u."out")::bigint AS output_tokens, sum(u."in" + u."out")::bigint AS total_tokens,
-    trim_scale(sum((u."in" - u.cached) * p.input_per_million + u."out" * p.output_per_million
-        + u.cached * coalesce(p.cached_input_per_million, p.input_per_million)) * 0.000001) AS cost
-FROM seen u
-JOIN _scope s ON s.id = u.session
-LEFT JOIN model_prices p ON p.model = u.model
-WHERE CASE WHEN u.id IS NOT NULL THEN u.nth = 1 AND u.first_id IS NOT NULL
-    ELSE u.first_id IS NULL AND u.first_node = u.node AND u.in_first_superstep END
-GROUP BY s.namespace, s.name, u.graph, u.node, u.model, day;
+SELECT coalesce(s.namespace, c.namespace) AS namespace, s.name AS session_id, c.graph, c.node, c.model,
+    CAST(timezone('UTC', c.called_at) AS date) AS day, sum(coalesce(c.calls, 1))::bigint AS calls,
+    coalesce(sum(c.input_tokens), 0)::bigint AS input_tokens,
+    coalesce(sum(c.cache_read_tokens), 0)::bigint AS cached_input_tokens,
+    coalesce(sum(c.output_tokens), 0)::bigint AS output_tokens,
+    coalesce(sum(c.input_tokens + c.output_tokens), 0)::bigint AS total_tokens,
+    trim_scale(sum(c.cost)) AS cost, c.service_tier,
+    coalesce(sum(c.cache_write_tokens), 0)::bigint AS cache_write_tokens,
+    coalesce(sum(c.output_reasoning_tokens), 0)::bigint AS reasoning_tokens,
+    coalesce(sum(coalesce(c.calls, 1)) FILTER (WHERE c.cost IS NULL), 0)::bigint AS unpriced_calls,
+    coalesce(sum(coalesce(c.calls, 1)) FILTER (WHERE c.lost), 0)::bigint AS lost_calls,
+    own.labels
+FROM _priced_call c
+LEFT JOIN _session own ON own.id = c.session
+LEFT JOIN _scope s ON s.id = c.session
+GROUP BY 1, s.name, c.graph, c.node, c.model, day, c.service_tier, own.labels;
+COMMENT ON COLUMN token_usage.labels IS 'The labels of its session.';
+COMMENT ON COLUMN token_usage.session_id IS 'The LangGraph thread id, or the workflow id where there is none. Null in the totals of removed sessions.';
+COMMENT ON COLUMN token_usage.model IS 'The model that answered, if it is named.';
+COMMENT ON COLUMN token_usage.calls IS 'How many model calls, lost ones included.';
+COMMENT ON COLUMN token_usage.input_tokens IS 'All input tokens, cache reads and writes included.';
+COMMENT ON COLUMN token_usage.output_tokens IS 'All output tokens, reasoning included.';
+COMMENT ON COLUMN token_usage.cost IS 'The cost of the calls that have a price. Null if none has.';
+COMMENT ON COLUMN token_usage.service_tier IS 'Such as flex or priority. Null for the standard one.';
+COMMENT ON COLUMN token_usage.cache_write_tokens IS 'The input tokens that were written to a provider cache.';
+COMMENT ON COLUMN token_usage.reasoning_tokens IS 'The output tokens that were spent on reasoning.';
+COMMENT ON COLUMN token_usage.unpriced_calls IS 'How many of the calls have no price, and so are not in cost.';
+COMMENT ON COLUMN token_usage.lost_calls IS 'How many of the calls were made by attempts that were lost.';
+COMMENT ON COLUMN attempts.tokens IS 'The input and output tokens of its model calls.';
+COMMENT ON COLUMN model_prices.model IS 'The name as token_usage has it, perhaps followed by @ and a service tier.';
+COMMENT ON COLUMN model_prices.input_per_million IS 'The price of a million input tokens.';
+COMMENT ON COLUMN model_prices.cache_write_per_million IS 'The price of a million tokens written to a cache. Null means input_per_million.';
+COMMENT ON COLUMN model_prices.cache_write_1h_per_million IS 'The same for a cache that lasts an hour. Null means cache_write_per_million.';
 
 -- A workflow's blobs count for the first session that it served. Written from the session's side, so
 -- that a condition on `session_id` or `scope` reads only those blobs.

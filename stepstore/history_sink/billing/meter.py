@@ -1,0 +1,138 @@
+"""Collects the model calls of one attempt at one step."""
+
+import logging
+import secrets
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any
+
+from stepstore.history_sink.billing import results
+from stepstore.history_sink.billing.usage import Usage, is_from_cache, read_usage, response_id
+from stepstore.sessions.records import RunContext
+
+logger = logging.getLogger("stepstore")
+
+
+@dataclass(slots=True)
+class Origin:
+    """The attempt that calls are billed to."""
+
+    namespace: str
+    graph: str | None
+    node: str
+    key: str
+    attempt: int | None
+    """None outside Temporal, where the attempt is the one that ends next."""
+    now: Callable[[], datetime]
+    context: Callable[[], Awaitable[RunContext]] | None
+    """Registers its session and run, for calls that are written by themselves."""
+    model: str | None = None
+    """The model of a response that names none."""
+    group: object = None
+    """Calls are written along with any statement of this group."""
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """One request to a provider."""
+
+    number: int
+    at: datetime
+    passes: list[Usage]
+    id: str | None = None
+    """Of the message or the response, by which a later result is known to repeat it."""
+    url: str | None = None
+    watched: bool = True
+    """False if it was only found in a result, so that it may have been counted before."""
+    done: bool = True
+    """False while its stream is open."""
+    by_langchain: str | None = None
+    """The class of the LangChain model that has reported it."""
+    mark: int | None = None
+    """A keyed digest of `id`, fixed when its rows are first written."""
+    nonce: int = field(default_factory=lambda: 1 + secrets.randbelow(2**30))
+    saved: object = None
+    """What its rows last said."""
+
+
+class Meter:
+    """Any thread may report to it, also after the attempt has ended."""
+
+    def __init__(
+        self, origin: Origin, arguments: Iterable[Any], on_change: Callable[["Meter"], None]
+    ) -> None:
+        self.origin = origin
+        self.calls: list[Call] = []
+        self.failed: bool | None = None
+        """None until the attempt has ended."""
+        self.outer = current_meter.get()
+        """That of the step within which this one runs, such as a subgraph's node."""
+        self.langchain_runs: dict[Any, Any] = self.outer.langchain_runs if self.outer else {}
+        self.langchain_handler: Any = None
+        self._on_change = on_change
+        self._given: Any = results.snapshot(arguments)
+        self._known_ids: set[str] = set()
+        self._known_totals: set[tuple[int, int]] = set()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        token = current_meter.set(self)
+        try:
+            yield
+        finally:
+            with suppress(ValueError):  # An abandoned coroutine is closed in another context.
+                current_meter.reset(token)
+
+    def set_input(self, *arguments: Any) -> None:
+        """For a step whose input can be read only once it has begun."""
+        self._given = results.snapshot(arguments)
+
+    def add(self, passes: list[Usage], **details: Any) -> Call:
+        call = Call(len(self.calls), self.origin.now(), passes, **details)
+        self.calls.append(call)
+        self.changed(call)
+        return call
+
+    def changed(self, call: Call) -> None:
+        self.know(call.id, call.passes[0])
+        if call.done or self.failed is not None:
+            self._on_change(self)
+
+    def know(self, id: str | None, usage: Usage) -> None:
+        """This response is accounted for, should this step or an outer one return it."""
+        self._known_totals.add(usage.totals)
+        if id:
+            self._known_ids.add(id)
+        if self.outer:
+            self.outer.know(id, usage)
+
+    def read_result(self, result: Any) -> None:
+        """Count the responses in a result that no watched client has reported."""
+        known = self._known_totals - {(0, 0)}
+        try:
+            for response in results.new_responses(result, self._given, self._known_ids):
+                own, *others = read_usage(response)
+                if is_from_cache(response):
+                    continue
+                # Beside known calls, a node may have copied their counts or added them up.
+                if own.totals in known or (known and not (own.model or own.provider)):
+                    continue
+                own = replace(own, model=own.model or self.origin.model)
+                self.add([own, *others], id=response_id(response), watched=False)
+        except Exception:
+            logger.warning("Tokens in the result of %s are not counted.", self.origin.node)
+
+    def end(self, *, failed: bool) -> None:
+        self.failed, self._given = failed, None
+        if self.calls:
+            self._on_change(self)
+
+    def unsaved(self) -> list[Call]:
+        ready = (call for call in list(self.calls) if call.done or self.failed is not None)
+        return [call for call in ready if call.saved != (call.passes, self.failed)]
+
+
+current_meter: ContextVar[Meter | None] = ContextVar("stepstore_meter", default=None)

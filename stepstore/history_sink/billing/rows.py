@@ -1,0 +1,69 @@
+"""Turns calls into priced rows of the model call table."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+from decimal import Decimal
+
+from stepstore._util.text import sql_safe, to_bytes
+from stepstore.history_sink.billing.meter import Call, Meter
+from stepstore.history_sink.billing.prices import list_price
+from stepstore.history_sink.billing.usage import Usage
+from stepstore.history_sink.call_rows import COUNTS, FROM_RESULT, ModelCallRow
+from stepstore.sessions.records import RunContext
+
+
+def rows_of(
+    meter: Meter, call: Call, context: RunContext | None, unwatched: int = FROM_RESULT
+) -> list[ModelCallRow]:
+    """One for each model that worked on the call. The prices must have been loaded."""
+    origin = meter.origin
+    if call.mark is None or context is None:
+        call.mark = _mark(meter, call, context)
+    by_model: dict[str | None, list[Usage]] = defaultdict(list)
+    for usage in call.passes:
+        by_model[usage.model].append(usage)
+    rows = []
+    for index, passes in enumerate(by_model.values()):
+        # Each pass has a price of its own, since a long prompt can have a higher rate.
+        prices = [list_price(usage, call.at, call.url) for usage in passes]
+        known = [price for price in prices if price]
+        counts = Counter[str]()
+        for usage in passes:
+            counts.update(usage.counts)
+        row = ModelCallRow(
+            mark=call.mark,
+            nonce=call.nonce + index if call.watched else unwatched - index,
+            session=context.session.id if context else None,
+            namespace=None,
+            run=context.run if context else None,
+            key=origin.key,
+            attempt=origin.attempt,
+            graph=origin.graph and sql_safe(origin.graph),
+            node=sql_safe(origin.node),
+            called_at=call.at,
+            failed=meter.failed,
+            model=passes[0].model,
+            provider=known[0][0] if known else passes[0].provider,
+            service_tier=passes[0].service_tier,
+            list_cost=sum((cost for _, cost in known), Decimal()) if all(prices) else None,
+            **{name: counts.get(name) for name in COUNTS},
+        )
+        rows.append(row if context else _without_ids(row, origin.namespace))
+    return rows
+
+
+def _without_ids(row: ModelCallRow, namespace: str) -> ModelCallRow:
+    """For a call that is written after its session was removed."""
+    day = row.called_at.replace(hour=0, minute=0, second=0, microsecond=0)
+    return replace(
+        row, namespace=namespace, called_at=day, key=None, attempt=None, graph=None, node=None
+    )
+
+
+def _mark(meter: Meter, call: Call, context: RunContext | None) -> int:
+    if context is None:
+        return call.nonce
+    origin = meter.origin
+    place = (context.run, origin.key, origin.attempt or call.nonce, call.number)
+    digest = context.session.digest(to_bytes(call.id or repr(place)))
+    return int.from_bytes(digest.bytes[:8], signed=True)

@@ -1,0 +1,34 @@
+import asyncio
+
+from langchain_anthropic import ChatAnthropic
+from temporalio import workflow
+from temporalio.deepagents import DeepAgentsPlugin, activity_as_tool, create_temporal_deep_agent
+
+from tests.agent_plugins import common
+
+
+@workflow.defn
+class Support:
+    @workflow.run
+    async def run(self) -> None:
+        agent = create_temporal_deep_agent(
+            model="anthropic:claude-sonnet-4-5",
+            system_prompt=common.INSTRUCTIONS,
+            tools=[activity_as_tool(common.lookup, start_to_close_timeout=common.TIMEOUT)],
+        )
+        messages = []
+        for turn in common.TURNS:
+            messages = (await agent.ainvoke({"messages": [*messages, ("user", turn)]}))["messages"]
+        await common.finish()
+
+
+def model(name):
+    return ChatAnthropic(
+        model=name.partition(":")[2], base_url=common.provider_url(), api_key="none"
+    )
+
+
+if __name__ == "__main__":
+    asyncio.run(
+        common.converse(lambda: DeepAgentsPlugin(model_provider=model), Support, [common.lookup])
+    )
