@@ -18,6 +18,7 @@ _WHERE = {
     "_run": f"t.session = {_OF_SESSION}",
     "_attempt": f"t.session = {_OF_SESSION}",
     "_checkpoint": f"t.session = {_OF_SESSION}",
+    "_model_call": f"t.session = {_OF_SESSION}",
 }
 ONLY_BLOBS = "_scope", "_blob"
 _SCOPE_COLUMNS = {
@@ -28,11 +29,14 @@ _SCOPE_COLUMNS = {
     "_run.workflow",
     "_attempt.session",
     "_checkpoint.session",
+    "_model_call.session",
 }
 
 
-async def record_original(arena: Arena, namespace: str = "default") -> None:
-    await arena.run(workload="notes", steps=STEPS, workflow_id=SESSION, namespace=namespace)
+async def record_original(
+    arena: Arena, namespace: str = "default", workload: str = "notes"
+) -> None:
+    await arena.run(workload=workload, steps=STEPS, workflow_id=SESSION, namespace=namespace)
 
 
 async def copy_session(
@@ -69,6 +73,10 @@ def _value(table: str, column: str, kind: str) -> str:
         return "copy.number"
     if table == "_scope" and column in ("name", "digest"):
         return f"copy.{column}"
+    if column == "labels":
+        return "jsonb_build_object('user_id', 'user-' || copy.number)"
+    if column == "mark":
+        return "t.mark # copy.number"
     if kind == "uuid":
         return f"md5(t.{column}::text || copy.number)::uuid"
     if kind == "timestamptz":

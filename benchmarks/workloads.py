@@ -7,15 +7,31 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-SLICE_SIZES = {"research": 100_000, "notes": 400, "documents": 200_000, "words": 10}
+SLICE_SIZES = {"research": 100_000, "notes": 400, "words": 10}
 
 
 def messages(workload: str, count: int, data: str | None) -> list[dict]:
+    if workload == "replies":
+        return [_reply(n, each["content"]) for n, each in enumerate(messages("words", count, data))]
     source = _chat(data) if workload == "chat" else _source_text(SLICE_SIZES[workload])
     found = list(islice(source, count))
     if len(found) < count:
         raise SystemExit(f"The {workload} workload has {len(found)} messages and needs {count}.")
     return found
+
+
+def _reply(number: int, text: str) -> dict:
+    """Every other one is a model's response, with what it was billed."""
+    if number % 2 == 0:
+        return {"role": "user", "content": text}
+    usage = {"prompt_tokens": 1000 + number, "completion_tokens": 50}
+    return {
+        "role": "assistant",
+        "content": text,
+        "id": str(number),
+        "model": "gpt-4o",
+        "usage": usage,
+    }
 
 
 def _chat(path: str) -> Iterator[dict]:

@@ -5,8 +5,12 @@ from benchmarks.suites import (
     growth,
     migrate,
     million,
+    neighbours,
+    objects,
     payload,
+    queries,
     retention,
+    shapes,
     sizing,
 )
 
@@ -25,6 +29,7 @@ SUITES = {
     "turns": checkpoints.turns,
     "gc": retention.gc,
     "million": million.million,
+    "queries": queries.queries,
     "export": million.export,
     "migrate": migrate.migrate,
     "growth": growth.growth,

@@ -231,7 +231,8 @@ import asyncio, sys
 sys.modules.update(dict.fromkeys(["langgraph", "langchain_core", "temporalio.langgraph"]))
 from temporalio import workflow
 from temporalio.worker import Worker
-from stepstore import Stepstore, temporal
+from stepstore import Stepstore
+from stepstore._util import temporal
 
 @workflow.defn(sandboxed=False)
 class Echo:
