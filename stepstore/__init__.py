@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from stepstore.checkpoints.workflow_saver import WorkflowSaver
     from stepstore.doctor import Check
     from stepstore.errors import StepstoreError
+    from stepstore.graphs.in_workflow import WorkflowGraph, graph
+    from stepstore.graphs.remote import RemoteGraph
+    from stepstore.graphs.run_stream import RunStream
     from stepstore.history_sink.reads import History
     from stepstore.history_sink.reconciler import ReconcileReport
     from stepstore.history_sink.records import (
@@ -50,8 +53,10 @@ __all__ = [
     "PrunePlan",
     "ReconcileReport",
     "RekeyReport",
+    "RemoteGraph",
     "Run",
     "RunStatus",
+    "RunStream",
     "Session",
     "SessionStatus",
     "Stats",
@@ -63,7 +68,9 @@ __all__ = [
     "StepstoreError",
     "ToolCall",
     "VerifyReport",
+    "WorkflowGraph",
     "WorkflowSaver",
+    "graph",
     "once",
 ]
 
@@ -76,6 +83,9 @@ _EXPORTS = {
     "checkpoints.workflow_saver": ["WorkflowSaver"],
     "doctor": ["Check"],
     "errors": ["StepstoreError"],
+    "graphs.in_workflow": ["WorkflowGraph", "graph"],
+    "graphs.remote": ["RemoteGraph"],
+    "graphs.run_stream": ["RunStream"],
     "history_sink.reads": ["History"],
     "history_sink.reconciler": ["ReconcileReport"],
     "history_sink.records": [

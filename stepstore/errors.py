@@ -57,3 +57,37 @@ class UnlistedTypeError(StepstoreError):
 
 class RefusedError(StepstoreError):
     """Retention stopped, because it could not show that going on is safe."""
+
+
+class UnsendableError(StepstoreError):
+    """A value cannot be serialized, and so cannot pass between a workflow and an activity."""
+
+
+class RemoteError(StepstoreError):
+    """Stands for a graph's exception whose class this process has not imported."""
+
+
+class NodeLostError(StepstoreError):
+    """A node's activity timed out, or lost its worker, as often as is allowed."""
+
+
+class ThreadBusyError(StepstoreError):
+    """A thread has a remote run already."""
+
+
+class RunCancelledError(StepstoreError):
+    """A remote run was cancelled or terminated."""
+
+
+class ChunksExpiredError(StepstoreError):
+    """A remote run's chunks are no longer kept. `state` is its output."""
+
+    def __init__(self, state: object) -> None:
+        super().__init__(state)
+        self.state = state
+
+    def __str__(self) -> str:
+        return (
+            "This run's chunks have expired. Its final state is this error's `state`, and what "
+            "`await join(config)` gives."
+        )

@@ -109,7 +109,10 @@ class StepstorePlugin(client.Plugin, worker.Plugin):
 
     def configure_worker(self, config: worker.WorkerConfig) -> worker.WorkerConfig:
         self._check_client(config["client"])
-        if config.get("workflows"):
+        is_set_up = any(
+            isinstance(i, CheckpointInterceptor) for i in config.get("interceptors", [])
+        )
+        if config.get("workflows") and not is_set_up:
             config["workflow_runner"] = _passing_through(config["workflow_runner"])
             plugins = [*config["client"].config()["plugins"], *config.get("plugins", [])]
             has_activity = _register_local_activity(config, plugins, self._checkpoints.serve)
@@ -162,8 +165,9 @@ class StepstorePlugin(client.Plugin, worker.Plugin):
         )
         if first is None:
             raise ConfigurationError(
-                "store.plugin() was given only to the Worker, where it cannot add storage. Pass it "
-                "to Client.connect(..., plugins=[store.plugin()]) instead; workers inherit it."
+                "This Worker's client lacks store.plugin(); given only to the Worker, it cannot add "
+                "storage. Pass it to Client.connect(..., plugins=[store.plugin()]) instead; "
+                "workers inherit it."
             )
         converter = config["data_converter"]
         drivers = converter.external_storage.drivers if converter.external_storage else []
@@ -176,6 +180,11 @@ class StepstorePlugin(client.Plugin, worker.Plugin):
                 "Put store.plugin() last in the client's plugins."
             )
         return first
+
+
+def has_plugin(given: client.Client) -> bool:
+    interceptors = given.config(active_config=True)["interceptors"]
+    return any(isinstance(each, ClientInterceptor) for each in interceptors)
 
 
 def _checkpoint_interceptor(plugins: Sequence[object], has_activity: bool) -> worker.Interceptor:

@@ -42,7 +42,7 @@ from stepstore.history_sink.reconciler import Reconciler, ReconcileReport
 from stepstore.history_sink.reconciler_loop import ReconcilerLoop
 from stepstore.history_sink.recorder import Recorder
 from stepstore.history_sink.records import Step
-from stepstore.plugin import ClientInterceptor, StepstorePlugin, with_storage
+from stepstore.plugin import ClientInterceptor, StepstorePlugin, has_plugin, with_storage
 from stepstore.retention import holds, namespaces
 from stepstore.retention.copies import Copies
 from stepstore.retention.erase import ErasePlan, Erasure
@@ -71,10 +71,13 @@ from stepstore.storage_driver.rewriter import Rewriter
 from stepstore.storage_driver.s3 import S3Bodies
 from stepstore.storage_driver.scopes import Scopes
 from stepstore.storage_driver.writer import BlobWriter
+from stepstore.streams.reader import StreamReader
 
 if TYPE_CHECKING:
     from stepstore.checkpoints.importer import ImportReport
     from stepstore.checkpoints.saver import Checkpointer
+    from stepstore.graphs.plugin import GraphsPlugin
+    from stepstore.graphs.remote import RemoteGraph
 
 MIB = 1024 * 1024
 # Postgres holds at most 1 GB in a value, and zstd's window must cover a payload and its bases.
@@ -178,6 +181,7 @@ class Stepstore:
         self._thread_writer = ThreadWriter(
             database, registry, writer, self._thread_reader, recorder, policy, self._ledger
         )
+        self._streams = StreamReader(database, reader)
         self._calls = CallRecords(database, reader, writer)
 
     @classmethod
@@ -276,6 +280,65 @@ class Stepstore:
             self._threshold,
             self._data_converter,
         )
+
+    def graphs(
+        self,
+        graphs: Mapping[str, Any],
+        *,
+        activity_options: Mapping[str, Any] | None = None,
+        allowed_types: Iterable[type | tuple[str, str]] = (),
+    ) -> "GraphsPlugin":
+        """A Worker plugin that runs each node of some LangGraph graphs as an activity.
+
+        Args:
+            graphs: Compiled graphs, builders and entrypoints, by name.
+            activity_options: Temporal's activity options for all nodes, and under the name of a
+                node or a task, a dict of those for that one.
+            allowed_types: Classes whose own constructor may be called on a stored value.
+        """
+        from stepstore.graphs.catalog import register
+        from stepstore.graphs.plugin import GraphsPlugin
+        from stepstore.graphs.storage import GraphStorage
+
+        storage = GraphStorage(
+            self._database,
+            self._sessions,
+            self._bodies,
+            self._reader,
+            self._writer,
+            self._thread_writer,
+            self.checkpointer,
+            self._max_payload_size,
+        )
+        registered = register(graphs, activity_options or {}, allowed_types)
+        return GraphsPlugin(registered, storage, self.plugin().configure_worker)
+
+    def remote(
+        self,
+        name: str,
+        client: Client,
+        *,
+        task_queue: str,
+        keep_chunks: str | timedelta = "24h",
+        allowed_types: Iterable[type | tuple[str, str]] = (),
+    ) -> "RemoteGraph":
+        """A graph of a worker's `store.graphs`, to call from a backend.
+
+        Args:
+            name: The graph's name on the worker.
+            task_queue: The worker's task queue.
+            keep_chunks: How long after a run's end `join` can still read its stream.
+            allowed_types: Classes whose own constructor may be called on a stored value.
+        """
+        from stepstore.graphs.remote import RemoteGraph
+
+        if not has_plugin(client):
+            raise ConfigurationError(
+                "store.remote needs a client with stepstore's plugin: "
+                "Client.connect(..., plugins=[store.plugin()])."
+            )
+        keep = parse_duration(keep_chunks)
+        return RemoteGraph(name, client, task_queue, self._streams, keep, allowed_types)
 
     def driver(self) -> StorageDriver:
         """The bare driver, for a hand-built DataConverter. It records no steps."""

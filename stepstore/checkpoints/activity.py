@@ -3,7 +3,8 @@
 import asyncio
 import json
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -53,11 +54,17 @@ _RETRIES = RetryPolicy(
 )
 
 
+Work = Callable[[Fence], Awaitable[bytes | None]]
+"""What a graph under `store.graphs` has done outside the workflow. History keeps its result."""
+
+
 @dataclass(eq=False)
 class _Operation:
     run: workflow.Info
-    work: Query | list[Put | Writes]
-    only_own: bool
+    work: Query | list[Put | Writes] | Work
+    only_own: bool = False
+    writes: bool = False
+    """Its `Work` starts with a write, which finds out by itself whether there is anything to undo."""
 
 
 # A local activity runs in its workflow's process, and no history keeps its input. So it is given
@@ -74,9 +81,9 @@ def current_run() -> "RunCheckpoints | None":
 
 
 def saves_checkpoints(workflow_id: str | None) -> bool:
-    """Whether this process is running a workflow of that id which uses WorkflowSaver."""
+    """Whether this process is running a workflow of that id which keeps checkpoints."""
     runs = (reference() for reference in _runs.valuerefs())
-    return any(run and run.in_use and run.workflow_id == workflow_id for run in runs)
+    return any(run and run.uses_store and run.workflow_id == workflow_id for run in runs)
 
 
 class RunCheckpoints(WorkflowOutboundInterceptor):
@@ -107,6 +114,10 @@ class RunCheckpoints(WorkflowOutboundInterceptor):
         self._flush: asyncio.Task[None] | None = None
         _runs[id(self._info)] = self
 
+    @property
+    def uses_store(self) -> bool:
+        return self.in_use or self._number > 0
+
     def start_activity(self, input: StartActivityInput) -> workflow.ActivityHandle[Any]:
         if self.in_use and len(input.args) == 1:
             node = node_of(input.activity, input.args[0])
@@ -116,7 +127,7 @@ class RunCheckpoints(WorkflowOutboundInterceptor):
 
     def continue_as_new(self, input: ContinueAsNewInput) -> NoReturn:
         # After a restore, a run may end sooner than it once did. Only its successor can undo the rest.
-        if self.in_use or _HANDOVER in self._info.headers:
+        if self.uses_store or _HANDOVER in self._info.headers:
             handover = json_payload([self._info.run_id, self._number])
             input.headers = {**input.headers, _HANDOVER: handover}
         self.continuation = input
@@ -149,7 +160,7 @@ class RunCheckpoints(WorkflowOutboundInterceptor):
         async with self._turn:
             chosen = memory or query.id or query.thread in self._named_threads
             only_own = not (chosen or self.began_on_first_release)
-            version, found = unpack_saved(await self._perform(query, only_own))
+            version, found = unpack_saved(await self._perform(query, only_own=only_own))
         if version == 1:
             self.began_on_first_release = self.memory.keeps_all = True
         for saved in found:
@@ -158,19 +169,29 @@ class RunCheckpoints(WorkflowOutboundInterceptor):
             self._named_threads.add(query.thread)
         return found
 
-    async def _write_queued(self) -> None:
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """Operations run one at a time."""
         async with self._turn:
             # Conditions are checked once every other task has blocked, so a superstep's writes
             # and its checkpoint share one activity.
             await workflow.wait_condition(lambda: True)
+            yield
+
+    async def perform(self, work: Work, *, writes: bool = False) -> bytes:
+        """The caller has the `turn`."""
+        return await self._perform(work, writes=writes)
+
+    async def _write_queued(self) -> None:
+        async with self.turn():
             queued, self._queued, self._flush = self._queued, [], None
             by_thread = sorted(queued, key=lambda change: change.address.thread)
             for _, changes in groupby(by_thread, key=lambda change: change.address.thread):
                 await self._perform(list(changes))
 
-    async def _perform(self, work: Query | list[Put | Writes], only_own: bool = False) -> bytes:
+    async def _perform(self, work: Query | list[Put | Writes] | Work, **how: bool) -> bytes:
         self._number += 1
-        operation = _Operation(self._info, work, only_own)
+        operation = _Operation(self._info, work, **how)
         _operations[self._info.run_id, self._number] = operation
         try:
             result: bytes | None = await workflow.execute_local_activity(
@@ -249,8 +270,10 @@ class CheckpointActivity:
         work: Callable[[], Awaitable[bytes | None]]
         if isinstance(operation.work, Query):
             work = partial(self._read, operation, operation.work, fence)
-        else:
+        elif isinstance(operation.work, list):
             work = partial(self._writer.write, info.namespace, operation.work, run, fence)
+        else:
+            work = partial(self._perform, operation.work, operation.writes, fence)
         try:
             return await self._database.with_retries(work, _ATTEMPT.total_seconds() / 2)
         except (SupersededError, ThreadInUseError) as error:
@@ -264,6 +287,11 @@ class CheckpointActivity:
             raise ApplicationError(
                 str(error), type=type(error).__name__, non_retryable=True
             ) from None
+
+    async def _perform(self, work: Work, writes: bool, fence: Fence) -> bytes | None:
+        if not writes:
+            await self._writer.rewind(fence)
+        return await work(fence)
 
     async def _read(self, operation: _Operation, query: Query, fence: Fence) -> bytes:
         namespace = operation.run.namespace

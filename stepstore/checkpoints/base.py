@@ -64,11 +64,6 @@ def config_of(address: Address) -> RunnableConfig:
     }
 
 
-def thread_of(config: RunnableConfig) -> tuple[str, str]:
-    configurable = config["configurable"]
-    return str(configurable["thread_id"]), configurable.get("checkpoint_ns") or ""
-
-
 def ancestors_needed(metadata: Mapping[str, Any]) -> int:
     counters = metadata.get("counters_since_delta_snapshot") or {}
     return max((supersteps + 1 for _, supersteps in counters.values()), default=0)
@@ -78,6 +73,8 @@ class RecordSaver(BaseCheckpointSaver[str]):
     """A subclass supplies `_get`, `_page`, `_write`, `_now`, `_kind_of` and `_graph_of`."""
 
     wants_graph_types = True
+    private: tuple[str, str] | None = None
+    """For a graph's call without a thread: its session, and a checkpoint namespace of its own."""
 
     @property
     def records_inputs(self) -> bool:
@@ -89,6 +86,15 @@ class RecordSaver(BaseCheckpointSaver[str]):
         self._threads: LRUCache[str, _ThreadState] = LRUCache(10_000)
         self._step_began: LRUCache[tuple[str, str], datetime] = LRUCache(10_000)
         self._unwritten: WeakValueDictionary[Address, Put] = WeakValueDictionary()
+
+    def thread_of(self, config: RunnableConfig) -> tuple[str, str]:
+        """The thread and the checkpoint namespace."""
+        configurable = config["configurable"]
+        ns = configurable.get("checkpoint_ns") or ""
+        if not self.private:
+            return str(configurable["thread_id"]), ns
+        thread, prefix = self.private
+        return thread, ns if ns.startswith(prefix) else f"{prefix}|{ns}".rstrip("|")
 
     def _thread(self, thread: str) -> _ThreadState:
         with _cache_lock:
@@ -131,7 +137,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
         return clone
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        thread, ns = thread_of(config)
+        thread, ns = self.thread_of(config)
         checkpoint_id = get_checkpoint_id(config)
         found = await self._get(Query(thread, ns, checkpoint_id, limit=1))
         self._begin_step(thread, ns)
@@ -176,7 +182,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
         """As the base class does it, but with the ancestors read together."""
-        thread, ns = thread_of(config)
+        thread, ns = self.thread_of(config)
         known: dict[str | None, Saved] = {}
 
         async def get(checkpoint_id: str | None) -> Saved | None:
@@ -249,7 +255,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> Put:
-        address = Address(*thread_of(config), checkpoint["id"])
+        address = Address(*self.thread_of(config), checkpoint["id"])
         values = checkpoint["channel_values"]
         metadata = get_checkpoint_metadata(config, metadata)
         dump = self.serde.dumps_typed
@@ -293,7 +299,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
         task_id: str,
         task_path: str = "",
     ) -> Writes:
-        address = Address(*thread_of(config), config["configurable"]["checkpoint_id"])
+        address = Address(*self.thread_of(config), config["configurable"]["checkpoint_id"])
         dump = self.serde.dumps_typed
         sent = iter(sends.shrink(dump(value) for name, value in writes if name == sends.CHANNEL))
         serialized = [

@@ -5,9 +5,8 @@ from typing import TypeVar
 from uuid import UUID
 
 from stepstore.checkpoints import repository
-from stepstore.checkpoints.records import pack_value, unpack_value
 from stepstore.database import Database, UnitOfWork
-from stepstore.history_sink.values import Typed
+from stepstore.history_sink.values import Typed, pack_value, unpack_value
 from stepstore.sessions.records import RunContext
 from stepstore.storage_driver.reader import BlobReader
 from stepstore.storage_driver.writer import BlobWriter

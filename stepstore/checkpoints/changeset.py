@@ -16,14 +16,13 @@ from stepstore.checkpoints.records import (
     Put,
     StepNote,
     Writes,
-    pack_value,
     ref_of,
 )
 from stepstore.database import UnitOfWork
 from stepstore.history_sink import rows
 from stepstore.history_sink.recorder import Recorder
 from stepstore.history_sink.repository import add_saver_steps
-from stepstore.history_sink.values import Typed, pack_writes, update_of
+from stepstore.history_sink.values import Typed, pack_value, pack_writes, update_of
 from stepstore.sessions.records import RunContext
 from stepstore.storage_driver.chains import SMALLEST_PART
 from stepstore.storage_driver.writer import BlobBatch
@@ -190,7 +189,7 @@ class Changeset:
 
     def _about(self, address: Address) -> Known:
         """A copy to change, which the writer keeps only if the statement commits."""
-        key = self._context.session.id, address
+        key = ref_of(self._namespace, address)
         if key not in self.learned:
             old = self._known.get(key) or Known()
             self.learned[key] = Known(old.blob, old.document, list(old.writes))

@@ -10,6 +10,7 @@ from stepstore.errors import RefusedError
 from stepstore.history_sink import repository as steps
 from stepstore.sessions import repository as sessions
 from stepstore.storage_driver.repository import find_scope, lock_scope
+from stepstore.streams.repository import delete_streams
 
 
 async def delete_thread(database: Database, namespace: str, thread: str) -> None:
@@ -18,6 +19,7 @@ async def delete_thread(database: Database, namespace: str, thread: str) -> None
     async def delete(connection: Connection, session: int) -> None:
         await sessions.clear_run_errors(connection, session)
         await repository.delete_calls(connection, session)
+        await delete_streams(connection, session)
         await repository.delete_checkpoints(connection, session)
         await steps.cancel_open_interrupts(connection, session)
         await steps.clear_content(connection, session)

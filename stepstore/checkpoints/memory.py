@@ -19,6 +19,12 @@ class ThreadMemory:
         self.missed = 0
         """Counts the changes to subgraphs that have no head here."""
 
+    def forget(self, thread: str) -> None:
+        """Something else is about to write to the thread, so its heads must be loaded again."""
+        for key in [key for key in self._heads if key[0] == thread]:
+            del self._heads[key]
+            self._subgraphs.pop(key, None)
+
     def holds(self, address: Address) -> bool:
         return bool(self.find(Query.at(address)))
 

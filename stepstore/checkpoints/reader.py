@@ -11,10 +11,9 @@ from stepstore.checkpoints.records import (
     Saved,
     StoredCheckpoint,
     ref_of,
-    unpack_value,
 )
 from stepstore.database import Database
-from stepstore.history_sink.values import Typed, unpack_writes
+from stepstore.history_sink.values import Typed, unpack_value, unpack_writes
 from stepstore.storage_driver.reader import BlobReader
 
 _PAGE = 16

@@ -72,6 +72,8 @@ class Fence:
     original_run: str | None
     handover: tuple[str, int] | None
     """The run that continued as this one, and the number of its last operation."""
+    writes_again: bool = False
+    """The operation has undone what it had to, and may now write several times."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -246,15 +248,6 @@ class Document:
     @property
     def blobs(self) -> list[UUID]:
         return [value for _, value in self.channels.values() if isinstance(value, UUID)]
-
-
-def pack_value(value: Typed) -> bytes:
-    return b"".join([value[0].encode(), b"\0", value[1]])
-
-
-def unpack_value(content: bytes) -> Typed:
-    kind, _, data = content.partition(b"\0")
-    return kind.decode(), data
 
 
 def pack_saved(checkpoints: list[Saved]) -> bytes:

@@ -320,7 +320,7 @@ def _params(fence: Fence) -> dict[str, Any]:
 
 def advance_fence(work: UnitOfWork, fence: Fence) -> None:
     """The work is allowed only if there is nothing to undo first."""
-    work.guard(_MOVE_FENCE, sequence=fence.sequence, backwards=False, **_params(fence))
+    work.guard(_MOVE_FENCE, sequence=fence.sequence, backwards=fence.writes_again, **_params(fence))
 
 
 async def move_fence_back(connection: Connection, fence: Fence) -> bool:

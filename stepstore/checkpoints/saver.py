@@ -24,13 +24,13 @@ from langgraph.errors import GraphBubbleUp, ParentCommand
 from temporalio import activity
 
 from stepstore.checkpoints import deleting, statuses
-from stepstore.checkpoints.base import RecordSaver, next_version, thread_of
+from stepstore.checkpoints.base import RecordSaver, next_version
 from stepstore.checkpoints.call_records import CallRecords
 from stepstore.checkpoints.copying import changes_of
 from stepstore.checkpoints.inputs import stored_state_notes
 from stepstore.checkpoints.outside import refuse_in_workflow, running_loop, wait_from_thread
 from stepstore.checkpoints.reader import ThreadReader
-from stepstore.checkpoints.records import Put, Query, Saved, StatusChange, Writes, time_of
+from stepstore.checkpoints.records import Fence, Put, Query, Saved, StatusChange, Writes, time_of
 from stepstore.checkpoints.serde import AllowedTypes
 from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import Database
@@ -50,8 +50,8 @@ logger = logging.getLogger("stepstore")
 
 _STATUS_SECONDS = 2.0
 _MOST_IN_A_COMMIT = 64
-_GroupKey = tuple[str, str, RunRef | None]
-"""A namespace, a thread and the workflow run that writes to it."""
+_GroupKey = tuple[str, str, RunRef | None, Fence | None]
+"""A namespace, a thread, and the workflow run and the operation that write to it."""
 
 
 @dataclass
@@ -75,6 +75,9 @@ class _Group:
 
 class Checkpointer(RecordSaver):
     """A LangGraph checkpointer. Get it from `store.checkpointer()`."""
+
+    fence: Fence | None = None
+    """Set where it writes for one operation of a workflow."""
 
     def __init__(
         self,
@@ -257,7 +260,7 @@ class Checkpointer(RecordSaver):
     async def _set_status(self, loop: Any, change: StatusChange | None) -> None:
         if change is None:
             return
-        where = self._namespace(), thread_of(loop.checkpoint_config)[0], self._calling_run()
+        where = self._namespace(), self.thread_of(loop.checkpoint_config)[0], self._calling_run()
         try:
             async with asyncio.timeout(_STATUS_SECONDS):
                 write = partial(self._writer.set_status, *where, change)
@@ -297,7 +300,7 @@ class Checkpointer(RecordSaver):
         if isinstance(change, Put) and change.commit:
             await asyncio.shield(change.commit)
             return
-        key = self._namespace(), change.address.thread, self._calling_run()
+        key = self._namespace(), change.address.thread, self._calling_run(), self.fence
         group = previous = self._groups.get(key)
         if group is None or not group.open or len(group.changes) == _MOST_IN_A_COMMIT:
             group = self._groups[key] = _Group()
@@ -313,8 +316,8 @@ class Checkpointer(RecordSaver):
             for _ in range(3):
                 await asyncio.sleep(0)
             group.close()
-            namespace, _, run = key
-            write = partial(self._writer.write, namespace, group.changes, run)
+            namespace, _, run, fence = key
+            write = partial(self._writer.write, namespace, group.changes, run, fence)
             await self._database.with_retries(write, seconds_left())
         finally:
             if self._groups.get(key) is group:

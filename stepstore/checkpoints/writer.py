@@ -13,7 +13,15 @@ from stepstore.checkpoints import repository, statuses
 from stepstore.checkpoints.changeset import Changeset, Known
 from stepstore.checkpoints.fence import rewind
 from stepstore.checkpoints.reader import ThreadReader
-from stepstore.checkpoints.records import Fence, Put, StatusChange, Writes, ref_of
+from stepstore.checkpoints.records import (
+    Address,
+    Document,
+    Fence,
+    Put,
+    StatusChange,
+    Writes,
+    ref_of,
+)
 from stepstore.database import Database, UnitOfWork
 from stepstore.errors import ErasedError
 from stepstore.history_sink.billing.ledger import Ledger
@@ -104,6 +112,13 @@ class ThreadWriter:
         """For a change that comes with no write. A thread that has no status yet gets none."""
         error = change.error and await self._policy.error_text(namespace, *change.error)
         await repository.set_status(self._database, namespace, thread, run, change, error)
+
+    async def document(self, namespace: str, address: Address) -> Document | None:
+        """That of a checkpoint, from memory if this writer has just written it."""
+        if (known := self._known.get(ref_of(namespace, address))) and known.document:
+            return known.document
+        found = await self._reader.document(namespace, address)
+        return found[1] if found else None
 
     async def _continues_erased(self, namespace: str, change: Put | Writes) -> bool:
         """Such work must not bring the thread back. No clock can tell it from a fresh start."""

@@ -16,6 +16,7 @@ from sqlalchemy import (
     Identity,
     Index,
     Integer,
+    Interval,
     LargeBinary,
     MetaData,
     Numeric,
@@ -312,6 +313,15 @@ attempt = _table(
 A row of an InputKind is no step. It holds what a graph was given, and is kept like a step's row.
 """
 
+input_value = _table(
+    "history_sink",
+    "_input_value",
+    _key("input", Uuid, ForeignKey("_blob.id", ondelete="CASCADE")),
+    _key("blob", Uuid, ForeignKey("_blob.id", ondelete="CASCADE")),
+    _index("blob"),
+)
+"""The values that a step's input names, under `store.graphs`. The step pins them with it."""
+
 model_call = _table(
     "history_sink",
     "_model_call",
@@ -357,6 +367,34 @@ model_prices = _table(
     Column("cache_write_1h_per_million", Numeric),
 )
 """Users fill this one."""
+
+# streams: the chunks of remote runs.
+
+stream = _table(
+    "streams",
+    "_stream",
+    _key("id", Uuid),
+    _required("run", Uuid, ForeignKey("_run.id", ondelete="CASCADE")),  # The latest to write it.
+    _required("session", BigInteger, _to_scope("CASCADE")),
+    _required("keep", Interval),  # How long after that run's end.
+    _required("length", Integer, default="0"),
+    _required("counts", JSONB, default="'{}'"),  # The chunks from the workflow, by lane.
+    _index("run"),
+    _index("session"),
+)
+
+stream_batch = _table(
+    "streams",
+    "_stream_batch",
+    _key("stream", Uuid, ForeignKey("_stream.id", ondelete="CASCADE")),
+    _required("blob", Uuid, ForeignKey("_blob.id")),
+    Column("activity", Uuid),  # A digest of the run and the activity id. Null for the workflow's.
+    _key("position", Integer),
+    Column("attempt", Integer),
+    Column("number", Integer),
+    _index("stream", "activity", "attempt", "number", where="activity IS NOT NULL", unique=True),
+    _index("blob"),
+)
 
 # checkpoints: threads, the fence and recorded calls.
 

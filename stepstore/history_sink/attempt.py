@@ -152,7 +152,7 @@ class Attempt:
             ).of(self._step)
             content = self._new_content(row, context, self._codec_context())
             if self.input is not None:
-                await content.set_input(self.input)
+                await content.set_input(self.input, self.node)
             await content.set_given(self.given, again=self._is_written)
             if fill:
                 await fill(content)

@@ -13,7 +13,7 @@ from stepstore.database import UnitOfWork
 from stepstore.history_sink import repository
 from stepstore.history_sink.messages.given import Given
 from stepstore.history_sink.messages.held import Held
-from stepstore.history_sink.nodes import outcome_of
+from stepstore.history_sink.nodes import Node, outcome_of
 from stepstore.history_sink.recorder import Recorder, input_key, input_row
 from stepstore.history_sink.rows import AttemptRow
 from stepstore.history_sink.values import json_payload, payload_value
@@ -52,17 +52,22 @@ class ActivityContent:
         self._remember: Callable[[], None] | None = None
         self._threshold = threshold
         self._row = row
+        self._input_blobs: tuple[UUID, ...] = ()
         self._session, self._workflow = run.session, run.workflow
         self._converter = converters.of(context.namespace).with_context(context)
         if converters.needs_context(context.namespace):
             row.codec_context = dataclasses.asdict(context)
 
     async def commit(self, work: UnitOfWork | None = None) -> None:
+        if self._row.input and self._input_blobs:
+            work = work or UnitOfWork()
+            repository.pin_input_values(work, self._row.input, self._input_blobs)
         await self._batch.commit(await self._with_given(work))
         if self._remember:
             self._remember()
 
-    async def set_input(self, given: Payload | UUID) -> None:
+    async def set_input(self, given: Payload | UUID, node: Node | None) -> None:
+        self._input_blobs = node.input_blobs if node else ()
         self._row.input = given if isinstance(given, UUID) else (await self._add(given))[0]
 
     async def set_given(self, given: Given, *, again: bool = False) -> None:

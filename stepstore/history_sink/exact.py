@@ -1,5 +1,6 @@
 """A step's exact values, read from the blobs that its row pins."""
 
+from collections.abc import Collection
 from typing import Any
 from uuid import UUID
 
@@ -7,6 +8,7 @@ from temporalio.converter import ActivitySerializationContext
 
 from stepstore._util.concurrency import compute
 from stepstore.history_sink import values
+from stepstore.history_sink.graph_payloads import GraphPayload, TaskInput, TaskResult
 from stepstore.history_sink.nodes import member, outcome_of, received_by
 from stepstore.history_sink.records import INPUT_KINDS, Step
 from stepstore.storage_driver.codecs import Converters
@@ -22,6 +24,8 @@ class ExactValues:
     async def input(self, step: Step) -> Any:
         """What a `step` received. None unless it ran as an activity; see `store.state_at`."""
         value = await self.argument(step)
+        if given := TaskInput.read(value):
+            return await given.received(self._read_blobs)
         return received_by(value) if value is not None and step._location.is_node else value
 
     async def argument(self, step: Step) -> Any:
@@ -47,11 +51,20 @@ class ExactValues:
             asked = (value for name, value in await self._writes(step) if name == "__interrupt__")
             return [item for value in asked for item in values.typed_value(value)]
         value = await self._value(step, step._location.result)
+        if result := TaskResult.read(value):
+            return list(values.typed_value(result.interrupts)) if result.interrupts else []
         return list(member(value, "langgraph_interrupts") or [])
 
     async def error(self, step: Step) -> str | None:
         """A `step`'s exact error text, also where SQL shows only its type."""
         return await self._error(step, step.error, step._location.result)
+
+    async def readable(self, data: bytes) -> Any:
+        """The `data` of a payload that `store.graphs` put in Temporal's history, as plain data."""
+        return await GraphPayload.unpack(data).readable(self._read_blobs)
+
+    async def _read_blobs(self, ids: Collection[UUID]) -> dict[UUID, bytes]:
+        return {key: blob.content for key, blob in (await self._reader.read_many(ids)).items()}
 
     async def _error(self, step: Step, copy: str | None, blob: UUID | None) -> str | None:
         if not (copy and blob):

@@ -143,7 +143,9 @@ class _RunWatcher(WorkflowOutboundInterceptor):
             if session != self._session:
                 self._session = session
                 self._reconciler.from_thread(self._announce, session)
-        if is_graph_node(node):
+        if is_graph_node(node) and not isinstance(
+            input.args[0], bytes
+        ):  # `store.graphs` checks its own.
             add_note(input.args[0], self._label_keys)
             input = oversize.guard_input(input, self._limit, self._has_default_converter)
         return super().start_activity(_without_replayed_payloads(input))

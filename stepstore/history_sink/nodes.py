@@ -1,11 +1,14 @@
-"""What the LangGraph plugin's activity inputs and outputs say about a node."""
+"""What an activity's input and output say about a node, under the plugin or `store.graphs`."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 from uuid import UUID
 
+from stepstore._util.text import from_bytes
+from stepstore.history_sink.graph_payloads import TaskInput, TaskResult
 from stepstore.history_sink.records import StepStatus
+from stepstore.history_sink.values import as_update
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +23,8 @@ class Node:
     thread_id: str | None = None
     role: Literal["node", "model", "tool"] = "node"
     """A LangGraph node, or else an activity of another agent plugin."""
+    input_blobs: tuple[UUID, ...] = ()
+    """The blobs that its input names in place of large values."""
 
     def session(self, workflow_id: str) -> str | None:
         """None stands for the session that the run has."""
@@ -37,6 +42,8 @@ def member(value: Any, name: str) -> Any:
 
 def node_of(activity_type: str, argument: Any) -> Node | None:
     """The node that an activity runs, or None for an ordinary activity."""
+    if given := TaskInput.read(argument):
+        return None if given.role == "routers" else _node_of_task(given)
     config = member(argument, "langgraph_config")
     metadata = member(config, "metadata")
     name = member(metadata, "langgraph_node")
@@ -65,8 +72,24 @@ def received_by(argument: Any) -> Any:
     return args[0] if len(args) == 1 and not kwargs else {"args": args, "kwargs": kwargs}
 
 
+def _node_of_task(given: TaskInput) -> Node:
+    return Node(
+        graph=given.graph,
+        name=given.node,
+        step=given.step,
+        path=given.path,
+        checkpoint_ns=given.checkpoint_ns or None,
+        checkpoint_id=as_uuid(given.checkpoint_id),
+        task_id=given.task_id,
+        thread_id=None if given.thread is None else from_bytes(given.thread),
+        input_blobs=tuple(given.blobs.values()),
+    )
+
+
 def outcome_of(output: Any) -> tuple[StepStatus, Any, bool]:
     """A node's status and update, and whether the update is all that it returned."""
+    if written := TaskResult.read(output):
+        return written.outcome()
     if member(output, "langgraph_interrupts") is not None:
         return "interrupted", None, False
     if (command := member(output, "langgraph_command")) is not None:
@@ -76,12 +99,6 @@ def outcome_of(output: Any) -> tuple[StepStatus, Any, bool]:
     if isinstance(result, list) and any(map(_is_command, result)):
         return "completed", as_update([pair for item in result for pair in _pairs(item)]), False
     return "completed", result, True
-
-
-def as_update(writes: list[tuple[str, Any]]) -> Any:
-    """As in LangGraph's `updates` stream: one dict, or one for each write if a key repeats."""
-    update = dict(writes)
-    return [{key: value} for key, value in writes] if len(update) < len(writes) else update or None
 
 
 def _is_command(value: Any) -> bool:

@@ -32,6 +32,7 @@ from stepstore.history_sink.billing.meter import Meter, Origin
 from stepstore.history_sink.content import NewContent, describe_error
 from stepstore.history_sink.copy_policy import CopyPolicy, contained
 from stepstore.history_sink.events import Activity
+from stepstore.history_sink.graph_payloads import TaskInput
 from stepstore.history_sink.messages.given import given_to
 from stepstore.history_sink.nodes import Node, is_graph_node, node_of
 from stepstore.history_sink.records import StepStatus
@@ -74,10 +75,12 @@ class Rebuilder:
             return None
         converter = self._converter().with_context(self._context(run, activity))
         arguments = await _decode(converter, activity.scheduled.input.payloads)
-        node = None
+        node = argument = None
         if may_be_node and len(arguments) == 1:
-            node = node_of(name, payload_value(arguments[0], converter.payload_converter))
-        if node is None:
+            argument = payload_value(arguments[0], converter.payload_converter)
+            node = node_of(name, argument)
+        # A subgraph's routers are no step, but may share their activity's name with a node.
+        if node is None and not TaskInput.read(argument):
             self._ordinary_types[name] = True
         if node is None and may_be_agents:
             first = payload_value(arguments[0], converter.payload_converter) if arguments else None
@@ -116,7 +119,7 @@ class Rebuilder:
         context = self._context(run, activity)
         converter = self._converter().with_context(context)
         content = self._new_content(row, run_context, context)
-        await content.set_input(given)
+        await content.set_input(given, node)
         with contained():
             argument = payload_value(given, converter.payload_converter)
             await content.set_given(given_to(node, [argument], self._label_keys))

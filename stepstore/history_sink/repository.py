@@ -63,6 +63,16 @@ def report_attempt(work: UnitOfWork, row: AttemptRow) -> None:
     )
 
 
+def pin_input_values(work: UnitOfWork, input: UUID, blobs: Sequence[UUID]) -> None:
+    work.add(
+        "input_values",
+        "INSERT INTO $_input_value (input, blob) SELECT :input, id FROM $_blob "
+        "WHERE id = ANY (:blobs) ON CONFLICT DO NOTHING",
+        input=input,
+        blobs=blobs,
+    )
+
+
 def add_saver_steps(work: UnitOfWork, rows: Sequence[AttemptRow]) -> None:
     """Inputs, and steps that ran in no activity. They are settled, and numbered after failures."""
     work.add(

@@ -10,7 +10,6 @@ from temporalio.converter import PayloadConverter
 from stepstore._util.concurrency import LARGE
 from stepstore._util.text import first_line
 from stepstore.errors import ConfigurationError, StepstoreError
-from stepstore.history_sink.nodes import as_update
 from stepstore.storage_driver.codecs import CODEC_SETTING
 
 _ARGUMENTS = b"json/stepstore-arguments"
@@ -116,3 +115,18 @@ def unpack_writes(content: bytes) -> tuple[str, str, list[tuple[str, Typed]]]:
 def pack_writes(task_id: str, task_path: str, writes: list[tuple[str, Typed]]) -> bytes:
     flat = [(name, *value) for name, value in writes]
     return ormsgpack.packb([_WRITES_FORMAT, task_id, task_path, flat])
+
+
+def as_update(writes: list[tuple[str, Any]]) -> Any:
+    """As in LangGraph's `updates` stream: one dict, or one for each write if a key repeats."""
+    update = dict(writes)
+    return [{key: value} for key, value in writes] if len(update) < len(writes) else update or None
+
+
+def pack_value(value: Typed) -> bytes:
+    return b"".join([value[0].encode(), b"\0", value[1]])
+
+
+def unpack_value(content: bytes) -> Typed:
+    kind, _, data = content.partition(b"\0")
+    return kind.decode(), data

@@ -23,6 +23,7 @@ from stepstore.sessions.repository import get_namespace
 from stepstore.storage_driver import repository as storage
 from stepstore.storage_driver.bodies import Bodies
 from stepstore.storage_driver.rewriter import Rewriter
+from stepstore.streams.repository import delete_expired_streams
 
 _FEW_SURVIVORS = 16
 _WORTH_A_REWRITE = 1024
@@ -109,6 +110,7 @@ class Collector:
         plan.histories_read = sum(marker.histories_read for marker in markers.values())
         if plan.applied:
             await delete_finished_calls(database)
+            await delete_expired_streams(database)
         await self._delete_blobs(plan, await self._classify(plan, started, cutoff, busy))
 
         async for orphans in queries.orphans(database, cutoff):

@@ -18,6 +18,7 @@ from stepstore.sessions import repository as sessions
 from stepstore.sessions.labels import Labels
 from stepstore.storage_driver.reader import BlobReader
 from stepstore.storage_driver.repository import lock_scope
+from stepstore.streams.repository import delete_streams
 
 _EXAMPLES = 20
 
@@ -189,4 +190,5 @@ async def _expire(
         await sessions.clear_run_errors(connection, session)
         await checkpoints.clear_error(connection, session)
         await checkpoints.delete_calls(connection, session)
+        await delete_streams(connection, session)
     return plan

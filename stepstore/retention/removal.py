@@ -5,6 +5,7 @@ from stepstore.database import Connection
 from stepstore.history_sink import repository as steps
 from stepstore.sessions import repository as sessions
 from stepstore.sessions.records import SessionRef
+from stepstore.streams.repository import delete_streams
 
 
 async def delete_history(connection: Connection, session: SessionRef) -> None:
@@ -12,6 +13,7 @@ async def delete_history(connection: Connection, session: SessionRef) -> None:
     await sessions.remember_workflows(connection, session.id)
     await sessions.clear_run_errors(connection, session.id)
     await checkpoints.delete_calls(connection, session.id)
+    await delete_streams(connection, session.id)
     await checkpoints.delete_checkpoints(connection, session.id)
     await steps.total_model_calls(connection, session.id, session.namespace)
     await steps.delete_steps(connection, session.id)

@@ -5,36 +5,44 @@ from uuid import UUID
 
 from google.protobuf import json_format
 from google.protobuf.message import Message
-from temporalio.api.common.v1 import Payload
+from temporalio.api.common.v1 import Header, Payload
 from temporalio.api.sdk.v1 import ExternalStorageReference
 from temporalio.converter import PayloadCodec, WithSerializationContext
 
 from stepstore._util.text import first_line
 from stepstore.errors import ClaimError
-from stepstore.storage_driver.claims import DRIVER_NAME, REFERENCE_TYPE, Claim, marked_reference
+from stepstore.storage_driver.claims import (
+    BLOBS_HEADER,
+    DRIVER_NAME,
+    REFERENCE_TYPE,
+    Claim,
+    claims_of_header,
+    marked_reference,
+)
 from stepstore.storage_driver.codecs import CODEC_SETTING
 from stepstore.upstream import temporal as upstream
 
-_REFERENCE_MARKERS = (REFERENCE_TYPE, upstream.REFERENCE_MARKER.encode())
+_REFERENCE_MARKERS = (REFERENCE_TYPE, upstream.REFERENCE_MARKER.encode(), BLOBS_HEADER.encode())
 
 
 async def claims_in(message: Message, store_id: str, codec: PayloadCodec | None) -> set[UUID]:
     """Raises ClaimError on any reference that might be ours and cannot be read."""
-    blobs = set()
-    for payload in _payloads(message):
-        reference = await _reference(payload, codec)
-        if reference and reference.driver_name == DRIVER_NAME:
-            claim = Claim.from_data(reference.claim_data)
-            if claim.store == store_id:
-                blobs.add(claim.blob)
-    return blobs
+    claims = []
+    for found in _payloads(message):
+        if isinstance(found, str):
+            claims += claims_of_header(found)
+        elif (reference := await _reference(found, codec)) and reference.driver_name == DRIVER_NAME:
+            claims.append(Claim.from_data(reference.claim_data))
+    return {claim.blob for claim in claims if claim.store == store_id}
 
 
-def _payloads(message: Message) -> Iterator[Payload]:
-    """Walks every field, so that one which a later Temporal adds is covered too.
+def _payloads(message: Message) -> Iterator[Payload | str]:
+    """Payloads and the keys of headers. Walks every field, to cover those of a later Temporal.
 
     A message whose bytes hold no sign of a reference is skipped, which is much faster.
     """
+    if isinstance(message, Header):
+        yield from message.fields
     if isinstance(message, Payload):
         yield message
         return

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 from uuid import UUID
@@ -61,3 +61,20 @@ def claimed_blob(reference: Payload) -> UUID | None:
         return None
     fields = json.loads(reference.data)
     return UUID(fields["claimData"]["blob"]) if fields.get("driverName") == DRIVER_NAME else None
+
+
+BLOBS_HEADER = "stepstore-blobs:"
+
+
+def blobs_header(store: str, blobs: Iterable[UUID]) -> dict[str, Payload]:
+    """A claim on the blobs that an activity's input names. No codec hides a header's key from gc."""
+    key = f"{BLOBS_HEADER}{_VERSION}:{store}:{','.join(blob.hex for blob in blobs)}"
+    return {key: Payload(metadata={"encoding": b"binary/null"})}
+
+
+def claims_of_header(key: str) -> list[Claim]:
+    if not key.startswith(BLOBS_HEADER):
+        return []
+    version, _, rest = key.removeprefix(BLOBS_HEADER).partition(":")
+    store, _, blobs = rest.partition(":")
+    return [Claim.from_data({"v": version, "store": store, "blob": b}) for b in blobs.split(",")]

@@ -62,6 +62,37 @@ PRIVATE_NAMES = {
         "temporalio.langgraph._activity:cache_lookup",
         "temporalio.langgraph._interceptor:_workflow_graphs",
     ),
+    # pregel.py uses these. They are listed here, since importing it needs them.
+    "graphs": tuple(
+        f"langgraph.{home}:{name}"
+        for home, names in {
+            "_internal._config": "get_async_callback_manager_for_config",
+            "_internal._constants": "ERROR INTERRUPT NO_WRITES PREVIOUS RESUME RETURN NULL_TASK_ID "
+            "PULL CONFIG_KEY_CALL CONFIG_KEY_DURABILITY CONFIG_KEY_NODE_ERROR CONFIG_KEY_READ_STATE "
+            "CONFIG_KEY_REPLAY_STATE CONFIG_KEY_RESUME_MAP CONFIG_KEY_RESUMING CONFIG_KEY_RUNTIME "
+            "CONFIG_KEY_SCRATCHPAD CONFIG_KEY_SEND CONFIG_KEY_STREAM CONFIG_KEY_TASK_ID",
+            "_internal._replay": "ReplayState._visited_ns",
+            "_internal._runnable": "RunnableCallable RunnableSeq",
+            "_internal._scratchpad": "PregelScratchpad",
+            "_internal._typing": "MISSING",
+            "func": "_TaskFunction",
+            "graph.state": "StateGraph()._output_mapper StateGraph()._state_mapper",
+            "pregel._algo": "_proc_input local_read PregelTaskWrites",
+            "pregel._call": "get_runnable_for_task",
+            "pregel._io": "read_channels",
+            "pregel._loop": "AsyncPregelLoop.aaccept_push PregelLoop._first PregelLoop._emit "
+            "PregelLoop()._written_task_ids PregelLoop()._reapplied_task_ids",
+            "pregel._messages": "StreamMessagesHandler ensure_message_ids",
+            "pregel._read": "DEFAULT_BOUND PregelNode",
+            "pregel._retry": "_should_retry_on",
+            "pregel._runner": "PregelRunner _panic_or_proceed arun_with_retry asyncio",
+            "pregel._task_status": "read_task_statuses",
+            "pregel._tools": "StreamToolCallHandler",
+            "pregel._write": "ChannelWrite",
+            "pregel.main": "AsyncPregelLoop _output",
+        }.items()
+        for name in names.split()
+    ),
 }
 
 SAVER_KEY = "__pregel_checkpointer"
@@ -170,7 +201,7 @@ def running_task() -> RunningTask | None:
     channels = getattr(configurable.get(READER_KEY), "args", ())[1:2]
     return RunningTask(
         config,
-        _appended(channels[0]) if channels and isinstance(channels[0], Mapping) else None,
+        appended_to(channels[0]) if channels and isinstance(channels[0], Mapping) else None,
         getattr(configurable.get(SAVER_KEY), "records_inputs", False)
         and configurable.get("__pregel_durability") != "exit",
     )
@@ -183,7 +214,7 @@ def resumes_in(config: Mapping[str, Any]) -> list[Any]:
     return [answer for answer in answers if answer is not None]
 
 
-def _appended(channels: Mapping[str, Any]) -> list[str]:
+def appended_to(channels: Mapping[str, Any]) -> list[str]:
     return [
         name
         for name, channel in channels.items()
@@ -222,7 +253,7 @@ def types_within(annotations: list[Any]) -> set[tuple[str, ...]]:
     )
 
 
-def _types_of(graph: Any) -> set[tuple[str, ...]]:
+def types_of(graph: Any) -> set[tuple[str, ...]]:
     serde = module("langgraph._internal._serde")
     schemas = [*getattr(getattr(graph, "builder", None), "schemas", ()), graph.context_schema]
     found = serde.collect_allowlist_from_schemas(
@@ -258,7 +289,7 @@ def _pass_on_types() -> None:
         if not getattr(saver, "wants_graph_types", False):
             return apply_allowlist(graph, saver)
         if graph not in known:
-            known[graph] = _types_of(graph)
+            known[graph] = types_of(graph)
         return saver.with_allowlist(known[graph])
 
     graph_class._apply_checkpointer_allowlist = with_types
@@ -273,7 +304,7 @@ def _pass_on_tasks() -> None:
     def put_writes_of_task(loop: Any, task_id: str, *args: Any, **kwargs: Any) -> Any:
         task = getattr(loop, "tasks", {}).get(task_id)
         finishing = (task, bool(kwargs.get("cached"))) if task else None
-        with _setting(finishing_task, finishing), _setting(graph_run, _run_of(loop)):
+        with setting(finishing_task, finishing), setting(graph_run, _run_of(loop)):
             return put_writes(loop, task_id, *args, **kwargs)
 
     loop_class.put_writes = put_writes_of_task
@@ -293,7 +324,7 @@ def _pass_on_inputs() -> None:
             weak_loop = proxy(loop)
             loop.stepstore_run = GraphRun(
                 _state_of(loop),
-                _appended(loop.channels),
+                appended_to(loop.channels),
                 loop.input if isinstance(loop.input, command) else None,
                 (lambda: _state_of(weak_loop)) if loop.durability == "exit" else None,
             )
@@ -343,7 +374,7 @@ class _Surrounded:
 
 
 @contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield
@@ -372,7 +403,7 @@ def _freezing(submit: Callable[..., Any]) -> Callable[..., Any]:
                 change = owner.checkpointer.freeze_put(*args[2:])
             elif name in ("put_writes", "aput_writes") and hasattr(owner, "freeze_writes"):
                 change = owner.freeze_writes(*args)
-        with _setting(queued_change, change):
+        with setting(queued_change, change):
             future = submit(executor, fn, *args, **kwargs)
         if change and name == _QUEUED_PUT:
             owner.stepstore_puts = [*_queued_puts(owner), future]
@@ -429,11 +460,11 @@ def _keep_ids_in_order() -> None:
         merged = {**(owner.config or {}).get("configurable", {}), **config.get("configurable", {})}
         saver = merged.get(SAVER_KEY) or owner.checkpointer
         ours = hasattr(saver, "id_order") and "thread_id" in merged
-        return _setting(_id_order, saver.id_order(str(merged["thread_id"])) if ours else None)
+        return setting(_id_order, saver.id_order(str(merged["thread_id"])) if ours else None)
 
     @wraps(put_checkpoint)
     def put_in_order(loop: Any, *args: Any, **kwargs: Any) -> Any:
-        with ordering(loop, loop.checkpoint_config), _setting(graph_run, _run_of(loop)):
+        with ordering(loop, loop.checkpoint_config), setting(graph_run, _run_of(loop)):
             return put_checkpoint(loop, *args, **kwargs)
 
     @wraps(update)
@@ -470,14 +501,14 @@ def _pass_on_writers() -> None:
         @wraps(method)
         def as_writer(loop: Any, *args: Any, **kwargs: Any) -> Any:
             writer = CheckpointWriter(loop, loop.trigger_to_nodes, bool(loop.checkpoint_ns))
-            with _setting(checkpoint_writer, writer):
+            with setting(checkpoint_writer, writer):
                 return method(loop, *args, **kwargs)
 
         return as_writer
 
     def updating(graph: Any, config: Any) -> Any:
         ns = config.get("configurable", {}).get("checkpoint_ns")
-        return _setting(checkpoint_writer, CheckpointWriter(None, graph.trigger_to_nodes, bool(ns)))
+        return setting(checkpoint_writer, CheckpointWriter(None, graph.trigger_to_nodes, bool(ns)))
 
     @wraps(update)
     def update_as_writer(graph: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -565,7 +596,7 @@ def _noting_updates(original: Callable[..., Any]) -> Callable[..., Any]:
     def noting(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         state = given["saved"].checkpoint["channel_values"] if given.get("saved") else {}
-        before = GraphRun(dict(state), _appended(given.get("channels", {})))
+        before = GraphRun(dict(state), appended_to(given.get("channels", {})))
         updating_tasks.set([(task, before) for *_, task in given.get("writes", ()) if task])
         return original(*args, **kwargs)
 

@@ -1,11 +1,13 @@
 """The private names of Temporal's SDK."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any
 
 from temporalio import activity, workflow
 from temporalio.api.common.v1 import Payload
+from temporalio.bridge.proto import ActivityHeartbeat
 from temporalio.converter import ExternalStorage
 
 PRIVATE_NAMES = {
@@ -13,6 +15,16 @@ PRIVATE_NAMES = {
     "input blobs": (
         "temporalio.converter:ExternalStorage._retrieve_payload_sequence",
         "temporalio.converter._extstore:_REFERENCE_MARKER_KEY",
+    ),
+    "graphs": (
+        "temporalio.worker:Worker()._bridge_worker",
+        "temporalio.bridge.worker:Worker.record_activity_heartbeat",
+        "asyncio:_set_running_loop",
+    ),
+    # Without these, synchronous nodes share the few threads of the event loop's own executor.
+    "more threads": (
+        "asyncio:BaseEventLoop()._default_executor",
+        "concurrent.futures.thread:ThreadPoolExecutor()._thread_name_prefix",
     ),
     "workflow saver": (
         "temporalio.activity:Info._workflow_task",
@@ -55,3 +67,19 @@ def fail_workflow_task(error: Exception) -> None:
     instance: Any = workflow._Runtime.current()
     instance.workflow_is_failure_exception = lambda _: False  # A failed task evicts the instance.
     instance._current_activation_error = error
+
+
+def heartbeat_from_thread(worker: Any, task_token: bytes) -> None:
+    """A heartbeat without details. Unlike `activity.heartbeat`, it needs no event loop."""
+    worker._bridge_worker.record_activity_heartbeat(ActivityHeartbeat(task_token=task_token))
+
+
+def join_workflow(loop: asyncio.AbstractEventLoop) -> None:
+    """Make this thread part of a workflow, so that `workflow.now()` and the like work in it."""
+    asyncio._set_running_loop(loop)
+
+
+def has_builtin_executor(loop: asyncio.AbstractEventLoop) -> bool:
+    """Whether the application has left the loop's default executor to asyncio."""
+    executor = getattr(loop, "_default_executor", False)
+    return executor is None or getattr(executor, "_thread_name_prefix", "") == "asyncio"

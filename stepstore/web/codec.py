@@ -20,8 +20,10 @@ from temporalio.converter import (
     WithSerializationContext,
 )
 
+from stepstore._util.json_text import to_json
 from stepstore._util.text import first_line, human_bytes, printable
 from stepstore.errors import ClaimError, ConfigurationError, StepstoreError, TooLargeError
+from stepstore.history_sink.graph_payloads import MAGIC
 from stepstore.storage_driver.claims import REFERENCE_TYPE, marked_reference
 from stepstore.storage_driver.codecs import CODEC_SETTING
 from stepstore.store import Stepstore
@@ -64,6 +66,8 @@ class CodecServer:
                 if size > LARGEST_ANSWER:
                     raise TooLargeError("The answer is too large. Ask for fewer payloads at once.")
                 changed = await change(request, converter, payload)
+                if change is not _encode:
+                    changed = [await self._readable(each) for each in changed]
                 size += sum(len(each.data) for each in changed)
                 answer.payloads.extend(changed)
         except (StepstoreError, HTTPException) as error:
@@ -72,6 +76,17 @@ class CodecServer:
         fields = await asyncio.to_thread(json_format.MessageToDict, answer)
         body = await asyncio.to_thread(json.dumps, {"payloads": [], **fields})
         return Response(body, media_type="application/json")
+
+    async def _readable(self, payload: Payload) -> Payload:
+        """What `store.graphs` sends is binary, and names its large values. People want JSON."""
+        if not (data := payload.data).startswith(MAGIC):
+            return payload
+        try:
+            plain = await self._store.history.readable(data)
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            raise ClaimError("A payload of a graph is malformed.") from error
+        text = await asyncio.to_thread(to_json, plain)
+        return Payload(metadata={"encoding": b"json/plain"}, data=text.encode())
 
 
 async def _read(request: Request) -> list[Payload]:

@@ -34,6 +34,8 @@ def add_note(argument: Any, keys: LabelKeys) -> None:
 
 def given_to(node: Node | None, arguments: Sequence[Any], keys: LabelKeys) -> Given:
     """Call it before the activity runs, since that may change its arguments."""
+    if node and isinstance(arguments[0], bytes):
+        return Given(has_saver=True)  # Under `store.graphs`, the state is yet to be read.
     config = member(arguments[0], "langgraph_config") if node and arguments else None
     if node is None or config is None:
         return Given(Held.copy_of(arguments[0] if len(arguments) == 1 else list(arguments)))

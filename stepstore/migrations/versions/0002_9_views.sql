@@ -5,6 +5,8 @@
 CREATE OR REPLACE VIEW _pin AS
 SELECT input AS blob, session FROM _attempt WHERE input IS NOT NULL
 UNION ALL SELECT result, session FROM _attempt WHERE result IS NOT NULL
+UNION ALL SELECT v.blob, a.session FROM _input_value v JOIN _attempt a ON a.input = v.input
+UNION ALL SELECT b.blob, s.session FROM _stream_batch b JOIN _stream s ON s.id = b.stream
 UNION ALL SELECT document, session FROM _checkpoint
 UNION ALL SELECT v.blob, c.session FROM _checkpoint_value v JOIN _checkpoint c ON c.ref = v.checkpoint
 UNION ALL SELECT blob, session FROM _checkpoint_write

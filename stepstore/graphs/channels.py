@@ -1,0 +1,66 @@
+"""A channel's value on its way to an activity, and the channel that is made from it there."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from langgraph.channels.base import BaseChannel
+
+from stepstore.graphs.values import Values
+from stepstore.history_sink.values import Typed
+from stepstore.upstream import pregel
+
+Channel = BaseChannel[Any, Any, Any]
+
+
+def value_of(channel: Channel) -> Any:
+    """What a checkpoint would hold. A DeltaChannel and an UntrackedValue leave theirs out."""
+    stored = channel.checkpoint()
+    return channel.get() if stored is pregel.MISSING else stored
+
+
+def with_value(spec: Channel, value: Any) -> Channel:
+    channel = spec.from_checkpoint(value)
+    if value is not pregel.MISSING and not channel.is_available():
+        channel.update([value])
+    return channel
+
+
+class ReceivedChannels(Mapping[str, Channel]):
+    """The state in an activity. A value is revived only if something reads it."""
+
+    def __init__(self, specs: Mapping[str, Any], given: dict[str, Typed], values: Values) -> None:
+        self._specs = {name: spec for name, spec in specs.items() if isinstance(spec, BaseChannel)}
+        self._given = given
+        self._values = values
+        self._channels: dict[str, Channel] = {}
+        self._revived: dict[str, Any] = {}
+        self.size = sum(len(data) for _, data in given.values())
+
+    def __getitem__(self, name: str) -> Channel:
+        if name not in self._channels:
+            spec, value = self._specs[name], pregel.MISSING
+            if name in self._given:
+                value = self._revived[name] = self._values.load(self._given[name])
+            self._channels[name] = with_value(spec, value)
+        return self._channels[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._specs
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._specs)
+
+    def __len__(self) -> int:
+        return len(self._specs)
+
+    def mutated(self, overwritten: set[str], node: str) -> dict[str, Typed]:
+        """The values that were changed in place. In plain LangGraph, later nodes see that too."""
+        changed, dump = {}, self._values.dump
+        for name in self._revived.keys() - overwritten:
+            what = f"The key {name!r}, as the node {node!r} left it,"
+            now = dump(self._revived[name], what)
+            # A set, or a value in an older format, need not be written as it was read.
+            given = self._given[name]
+            if now != tuple(given) and now != dump(self._values.load(given), what):
+                changed[name] = now
+        return changed

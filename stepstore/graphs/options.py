@@ -1,0 +1,100 @@
+"""A node's activity options, and when its activity is tried again."""
+
+import inspect
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from langgraph.types import RetryPolicy as GraphRetryPolicy
+from temporalio import workflow
+from temporalio.common import Priority, RetryPolicy
+
+from stepstore.errors import ConfigurationError
+from stepstore.upstream import pregel
+
+LOST_ATTEMPTS = 6
+"""A node fails once this many attempts have timed out or lost their worker."""
+
+# Plain LangGraph has no time limit, and heartbeats find a dead worker.
+_DEFAULTS = {
+    "start_to_close_timeout": timedelta(days=7),
+    "heartbeat_timeout": timedelta(seconds=10),
+}
+_NOT_OPTIONS = {"activity", "arg", "args", "result_type"}
+_NAMES = {"execute_in", "summary_fn", *inspect.signature(workflow.execute_activity).parameters}
+_TYPES: dict[str, type] = {
+    **{name: timedelta for name in _NAMES if name.endswith("_timeout")},
+    **{"retry_policy": RetryPolicy, "task_queue": str, "summary": str, "priority": Priority},
+}
+_COMMON_WORDS = ("priority", "summary")
+"""In a node's metadata, a value of another type under these is the user's own."""
+
+Options = dict[str, Any]
+
+
+def split(given: Mapping[str, Any]) -> tuple[Options, dict[str, Options]]:
+    """`activity_options` as the options for all nodes, and those for each node that it names."""
+    named = {key: dict(value) for key, value in given.items() if isinstance(value, Mapping)}
+    for_all = {key: value for key, value in given.items() if key not in named}
+    for owner, options in {"activity_options": for_all, **named}.items():
+        _check(options, repr(owner))
+    return for_all, named
+
+
+def in_metadata(metadata: Mapping[str, Any], owner: str) -> Options:
+    options = {
+        key: value
+        for key, value in metadata.items()
+        if key in _NAMES - _NOT_OPTIONS
+        and (key not in _COMMON_WORDS or isinstance(value, _TYPES[key]))
+    }
+    _check(options, f"The node {owner}")
+    return options
+
+
+def _check(options: Options, owner: str) -> None:
+    for key, value in options.items():
+        if key not in _NAMES - _NOT_OPTIONS:
+            known = ", ".join(sorted(_NAMES - _NOT_OPTIONS))
+            raise ConfigurationError(f"{owner} has the unknown option {key!r}. Use one of {known}.")
+        if key == "execute_in" and value not in ("activity", "workflow"):
+            raise ConfigurationError(f"{owner} has execute_in={value!r}. Use activity or workflow.")
+        if value is not None and not isinstance(value, wanted := _TYPES.get(key, object)):
+            raise ConfigurationError(
+                f"{owner} has a {type(value).__module__}.{type(value).__name__} as its {key}. "
+                f"Give a {wanted.__module__}.{wanted.__name__}."
+            )
+        if isinstance(value, timedelta) and value <= timedelta():
+            raise ConfigurationError(f"{owner} has a {key} of {value}. It must be above zero.")
+
+
+def most_lost(options: Options) -> int:
+    policy: RetryPolicy | None = options.get("retry_policy")
+    return (policy and policy.maximum_attempts) or LOST_ATTEMPTS
+
+
+def for_temporal(options: Options, policies: Sequence[GraphRetryPolicy]) -> Options:
+    """The arguments of `start_activity`. The activity itself says which failures are final."""
+    given = {
+        key: value for key, value in options.items() if key not in ("execute_in", "summary_fn")
+    }
+    policy: RetryPolicy | None = options.get("retry_policy")
+    if policies or not policy:
+        retries = max((each.max_attempts - 1 for each in policies), default=0)
+        policy = replace(policy or RetryPolicy(), maximum_attempts=most_lost(options) + retries)
+    return _DEFAULTS | given | {"retry_policy": policy}
+
+
+def next_delay(
+    policies: Sequence[GraphRetryPolicy], error: Exception, failures: int
+) -> timedelta | None:
+    """How long LangGraph would wait before it ran the node again. None if it would not."""
+    policy = next((each for each in policies if pregel.should_retry_on(each, error)), None)
+    if policy is None or failures >= policy.max_attempts:
+        return None
+    seconds = policy.initial_interval * policy.backoff_factor ** (failures - 1)
+    seconds = min(policy.max_interval, seconds) + (random.uniform(0, 1) if policy.jitter else 0)
+    # Temporal takes a delay of zero for none, and would use its own.
+    return timedelta(seconds=max(seconds, 0.001))

@@ -1,0 +1,35 @@
+"""Decides which activity gets the value of a `Command(resume=...)` that names no interrupt."""
+
+from typing import Any
+
+from langgraph.types import PregelExecutableTask
+
+from stepstore.upstream import pregel
+
+
+class ResumeValue:
+    """In one process, the first `interrupt()` takes it. Activities would each take their copy."""
+
+    def __init__(self) -> None:
+        self.asked: dict[str, set[str]] = {}
+        """The ids of the interrupts that each task was waiting on, until it has run again."""
+        self._lent_to: str | None = None
+
+    def offer(self, task: PregelExecutableTask, value: Any) -> Any:
+        """The value if the task is to get it, or else None."""
+        configurable = task.config["configurable"]
+        if value is None or task.id in self.asked:
+            return value
+        # A task's namespace has the ids of those around it, which only passed the question on.
+        if self._lent_to or any(each not in configurable["checkpoint_ns"] for each in self.asked):
+            return None
+        self._lent_to = task.id
+        return value
+
+    def settle(self, task: PregelExecutableTask, was_taken: bool) -> None:
+        if was_taken:
+            task.config["configurable"][pregel.SCRATCHPAD].get_null_resume(True)
+        if self._lent_to == task.id:
+            self._lent_to = None
+        if answered := self.asked.pop(task.id, None):
+            self.asked = {key: left for key, ids in self.asked.items() if (left := ids - answered)}

@@ -1,0 +1,1 @@
+"""The stored chunks of remote runs: written by workers, and followed by readers anywhere."""

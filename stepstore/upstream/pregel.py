@@ -1,0 +1,393 @@
+"""The private parts of LangGraph's loop that `store.graphs` builds on.
+
+In a workflow, `HostedLoop` takes the place of the loop and decides where each task runs. In an
+activity, `run_task` runs one task as the loop would have.
+"""
+
+import asyncio
+import itertools
+import threading
+import weakref
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from functools import cache, partial, wraps
+from types import ModuleType
+from typing import Any
+
+from langchain_core.runnables import Runnable, RunnableConfig
+from langgraph._internal import _constants, _runnable
+from langgraph._internal._config import get_async_callback_manager_for_config
+from langgraph._internal._replay import ReplayState
+from langgraph._internal._scratchpad import PregelScratchpad
+from langgraph._internal._typing import MISSING
+from langgraph.errors import GraphDrained, GraphInterrupt
+from langgraph.func import _TaskFunction
+from langgraph.pregel import Pregel, _algo, _loop, _runner, main
+from langgraph.pregel._call import get_runnable_for_task
+from langgraph.pregel._executor import AsyncBackgroundExecutor
+from langgraph.pregel._io import read_channels
+from langgraph.pregel._messages import StreamMessagesHandler, ensure_message_ids
+from langgraph.pregel._read import DEFAULT_BOUND, PregelNode
+from langgraph.pregel._retry import _should_retry_on
+from langgraph.pregel._task_status import read_task_statuses
+from langgraph.pregel._tools import StreamToolCallHandler
+from langgraph.pregel._write import ChannelWrite
+from langgraph.pregel.protocol import StreamProtocol
+from langgraph.types import PregelExecutableTask
+from temporalio import workflow
+
+from stepstore.errors import ConfigurationError
+from stepstore.upstream.langgraph import setting
+
+__all__ = [
+    "DEFAULT_BOUND",
+    "MISSING",
+    "ChannelWrite",
+    "PregelNode",
+    "ReplayState",
+    "StreamMessagesHandler",
+    "StreamToolCallHandler",
+    "ensure_message_ids",
+    "get_runnable_for_task",
+    "setting",
+]
+
+TaskFunction = _TaskFunction
+RunnableSeq = _runnable.RunnableSeq
+RunnableCallable = _runnable.RunnableCallable
+should_retry_on = _should_retry_on
+
+# Reserved channels.
+ERROR = _constants.ERROR
+INTERRUPT = _constants.INTERRUPT
+NO_WRITES = _constants.NO_WRITES
+PREVIOUS = _constants.PREVIOUS
+RESUME = _constants.RESUME
+RETURN = _constants.RETURN
+TASKS = _constants.TASKS
+NULL_TASK_ID = _constants.NULL_TASK_ID
+PULL = _constants.PULL
+
+# Keys of `configurable`. All of them start with PRIVATE_KEY.
+PRIVATE_KEY = "__pregel_"
+CALL = _constants.CONFIG_KEY_CALL
+CHECKPOINTER = _constants.CONFIG_KEY_CHECKPOINTER
+DURABILITY = _constants.CONFIG_KEY_DURABILITY
+NODE_ERROR = _constants.CONFIG_KEY_NODE_ERROR
+READ = _constants.CONFIG_KEY_READ
+READ_STATE = _constants.CONFIG_KEY_READ_STATE
+REPLAY_STATE = _constants.CONFIG_KEY_REPLAY_STATE
+RESUME_MAP = _constants.CONFIG_KEY_RESUME_MAP
+RESUMING = _constants.CONFIG_KEY_RESUMING
+RUNTIME = _constants.CONFIG_KEY_RUNTIME
+SCRATCHPAD = _constants.CONFIG_KEY_SCRATCHPAD
+SEND = _constants.CONFIG_KEY_SEND
+STREAM = _constants.CONFIG_KEY_STREAM
+TASK_ID = _constants.CONFIG_KEY_TASK_ID
+RETRYING = f"{PRIVATE_KEY}stepstore_retrying"
+"""Set in a node's retry: a graph that an earlier attempt began goes on from its checkpoint."""
+_LOOP = f"{PRIVATE_KEY}stepstore_loop"
+
+Chunk = tuple[tuple[str, ...], str, Any]
+"""What a loop streams: the namespace, the mode and the data."""
+RunHere = Callable[[PregelExecutableTask, dict[str, Any]], Awaitable[Any]]
+"""Runs a task as LangGraph does, with more keys for its `configurable`."""
+
+loop_factory: ContextVar[Callable[..., "HostedLoop"] | None] = ContextVar("loop", default=None)
+"""Set wherever workflow code runs for a graph. It makes the loop of each graph that is called."""
+blocking_code = threading.local()
+"""In synchronous workflow code, its `wait` runs an async function in the workflow, and waits."""
+
+_submissions = itertools.count(1)
+
+
+class HostedLoop(_loop.AsyncPregelLoop):
+    """A loop in a workflow. A subclass supplies `start` and `run_task`."""
+
+    is_muted = False
+    """While this is set, the loop streams nothing."""
+
+    def __init__(self, input: Any, *, config: RunnableConfig, **options: Any) -> None:
+        config["configurable"][_LOOP] = weakref.ref(self)
+        self.functions: dict[str, Any] = {}
+        """For each Functional API task that is yet to start, its function and its policies."""
+        super().__init__(input, config=config, **options)
+
+    def start(self, proceed: Callable[[], None]) -> None:
+        """Called once the checkpoint is loaded. `proceed` applies the input, or resumes."""
+        raise NotImplementedError
+
+    async def run_task(
+        self, task: PregelExecutableTask, configurable: dict[str, Any], run_here: RunHere
+    ) -> Any:
+        raise NotImplementedError
+
+    def pending_interrupts(self) -> dict[str, set[str]]:
+        """The ids of the interrupts that each task is waiting on."""
+        statuses = read_task_statuses(self.checkpoint_pending_writes).items()
+        return {
+            task_id: {each.id for each in status.pending_interrupts}
+            for task_id, status in statuses
+            if status.pending_interrupts
+        }
+
+    def untaken_resume(self) -> Any:
+        """The value of a `Command(resume=...)` that names no interrupt, until one has taken it."""
+        writes = self.checkpoint_pending_writes
+        return next((w[2] for w in writes if w[0] == NULL_TASK_ID and w[1] == RESUME), None)
+
+    def read_output(self) -> Any:
+        return read_channels(self.channels, self.output_keys)
+
+    async def aaccept_push(self, task: Any, write_idx: int, call: Any = None) -> Any:
+        pushed = await super().aaccept_push(task, write_idx, call)
+        if pushed and not pushed.writes:
+            self.functions[pushed.id] = call
+        return pushed
+
+    def _first(self, **options: Any) -> set[str] | None:
+        first, updated = super()._first, []
+        self._submit = self.submit
+        self.submit = self._submit_in_order
+        self.start(lambda: updated.append(first(**options)))
+        return updated[0]
+
+    def _submit_in_order(self, *args: Any, **options: Any) -> Any:
+        # From Python 3.12 on, LangGraph would start tasks eagerly, unknown to Temporal's loop.
+        options["__next_tick__"] = True
+        future: Any = self._submit(*args, **options)
+        future.stepstore_order = next(_submissions)
+        return future
+
+    def _emit(self, *args: Any, **options: Any) -> None:
+        if not self.is_muted:
+            super()._emit(*args, **options)
+
+
+@cache
+def install() -> None:
+    """Patch LangGraph. Graphs that run outside `store.graphs` behave as before."""
+    _host_loops()
+    _keep_order()
+    _continue_on_retry()
+
+
+def _host_loops() -> None:
+    run_with_retry, stream = _runner.arun_with_retry, Pregel.stream  # type: ignore[attr-defined]
+
+    def make_loop(*args: Any, **options: Any) -> Any:
+        return (loop_factory.get() or _loop.AsyncPregelLoop)(*args, **options)
+
+    @wraps(run_with_retry)
+    def dispatch(
+        task: Any, retry_policy: Any, stream: bool = False, configurable: Any = None
+    ) -> Coroutine[Any, Any, Any]:
+        def run_here(task: Any, configurable: Any) -> Coroutine[Any, Any, Any]:
+            return run_with_retry(task, retry_policy, stream=stream, configurable=configurable)
+
+        if not (loop_factory.get() and (loop := task.config["configurable"].get(_LOOP))):
+            return run_here(task, configurable)
+        return loop().run_task(task, configurable, run_here)  # type: ignore[no-any-return]
+
+    @wraps(stream)
+    def stream_from_workflow(graph: Any, *args: Any, **options: Any) -> Any:
+        if not loop_factory.get():
+            return stream(graph, *args, **options)
+        return _blocking(graph.astream(*args, **options))
+
+    main.AsyncPregelLoop = make_loop  # type: ignore[attr-defined,assignment]
+    _runner.arun_with_retry = dispatch  # type: ignore[attr-defined]
+    Pregel.stream = stream_from_workflow  # type: ignore[method-assign,assignment]
+
+
+def _blocking(chunks: Any) -> Iterator[Any]:
+    if not (wait := getattr(blocking_code, "wait", None)):
+        raise ConfigurationError(
+            "Async code in a workflow cannot wait for a graph's invoke or stream. "
+            "Use `await graph.ainvoke(...)`."
+        )
+    while (chunk := wait(lambda: anext(chunks, MISSING))) is not MISSING:
+        yield chunk
+
+
+def _keep_order() -> None:
+    """LangGraph keeps finished tasks in sets, whose order would differ on replay."""
+    panic = _runner._panic_or_proceed
+
+    def wait(futures: Any, **options: Any) -> Any:
+        return (workflow.wait if loop_factory.get() else asyncio.wait)(futures, **options)
+
+    @wraps(panic)
+    def panic_in_order(futures: Any, **options: Any) -> None:
+        interrupts = []
+        failed = (f for f in futures if f.done() and not f.cancelled() and f.exception())
+        for future in sorted(failed, key=_order) if loop_factory.get() else ():
+            try:
+                panic({future}, **options)
+            except GraphInterrupt as error:
+                interrupts.append(error)
+            except GraphDrained:
+                pass
+        if interrupts:
+            raise GraphInterrupt(tuple(each for error in interrupts for each in error.args[0]))
+        panic(futures, **options)
+
+    with_ordered_wait = ModuleType("asyncio")
+    vars(with_ordered_wait).update(vars(asyncio), wait=wait)
+    _runner.asyncio = with_ordered_wait  # type: ignore[attr-defined]
+    _runner._panic_or_proceed = panic_in_order  # type: ignore[assignment]
+
+
+def _order(future: Any) -> int:
+    return getattr(future, "stepstore_order", 0)
+
+
+def _continue_on_retry() -> None:
+    first = _loop.PregelLoop._first
+
+    @wraps(first)
+    def first_or_continue(loop: Any, **options: Any) -> Any:
+        configurable = loop.config["configurable"]
+        # A graph with `checkpointer=True` may find only what an earlier task left, and takes input.
+        if configurable.get(RETRYING) and (parents := loop.checkpoint_metadata.get("parents")):
+            configurable[RESUMING] = (
+                configurable.get(RESUMING) or parents == configurable["checkpoint_map"]
+            )
+        return first(loop, **options)
+
+    _loop.PregelLoop._first = first_or_continue  # type: ignore[method-assign,assignment]
+
+
+def as_part(graph: Any, chunk: Chunk) -> dict[str, Any]:
+    """A chunk as `astream(version="v2")` gives it."""
+    mappers = getattr(graph, "_output_mapper", None), getattr(graph, "_state_mapper", None)
+    modes: Any = [chunk[1]]
+    parts = main._output(modes, (), True, [chunk].pop, IndexError, "v2", *mappers)
+    return next(parts)  # type: ignore[no-any-return]
+
+
+def replay_state(checkpoint_id: str, visited: Sequence[str]) -> ReplayState:
+    replay = ReplayState(checkpoint_id)
+    visited_by(replay).update(visited)
+    return replay
+
+
+def visited_by(replay: ReplayState) -> set[str]:
+    """The subgraphs that a replay from an old checkpoint has already taken back in time."""
+    return replay._visited_ns
+
+
+def scratchpad(
+    step: int, stop: int, resume: list[Any], get_null_resume: Callable[[bool], Any], calls: int
+) -> PregelScratchpad:
+    """A task's scratchpad. Its Functional API calls are numbered from `calls`."""
+    return PregelScratchpad(
+        step=step,
+        stop=stop,
+        call_counter=itertools.count(calls).__next__,
+        interrupt_counter=itertools.count().__next__,
+        subgraph_counter=itertools.count().__next__,
+        resume=resume,
+        get_null_resume=get_null_resume,
+    )
+
+
+def node_input(node: PregelNode, channels: Any, managed: Any, pad: PregelScratchpad) -> Any:
+    return _algo._proc_input(
+        node, managed, channels, for_execution=True, scratchpad=pad, input_cache=None
+    )
+
+
+def reader(channels: Any, managed: Any, pad: PregelScratchpad, writes: deque[Any]) -> Any:
+    """The function under READ. It touches only the channels that it is asked for."""
+
+    def read(select: list[str] | str, fresh: bool = False) -> Any:
+        names = [select] if isinstance(select, str) else select
+        chosen = {name: channels[name] for name in names if name in channels}
+        task = _algo.PregelTaskWrites((), "", writes, ())
+        return _algo.local_read(pad, chosen, managed, task, select, fresh)
+
+    return read
+
+
+def stream_of(put: Callable[[Chunk], None], modes: Any) -> StreamProtocol:
+    return StreamProtocol(put, set(modes))
+
+
+def callback_manager(config: Any) -> Any:
+    manager = get_async_callback_manager_for_config(config)
+    manager.add_metadata({"ls_integration": "langgraph", **manager.metadata})
+    return manager
+
+
+def in_sequence(steps: Sequence[Runnable[Any, Any]], node: PregelNode) -> Runnable[Any, Any]:
+    return RunnableSeq(*steps, trace_policy=node.trace_policy) if steps[1:] else steps[0]
+
+
+class TaskCalls(_loop.AsyncPregelLoop):
+    """Enough of a loop to run the Functional API tasks that code in an activity calls."""
+
+    def __init__(
+        self,
+        graph: Any,
+        config: RunnableConfig,
+        *,
+        checkpoint_version: int,
+        pending_writes: list[Any],
+        channels: Mapping[str, Any],
+        managed: Any,
+        pad: PregelScratchpad,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            None,
+            config={"configurable": {**config["configurable"], TASK_ID: ""}},
+            cache=graph.cache,
+            nodes=graph.nodes,
+            specs=graph.channels,
+            trigger_to_nodes=graph.trigger_to_nodes,
+            output_keys=graph.stream_channels_asis,
+            retry_policy=graph.retry_policy,
+            cache_policy=graph.cache_policy,
+            durability="async",
+            **options,
+        )
+        checkpoint: Any = {"v": checkpoint_version, "id": config["configurable"]["checkpoint_id"]}
+        self.checkpoint = checkpoint | {"channel_versions": {}, "channel_values": {}}
+        self.checkpoint_pending_writes = pending_writes
+        self.channels, self.managed, self.step, self.stop = channels, managed, pad.step, pad.stop
+        self.tasks = {}
+        self.is_replaying = False
+        self._written_task_ids = set()
+        self._reapplied_task_ids = set()
+
+
+async def run_task(task: PregelExecutableTask, calls: Callable[[], Awaitable[TaskCalls]]) -> None:
+    """Run a task once, with its timeout. `calls` is asked only if the task calls another."""
+    made: list[asyncio.Task[TaskCalls]] = []
+
+    async def schedule(*push: Any) -> Any:
+        made[:] = made or [asyncio.ensure_future(calls())]
+        loop = await made[0]
+        loop.submit = submit
+        return await loop.aaccept_push(*push)
+
+    def put_writes(task_id: str, writes: Any) -> None:
+        if task_id != task.id:
+            made[0].result().put_writes(task_id, writes)
+        elif writes[0][0] == INTERRUPT:
+            asked.append(writes[0][1])
+
+    asked: list[Any] = []
+    async with AsyncBackgroundExecutor(task.config) as bound:
+        submit = partial(bound)
+        runner = _runner.PregelRunner(
+            submit=weakref.ref(submit), put_writes=weakref.ref(put_writes)
+        )
+        try:
+            async for _ in runner.atick([task], schedule_task=schedule):
+                pass
+        except GraphInterrupt as error:
+            # The runner's has a question twice if the task passed it on from one that it called.
+            raise GraphInterrupt(asked[0]) if asked else error from None

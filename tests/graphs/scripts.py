@@ -1,0 +1,3 @@
+"""Workflow code that tests define, by name."""
+
+SCRIPTS = {}

@@ -1,0 +1,253 @@
+"""What cannot work fails at start-up or at the call, and says why."""
+
+import asyncio
+import sys
+import threading
+import types
+from datetime import timedelta
+from typing import Annotated, TypedDict
+
+import pytest
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.runnables import RunnableLambda
+from langgraph.channels import UntrackedValue
+from langgraph.channels.transcript import TranscriptChannel
+from langgraph.errors import GraphRecursionError
+from langgraph.func import entrypoint, task
+from langgraph.types import RetryPolicy, TimeoutPolicy
+from temporalio.client import WorkflowFailureError
+from temporalio.worker import Worker
+
+import stepstore
+from stepstore.checkpoints.serde import StrictSerializer
+from stepstore.errors import ConfigurationError, RemoteError, TooLargeError, UnsendableError
+from stepstore.graphs.discovery import callees_of
+from stepstore.graphs.values import Values
+from tests.graphs.conftest import Served
+from tests.graphs.patterns.functional import by_name, double
+from tests.graphs.patterns.parts import EMPTY, Log, chain, says, side_by_side
+from tests.graphs.support import THREAD, events
+from tests.graphs.workflows import Script
+
+GRAPH = chain(a=says("a"))
+ALWAYS = {"retry_policy": RetryPolicy(initial_interval=0.01, retry_on=Exception)}
+
+
+class Transcript(TypedDict):
+    messages: Annotated[list, TranscriptChannel]
+
+
+@entrypoint(timeout=TimeoutPolicy(idle_timeout=1))
+async def watched(given):
+    pass
+
+
+async def test_at_start_up(store, client, connect):
+    def with_metadata(**metadata):
+        return {"app": chain(a=(says("a"), {"metadata": metadata}))}
+
+    for graphs, chosen, message in [
+        ({}, {}, "by name"),
+        ({"": GRAPH}, {}, "printable"),
+        ({"app": RunnableLambda(str)}, {}, "RunnableLambda. Give a StateGraph"),
+        ({"app": chain(Transcript, a=says("a"))}, {}, "'messages'.*TranscriptChannel"),
+        ({"app": watched}, {}, "idle_timeout"),
+        ({"app": GRAPH}, {"timeout": 3}, "unknown option 'timeout'"),
+        ({"app": GRAPH}, {"b": {"task_queue": "x"}}, "'b', which is no node"),
+        ({"app": GRAPH}, {"heartbeat_timeout": timedelta()}, "above zero"),
+        (with_metadata(start_to_close_timeout=5), {}, "app.a.*timedelta"),
+        (with_metadata(retry_policy=RetryPolicy()), {}, "Give a temporalio.common.RetryPolicy"),
+        (with_metadata(execute_in="here"), {}, "activity or workflow"),
+    ]:
+        with pytest.raises(ConfigurationError, match=message):
+            store.graphs(graphs, activity_options=chosen)
+    bare, plugin = await connect(), store.graphs({"app": GRAPH})
+    with pytest.raises(ConfigurationError, match=r"lacks store\.plugin\(\)"):
+        Worker(bare, task_queue="graphs", plugins=[plugin])
+    with pytest.raises(ConfigurationError, match=r"store\.plugin\(\)"):
+        store.remote("app", bare, task_queue="graphs")
+    with pytest.raises(ConfigurationError, match="'app' twice"):
+        Worker(client, task_queue="graphs", plugins=[plugin, store.graphs({"app": GRAPH})])
+    with pytest.raises(ConfigurationError, match="only inside a workflow"):
+        await stepstore.graph("app").ainvoke(EMPTY)
+
+
+async def test_at_the_call(serve):
+    @entrypoint()
+    async def defines_a_task(given):
+        return await task(lambda: given)()
+
+    @entrypoint()
+    async def builds_a_graph(given):
+        return await GRAPH.compile().ainvoke(given)
+
+    def appends(state):
+        state["log"].append(1)
+
+    graphs = {"task": defines_a_task, "graph": builds_a_graph}
+    async with serve(GRAPH, clash=side_by_side(a=appends, b=appends), **graphs) as served:
+        app = served.remote()
+        for call, message in [
+            (lambda: served.remote("nothing").ainvoke(EMPTY), "no graph 'nothing', only"),
+            (lambda: served.remote("nothing").aget_state(THREAD), "no graph 'nothing', only"),
+            (lambda: served.remote("task").ainvoke(EMPTY), "Define the task outside"),
+            (lambda: served.remote("graph").ainvoke(EMPTY), "Compile that graph once"),
+            (lambda: served.remote("clash").ainvoke(EMPTY), "'log' in place"),
+            (lambda: app.ainvoke(EMPTY, {"callbacks": [BaseCallbackHandler()]}), "with_config"),
+            (lambda: app.ainvoke(EMPTY, stream_mode="tokens"), "no stream mode 'tokens'"),
+            (lambda: app.ainvoke(EMPTY, control=object()), "does not take 'control'"),
+            (lambda: app.aget_state({}), "takes a thread"),
+            (lambda: app.join(THREAD, after="5"), "cursor"),
+            (lambda: app.invoke(EMPTY), "ainvoke"),
+            (lambda: app.astream_events(EMPTY), "astream_events"),
+        ]:
+            with pytest.raises(ConfigurationError, match=message):
+                await call()
+
+
+async def test_a_graphs_error_fails_the_workflow_and_not_its_task(serve, store, client):
+    async def unknown():
+        stepstore.graph("nothing")
+
+    async def endless():
+        await stepstore.graph("endless").ainvoke(EMPTY, {"recursion_limit": 2})
+
+    async def in_a_group():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(stepstore.graph("broken").ainvoke(EMPTY))
+
+    async def streamed():
+        async for _ in stepstore.graph("broken").astream(EMPTY):
+            pass
+
+    async def failure_of(served, script):
+        handle = await served.start(script)
+        with pytest.raises(WorkflowFailureError) as raised:
+            await handle.result()
+        assert not events(await handle.fetch_history(), "workflow_task_failed")
+        return raised.value.cause
+
+    graphs = {"endless": chain(a=says("a")).add_edge("a", "a"), "broken": chain(a=lambda _: 1 / 0)}
+    async with serve(**graphs) as served:
+        kinds = [
+            (await failure_of(served, each)).type
+            for each in (unknown, endless, in_a_group, streamed)
+        ]
+    expected = ConfigurationError, GraphRecursionError, ExceptionGroup, ZeroDivisionError
+    assert kinds == [each.__name__ for each in expected]
+    async with Worker(client, task_queue="graphs", workflows=[Script]):
+        assert "store.graphs" in (await failure_of(Served(store, client), unknown)).message
+
+
+async def test_a_value_that_cannot_cross_names_its_node_and_key(serve):
+    class State(Log):
+        connection: object
+        session: Annotated[object, UntrackedValue]
+
+    lock, tries = threading.Lock(), []
+
+    def returns(state):
+        tries.append(1)
+        return {"connection": {"pool": [lock]}}
+
+    def streams(state, writer):
+        writer({"lock": lock})
+
+    @entrypoint()
+    async def passes(given):
+        return await double(lock)
+
+    graphs = {
+        "returns": chain(State, connect=(returns, ALWAYS)),
+        "streams": chain(talk=(streams, ALWAYS)),
+        "passes": passes,
+    }
+
+    async def in_a_workflow():
+        messages = []
+        for given, options in [
+            ({"connection": lock}, {}),
+            ({"session": lock}, {"durability": "exit"}),
+            (EMPTY, {"context": {"lock": lock}}),
+            (EMPTY, {"config": {"configurable": {"lock": lock}}}),
+        ]:
+            try:
+                await stepstore.graph("app").ainvoke(given, **options)
+            except UnsendableError as error:
+                messages.append(str(error))
+        return messages
+
+    replaying = {"max_cached_workflows": 0}
+    async with serve(chain(State, read=says("a")), worker=replaying, **graphs) as served:
+        for name, message in {
+            "returns": r"key 'connection' from the node 'connect'.*lock at \['pool'\]\[0\]",
+            "streams": r"node 'talk'.*lock at \['lock'\]",
+            "passes": r"node 'double'.*lock at \[0\]\[0\]",
+        }.items():
+            with pytest.raises(UnsendableError, match=message):
+                await served.remote(name).ainvoke(EMPTY, stream_mode="custom")
+        with pytest.raises(UnsendableError, match=r"\['input'\]\['connection'\]"):
+            await served.remote().ainvoke({"connection": lock})
+        messages = await served.in_workflow(in_a_workflow)
+    keys = ["['connection']", "'session'", "['context']['lock']", "['configurable']['lock']"]
+    assert [("'read'" in text, key in text) for text, key in zip(messages, keys, strict=True)] == [
+        (True, True)
+    ] * 4
+    assert tries == [1]
+
+
+async def test_what_is_too_large_fails_once(serve):
+    @entrypoint()
+    async def passes(size):
+        return await double("x" * size)
+
+    graphs = {"returns": chain(a=(says("x" * 60_000), ALWAYS)), "passes": passes}
+    grows = chain(a=says("x" * 30_000), b=says("y" * 30_000), c=says("c"))
+    async with serve(grows, settings={"max_payload_size": 50_000}, **graphs) as served:
+        for name, given in {"returns": EMPTY, "passes": 60_000, "app": EMPTY}.items():
+            with pytest.raises(TooLargeError, match="max_payload_size"):
+                await served.remote(name).ainvoke(given)
+
+
+def test_an_exception_is_revived_only_from_an_imported_class(monkeypatch):
+    module = types.ModuleType("payments")
+    code = """
+class Declined(Exception):
+    made = 0
+    def __init__(self, client):
+        Declined.made += 1
+        self.client, self.status = client, 402
+    def __str__(self):
+        return f"declined by {type(self.client).__name__}"
+"""
+    exec(code, vars(module))
+    monkeypatch.setitem(sys.modules, "payments", module)
+    values = Values(StrictSerializer(()))
+    typed = values.dump_error(module.Declined(threading.Lock()))
+    error = values.load_error(typed)
+    assert isinstance(error, module.Declined)
+    assert (str(error), error.status, module.Declined.made) == ("declined by lock", 402, 1)
+
+    elsewhere = values.load_error((typed[0], typed[1].replace(b"payments", b"tabnanny")))
+    assert type(elsewhere) is RemoteError and "tabnanny" not in sys.modules
+    assert str(elsewhere) == "tabnanny.Declined: declined by lock"
+
+
+def test_tasks_are_found_wherever_an_application_keeps_them():
+    from tests.graphs.patterns import functional
+
+    class Service:
+        def run(self):
+            return double(1)
+
+    service, by_default = Service(), lambda given, call=double: call(given)
+    for body in (
+        lambda: by_name("double", 1),
+        lambda: functional.double(1),
+        lambda: service.run(),
+        lambda: Service().run(),
+        lambda: [(lambda: double(n))() for n in range(2)],
+        by_default,
+    ):
+        assert double in list(callees_of(body))
+    assert not list(callees_of(lambda: asyncio.run(stepstore.graph)))

@@ -1,0 +1,225 @@
+"""`store.remote`: runs that outlive their callers, and their streams."""
+
+import asyncio
+import itertools
+from contextlib import aclosing
+from datetime import timedelta
+
+import pytest
+from langchain_core.language_models import GenericFakeChatModel
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Command, RetryPolicy, Send, interrupt
+from temporalio import activity
+
+import stepstore
+from stepstore.errors import (
+    ChunksExpiredError,
+    ConfigurationError,
+    NotFoundError,
+    ThreadBusyError,
+)
+from stepstore.graphs import interceptor
+from stepstore.streams.writer import StreamWriter
+from tests.graphs.patterns.parts import EMPTY, Log, chain, says
+from tests.graphs.support import THREAD, collect, events, repeating
+from tests.infrastructure.conftest import home, pooled_url  # noqa: F401
+from tests.retention.support import listed
+from tests.support.codecs import ENCRYPTING
+from tests.support.servers import appears_in
+
+WORDS = [f"word{number}" for number in range(100)]
+
+
+def gated(gate):
+    async def talk(state, writer):
+        writer("before")
+        await gate.wait()
+        writer("after")
+        return {"log": ["talked"]}
+
+    return chain(a=says("a"), talk=talk)
+
+
+async def test_a_run_outlives_its_caller_and_a_reader_goes_on_from_its_cursor(
+    serve, open_store, connect
+):
+    gate, modes = asyncio.Event(), ["updates", "custom"]
+    other = await open_store()
+    elsewhere = other.remote("app", await connect(other), task_queue="graphs")
+    async with serve(gated(gate)) as served:
+        with pytest.raises(NotFoundError, match="no run"):
+            await elsewhere.join(THREAD)
+        async with aclosing(served.remote().astream(EMPTY, THREAD, stream_mode=modes)) as chunks:
+            first = [await anext(chunks), await anext(chunks)]
+        assert first == [("updates", {"a": {"log": ["a"]}}), ("custom", "before")]
+        for call in (elsewhere.ainvoke(EMPTY, THREAD), elsewhere.aupdate_state(THREAD, EMPTY)):
+            with pytest.raises(ThreadBusyError, match="join"):
+                await call
+        assert (await elsewhere.aget_state(THREAD)).next == ("talk",)
+        with pytest.raises(ConfigurationError, match="does not stream values"):
+            await collect(elsewhere.join(THREAD, stream_mode="values"))
+        gate.set()
+        rest = await collect(elsewhere.join(THREAD, after=chunks.cursor))
+        assert rest == [("custom", "after"), ("updates", {"talk": {"log": ["talked"]}})]
+        assert await collect(elsewhere.join(THREAD)) == first + rest
+        assert await collect(elsewhere.join(THREAD, stream_mode="custom")) == ["before", "after"]
+        assert await elsewhere.join(THREAD) == {"log": ["a", "talked"]}
+
+        await collect(elsewhere.astream(EMPTY, THREAD))
+        with pytest.raises(NotFoundError, match="another run"):
+            await collect(elsewhere.join(THREAD, after=chunks.cursor))
+        state = await elsewhere.ainvoke(EMPTY, THREAD)
+        assert await collect(elsewhere.join(THREAD)) == [state]
+
+
+async def test_a_reply_of_200_tokens_adds_no_events_and_resumes_at_any_token(serve):
+    model = GenericFakeChatModel(messages=itertools.repeat(" ".join(WORDS) + " "))
+    graph = chain(MessagesState, reply=lambda state: {"messages": model.invoke(state["messages"])})
+    async with serve(graph) as served:
+        app = served.remote()
+        chunks = app.astream({"messages": "hi"}, THREAD, stream_mode="messages")
+        tokens = {}
+        async for token, _ in chunks:
+            tokens[chunks.cursor] = token.content
+        assert "".join(tokens.values()).split() == WORDS and len(tokens) >= 200
+        assert len((await served.history()).events) < 40
+        for count in (1, 77, len(tokens)):
+            rest = await collect(app.join(THREAD, after=list(tokens)[count - 1]))
+            assert [token.content for token, _ in rest] == list(tokens.values())[count:]
+
+
+async def test_a_reader_can_tell_a_retry_and_never_hears_the_lost_attempt_again(serve):
+    model = GenericFakeChatModel(messages=itertools.repeat("hello"))
+    retried, heard = asyncio.Event(), asyncio.Event()
+
+    async def reply(state, writer):
+        attempt = activity.info().attempt
+        await model.ainvoke("hi")
+        if attempt == 1:  # Temporal gives up on it, but it goes on.
+            while not retried.is_set():
+                await asyncio.gather(retried.wait(), return_exceptions=True)
+            writer("late")
+            await asyncio.sleep(0.5)
+            heard.set()
+        elif attempt == 2:
+            await asyncio.sleep(0.3)
+            retried.set()
+            raise ConnectionError
+        await heard.wait()
+
+    async def stubborn(state, writer):
+        task = asyncio.ensure_future(reply(state, writer))
+        while not task.done():
+            try:
+                await asyncio.wait([task])
+            except asyncio.CancelledError:
+                continue
+        task.result()
+
+    graph = chain(reply=(stubborn, {"retry_policy": RetryPolicy(0.01, jitter=False)}))
+    async with serve(graph, options={"start_to_close_timeout": timedelta(seconds=2)}) as served:
+        modes = ["messages", "custom", "retries"]
+        chunks = await collect(served.remote().astream(EMPTY, THREAD, stream_mode=modes))
+    assert [mode for mode, _ in chunks] == ["messages", *["retries", "messages"] * 2]
+    assert [data[1].get("stepstore_attempt") for _, data in chunks[::2]] == [None, 2, 3]
+    task = chunks[0][1][1]["langgraph_checkpoint_ns"]
+    assert [data for _, data in chunks[1::2]] == [
+        {"node": "reply", "task": task, "attempt": attempt} for attempt in (2, 3)
+    ]
+
+
+async def test_a_repeated_operation_stores_no_chunk_twice(serve, monkeypatch):
+    add_new, failed = StreamWriter.add_new, set()
+
+    async def lose_the_answer(self, stream, context, chunks):
+        await add_new(self, stream, context, chunks)
+        if (last := chunks[-1][:2]) not in failed:
+            failed.add(last)
+            self._counts.clear()
+            raise stepstore.errors.UnavailableError("The answer was lost.")
+
+    monkeypatch.setattr(StreamWriter, "add_new", lose_the_answer)
+    async with serve(repeating(says("a"), 3)) as served:
+        chunks = await collect(served.remote().astream(EMPTY, THREAD, stream_mode="values"))
+    assert failed and [len(chunk["log"]) for chunk in chunks] == [0, 1, 2, 3]
+
+
+async def test_chunks_expire_and_gc_takes_them(serve, sql):
+    gate = asyncio.Event()
+    gate.set()
+    async with serve(gated(gate)) as served:
+        app, state = served.remote(keep_chunks="0s"), {"log": ["a", "talked"]}
+        assert len(await collect(app.astream(EMPTY, THREAD, stream_mode="custom"))) == 2
+        kept = {"configurable": {"thread_id": "kept"}}
+        await collect(served.remote().astream(EMPTY, kept, stream_mode="custom"))
+    late = app.join(THREAD)
+    assert (await late, late.expired) == (state, True)
+    assert await collect(app.join(THREAD, stream_mode="values")) == [state]
+    with pytest.raises(ChunksExpiredError) as raised:
+        await collect(app.join(THREAD))
+    assert raised.value.state == state
+    await served.store.reconcile(served.client)
+    for _ in range(2):
+        await served.store.gc(served.client, grace="0s", apply=True)
+    assert await sql.value("SELECT count(*) FROM stepstore._stream") == 1
+    assert await collect(app.join(kept)) == ["before", "after"]
+    await served.store.checkpointer().adelete_thread("kept")
+    assert await sql.value("SELECT count(*) FROM stepstore._stream_batch") == 0
+
+
+async def test_chunks_pass_the_codec_and_a_pooler_and_go_with_erase(serve, pooled_url, sql):  # noqa: F811
+    gate, settings = asyncio.Event(), {"url": pooled_url, "data_converter": ENCRYPTING}
+    async with serve(gated(gate), settings=settings) as served:
+        app = served.remote()
+        chunks = app.astream({"log": ["a secret"]}, THREAD, stream_mode=["values", "custom"])
+        async for chunk in chunks:
+            if chunk == ("custom", "before"):
+                gate.set()
+        await app.aget_state(THREAD)
+    assert chunk == ("values", {"log": ["a secret", "a", "talked"]})
+    history = await served.history()
+    for stored in (sql.dump(), b"".join(event.SerializeToString() for event in history.events)):
+        assert not any(appears_in(stored, text) for text in ("a secret", "talked"))
+    await listed(served.client, history.run_id)
+    await served.store.erase("thread", served.client, delete_workflows=True, apply=True)
+    for table in ("_blob", "_stream", "_stream_batch", "_input_value", "_run"):
+        assert await sql.value(f"SELECT count(*) FROM stepstore.{table}") == 0, table
+    assert not (await served.client.count_workflows()).count
+
+
+async def test_a_wait_holds_no_workflow_and_survives_a_new_graph(serve):
+    def ask(state):
+        return {"log": [interrupt("ok?")]}
+
+    async with serve(chain(a=says("a"), ask=ask)) as served:
+        await served.remote().ainvoke(EMPTY, THREAD)
+    assert events(await served.history(), "workflow_execution_completed")
+    (session,) = await served.store.history.sessions()
+    assert session.status == "waiting"
+    async with serve(chain(first=says("new"), ask=ask, last=says("new"))) as served:
+        state = await served.remote().ainvoke(Command(resume="yes"), THREAD)
+    assert state == {"log": ["a", "yes", "new"]}
+
+
+async def test_a_wide_fan_out_starts_a_few_at_a_time_and_continues_as_new(serve, monkeypatch, sql):
+    monkeypatch.setattr(interceptor, "_MOST_ACTIVITIES", 5)
+    ran = []
+    builder = StateGraph(Log).add_node("work", lambda n: ran.append(n) or {"log": [n]})
+    builder.add_conditional_edges(START, lambda state: [Send("work", n) for n in range(30)])
+    async with serve(builder) as served:
+        app = served.remote()
+        app.most_events = 60
+        chunks = app.astream(EMPTY, THREAD)
+        assert sorted([chunk["work"]["log"][0] async for chunk in chunks]) == list(range(30))
+        assert await chunks == {"log": list(range(30))}
+    assert sorted(ran) == list(range(30))
+    assert await sql.value("SELECT count(*) FROM stepstore.runs") > 1
+
+
+async def test_any_thread_id_has_a_workflow_of_its_own(serve):
+    threads = ["a", "a/read/1", "x" * 2000, "nul\0", 7]
+    async with serve(chain(a=says("a"))) as served:
+        configs = [{"configurable": {"thread_id": each}} for each in threads]
+        states = await asyncio.gather(*(served.remote().ainvoke(EMPTY, each) for each in configs))
+        assert states == [{"log": ["a"]}] * len(threads)
+    assert len(await served.store.history.sessions()) == len(threads)
