@@ -19,7 +19,7 @@ from tests.checkpoints.scenarios import Log, count, count_again, history_of
 from tests.checkpoints.workflows import graph, thread
 from tests.support.agents import IN_WORKFLOW, chain, serving
 from tests.support.restoring import back_up_temporal, restore_temporal
-from tests.support.servers import eventually
+from tests.support.servers import eventually, query_at_rest
 
 
 @workflow.defn(sandboxed=False)
@@ -64,7 +64,7 @@ def log_of(*texts):
 async def say(client, name, texts):
     handle = client.get_workflow_handle(name)
     await handle.signal("say", texts)
-    await eventually(lambda: handle.query("idle"))
+    await eventually(lambda: query_at_rest(handle, "idle"))
 
 
 # What each workflow is told before the backup, after it, and after the restore.

@@ -20,7 +20,7 @@ from tests.history.turns import Signalled, improvise
 from tests.support.agents import chain, serving
 from tests.support.commands import ROOT
 from tests.support.restoring import back_up_temporal, restore_temporal
-from tests.support.servers import eventually
+from tests.support.servers import eventually, query_at_rest
 
 
 @pytest.fixture
@@ -28,6 +28,7 @@ def cluster(monkeypatch):
     """A Temporal server that a test may restore."""
     home = Path(tempfile.mkdtemp(prefix="stepstore-restore-"))
     with LocalStack(home, usual_ports=False) as own:
+        own.temporal.stop_seconds = 0  # Otherwise it waits for open polls.
         own.start_temporal()
         monkeypatch.setenv("TEMPORAL_ADDRESS", own.temporal_address)
         yield own
@@ -47,12 +48,12 @@ async def start(client, name, saved=False):
 
 async def order(client, name, turns, *, end=False):
     handle = client.get_workflow_handle(name)
-    goal = await handle.query("count") + turns
+    goal = await query_at_rest(handle, "count") + turns
     for _ in range(turns):
         await handle.signal("order", "turn")
 
     async def done():
-        return await handle.query("count") == goal
+        return await query_at_rest(handle, "count") == goal
 
     await eventually(done)
     if end:

@@ -106,6 +106,9 @@ async def serving(client, agent=None, *, workflows=(Agent,), langgraph=None, **o
         **{"graphs": {"agent": agent} if agent else {}, **(langgraph or {})},
         default_activity_options={"start_to_close_timeout": timedelta(seconds=60)},
     )
+    if options.get("max_cached_workflows") == 0:
+        # Otherwise runs evict each other during local activities, and wait out their task timeouts.
+        options.setdefault("max_concurrent_workflow_tasks", 1)
     options.setdefault("task_queue", f"queue-{uuid4().hex}")
     async with Worker(client, workflows=workflows, plugins=[plugin], **options):
         yield options["task_queue"]

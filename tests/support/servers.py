@@ -85,6 +85,20 @@ async def eventually(check, seconds=60):
     return result
 
 
+async def query_at_rest(handle, name):
+    """Query a workflow once it has no task or activity under way.
+
+    With the workflow cache off, each query replays the whole history.
+    """
+
+    async def is_at_rest():
+        described = (await handle.describe()).raw_description
+        return not (described.HasField("pending_workflow_task") or described.pending_activities)
+
+    await eventually(is_at_rest)
+    return await handle.query(name)
+
+
 async def create_namespace(address, **options):
     name = f"test-{uuid4().hex[:12]}"
     service = (await Client.connect(address)).workflow_service
