@@ -43,7 +43,7 @@ def show_gc(plan: "GcPlan", grace: timedelta) -> None:
     if plan.orphans.count:
         say(f"{verb} {_amount(plan.orphans, 'object')} whose writer died.")
     if plan.rewritten:
-        say(f"Encoded {_count(plan.rewritten, 'blob')} again, to release their bases.")
+        say(f"Stored {_count(plan.rewritten, 'blob')} again, to release their bases.")
     later = f" at least {human_duration(grace)} later" if grace else ""
     reasons = (
         (plan.claimed, "that Temporal holds claims on"),

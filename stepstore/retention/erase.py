@@ -120,7 +120,7 @@ class Erasure:
             more = len(self._deleted) - _MOST_NAMED
             done.append(f"Temporal was told to delete {runs}{f' and {more:,} more' * (more > 0)}.")
         if rewritten := self._log.get("rewritten"):
-            done.append(f"Blobs of other sessions that were encoded again: {rewritten:,}.")
+            done.append(f"Blobs of other sessions that were stored again: {rewritten:,}.")
         rows_are_gone = "blobs" in self._log or not self._scopes
         done.append("The rows are gone." if rows_are_gone else "Its rows and blobs may all remain.")
         return " ".join(done)
