@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from stepstore.history_sink.reconciler import ReconcileReport
     from stepstore.history_sink.records import (
         Attempt,
+        Fork,
         Input,
         Message,
         Run,
@@ -43,6 +44,7 @@ __all__ = [
     "Check",
     "Checkpointer",
     "ErasePlan",
+    "Fork",
     "GcPlan",
     "History",
     "Hold",
@@ -90,6 +92,7 @@ _EXPORTS = {
     "history_sink.reconciler": ["ReconcileReport"],
     "history_sink.records": [
         "Attempt",
+        "Fork",
         "Input",
         "Message",
         "Run",

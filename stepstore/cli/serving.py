@@ -50,7 +50,7 @@ async def serve(
         )
     async with open_store(temporal=True, namespace=namespace) as opened:
         if not token and await opened.store.namespace_hides_content():
-            raise ConfigurationError(access.REVEALS)
+            raise ConfigurationError(access.HIDDEN_CONTENT_NEEDS_TOKEN)
         origins = list(allow_origin or [])
         if local_ui := _local_ui(opened.stack):
             origins += [local_ui, local_ui.replace("127.0.0.1", "localhost")]
@@ -66,7 +66,7 @@ async def serve(
             # uvicorn raises its signal again once it has stopped, which would cut the clean-up short.
             for stop in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(stop, lambda *_: setattr(running, "should_exit", True))
-            say(f"Viewer:       {url}/{'?token=YOUR_TOKEN' if token else ''}")
+            say(f"Viewer:       {url}/")
             say(f"Codec server: {url}")
             if temporal_ui or local_ui:
                 say(f"Temporal UI:  {temporal_ui or local_ui}")

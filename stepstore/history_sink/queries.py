@@ -10,7 +10,17 @@ from uuid import UUID
 from stepstore._util.text import sql_safe
 from stepstore.database import Executor, Row
 from stepstore.history_sink.call_rows import COUNTS, UnpricedCall
-from stepstore.history_sink.records import Attempt, Location, Run, Selection, Session, Stats, Step
+from stepstore.history_sink.records import (
+    Attempt,
+    Fork,
+    Location,
+    Run,
+    Selection,
+    Session,
+    Stats,
+    Step,
+    step_key,
+)
 from stepstore.history_sink.rows import AttemptKey, ListedMessage
 from stepstore.sessions.labels import Labels
 from stepstore.sessions.records import SessionRef
@@ -76,6 +86,7 @@ SELECT summed.* FROM (
 ) page, LATERAL (SELECT * FROM $_session_summary WHERE id = page.id OFFSET 0) summed
 WHERE (CAST(:status AS text) IS NULL OR status = :status)
     AND (CAST(:graph AS text) IS NULL OR :graph = ANY (graphs))
+    AND (failed_steps > 0 OR NOT :has_failed_step)
     AND (:since IS NULL OR last_active_at >= :since)
     AND (CAST(:until AS timestamptz) IS NULL OR started_at < :until)
 LIMIT :limit OFFSET :offset
@@ -125,6 +136,7 @@ async def sessions(
     until: datetime | None,
     status: str | None,
     graph: str | None,
+    has_failed_step: bool,
     limit: int | None,
     offset: int,
 ) -> list[Session]:
@@ -133,7 +145,7 @@ async def sessions(
     picks = [query for query, given in narrowing if given]
     page = _SESSIONS.format(picked="".join(f" AND id = ANY (ARRAY({each}))" for each in picks))
     terms = (re.sub(r"^[\W_]+|(?<![\W_])[\W_]+$", "", term) for term in (search or "").split())
-    filtered = bool(status or graph or since or until)
+    filtered = bool(status or graph or since or until or has_failed_step)
     rows = await db.fetch(
         f"SELECT *, {_PREVIEW} FROM ({page}) listed",
         namespace=namespace,
@@ -142,6 +154,7 @@ async def sessions(
         labels=json.dumps(labels),
         status=_text(status),
         graph=_text(graph),
+        has_failed_step=has_failed_step,
         since=since,
         until=until,
         limit=limit,
@@ -231,6 +244,58 @@ async def attempts(db: Executor, step: Location) -> list[tuple[Attempt, UUID | N
         key=step.key,
     )
     return [(_build(Attempt, row, status=row["shown_status"]), row["result"]) for row in rows]
+
+
+async def counts(db: Executor, session: SessionRef) -> tuple[int, int]:
+    ((messages, steps),) = await db.fetch(
+        "SELECT (SELECT count(*) FROM $_message WHERE session = :id), "
+        "(SELECT count(*) FROM $_attempt_status WHERE session = :id AND is_final)",
+        id=session.id,
+    )
+    return messages, steps
+
+
+async def open_questions(db: Executor, session: SessionRef) -> set[AttemptKey]:
+    # A subgraph that runs on beside a question looks like its answer, but the thread knows better.
+    rows = await db.fetch(
+        """
+        SELECT run, key, attempt FROM $_open_question WHERE session = :id
+        UNION SELECT run, key, attempt FROM (
+            SELECT run, key, attempt, status, checkpoint_id,
+                first_value(checkpoint_id) OVER (PARTITION BY node ORDER BY started_at DESC) AS last,
+                row_number() OVER (PARTITION BY node, path ORDER BY started_at DESC) AS age
+            FROM $_attempt_status WHERE session = :id AND is_final AND checkpoint_ns IS NULL
+                AND node = ANY (SELECT unnest(next_nodes) FROM $_thread WHERE session = :id)
+        ) due WHERE age = 1 AND checkpoint_id = last AND status = 'interrupted'
+        """,
+        id=session.id,
+    )
+    return {AttemptKey(*row) for row in rows}
+
+
+async def forks(db: Executor, session: SessionRef, limit: int) -> list[Fork]:
+    rows = await db.fetch(
+        """
+        WITH forks AS (
+            SELECT * FROM (
+                SELECT id, parent_id, ns, written_at,
+                    row_number() OVER (PARTITION BY ns, parent_id ORDER BY id) AS nth
+                FROM $_checkpoint WHERE session = :id
+            ) children WHERE nth > 1 ORDER BY written_at, id LIMIT :limit
+        )
+        SELECT f.*, first.node, first.run, first.key FROM forks f LEFT JOIN (
+            SELECT DISTINCT ON (checkpoint_id) CAST(checkpoint_id AS text), node, run, key
+            FROM $_attempt_status WHERE session = :id AND is_final AND kind <> 'update'
+            ORDER BY checkpoint_id, started_at
+        ) first ON first.checkpoint_id = f.parent_id ORDER BY written_at, id
+        """,
+        id=session.id,
+        limit=limit,
+    )
+    return [
+        Fork(checkpoint, parent, ns, at, node, run and step_key(run, key))
+        for checkpoint, parent, ns, at, _, node, run, key in rows
+    ]
 
 
 async def storage(db: Executor, session: SessionRef) -> tuple[int, int]:

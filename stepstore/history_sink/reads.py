@@ -15,6 +15,7 @@ from stepstore.history_sink.exact import ExactValues
 from stepstore.history_sink.messages.reading import read_messages
 from stepstore.history_sink.records import (
     Attempt,
+    Fork,
     Input,
     Message,
     Run,
@@ -23,6 +24,7 @@ from stepstore.history_sink.records import (
     Stats,
     Step,
     StepStatus,
+    step_key,
 )
 from stepstore.sessions import repository as sessions
 from stepstore.sessions.labels import checked
@@ -66,6 +68,7 @@ class History(ExactValues):
         until: datetime | str | None = None,
         status: str | None = None,
         graph: str | None = None,
+        has_failed_step: bool = False,
         limit: int | None = 50,
         offset: int = 0,
     ) -> list[Session]:
@@ -78,6 +81,7 @@ class History(ExactValues):
             until: Only sessions that started before then.
             status: Only sessions with this status.
             graph: Only sessions in which this graph ran.
+            has_failed_step: Only sessions in which a step failed or timed out.
         """
         return await queries.sessions(
             self._database,
@@ -88,6 +92,7 @@ class History(ExactValues):
             until=_moment(until),
             status=status,
             graph=graph,
+            has_failed_step=has_failed_step,
             limit=limit,
             offset=offset,
         )
@@ -109,8 +114,14 @@ class History(ExactValues):
         session = await self._find(session_id, namespace)
         return await read_messages(self._database, self, session, limit, offset)
 
-    async def inputs(self, session_id: object, *, namespace: str | None = None) -> list[Input]:
-        """The exact inputs and resume values that a session's graphs were given, oldest first."""
+    async def inputs(
+        self, session_id: object, *, namespace: str | None = None, kind: str | None = None
+    ) -> list[Input]:
+        """The exact inputs and resume values that a session's graphs were given, oldest first.
+
+        Args:
+            kind: Only those of this kind, "input" or "resume".
+        """
         rows = await queries.inputs(self._database, await self._find(session_id, namespace))
         return [
             Input(
@@ -121,7 +132,29 @@ class History(ExactValues):
                 row.checkpoint_id,
             )
             for row in rows
+            if kind in (None, row.kind)
         ]
+
+    async def questions(self, session_id: object, *, namespace: str | None = None) -> list[Step]:
+        """The interrupted steps that still wait for an answer. `interrupts` gives what each asked."""
+        if (await self.session(session_id, namespace=namespace)).status != "waiting":
+            return []
+        session = await self._find(session_id, namespace)
+        unanswered = await queries.open_questions(self._database, session)
+        order = await queries.step_order(self._database, session)
+        return await queries.steps(
+            self._database, session, [s for s in order if s[1] in unanswered]
+        )
+
+    async def forks(
+        self, session_id: object, *, namespace: str | None = None, limit: int = 1000
+    ) -> list[Fork]:
+        """Where a session's checkpoints branch, oldest first."""
+        return await queries.forks(self._database, await self._find(session_id, namespace), limit)
+
+    async def counts(self, session_id: object, *, namespace: str | None = None) -> tuple[int, int]:
+        """How many items `messages` and `steps` have for a session, for paging."""
+        return await queries.counts(self._database, await self._find(session_id, namespace))
 
     async def session(self, session_id: object, *, namespace: str | None = None) -> Session:
         """One session."""
@@ -163,15 +196,23 @@ class History(ExactValues):
         order = await queries.step_order(self._database, session, limit=limit, offset=offset)
         return await queries.steps(self._database, session, order)
 
-    async def step(self, session_id: object, number: int, *, namespace: str | None = None) -> Step:
-        """The step with this `number` in a session, counted from 1."""
-        if 0 < number < 2**31:
+    async def step(
+        self, session_id: object, number: int | str, *, namespace: str | None = None
+    ) -> Step:
+        """The step with this `number` in a session, counted from 1, or with this `Step.key`."""
+        if isinstance(number, str):
+            session = await self._find(session_id, namespace)
+            order = await queries.step_order(self._database, session)
+            wanted = [each for each in order if step_key(each[1].run, each[1].key) == number]
+            for step in await queries.steps(self._database, session, wanted):
+                return step
+        elif 0 < number < 2**31:
             for step in await self.steps(
                 session_id, namespace=namespace, limit=1, offset=number - 1
             ):
                 return step
         raise NotFoundError(
-            f"Session {escape_id(str(session_id))} has no step {number}. "
+            f"Session {escape_id(str(session_id))} has no step {escape_id(str(number))[:100]}. "
             "`stepstore show` lists its steps."
         )
 

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from typing import Any, Literal, get_args
 from uuid import UUID
 
+from stepstore._util.text import name_digest
 from stepstore.sessions.records import RunStatus, SessionStatus
 
 StepStatus = Literal[
@@ -15,6 +16,10 @@ InputKind = Literal["input", "resume", "carried"]
 """A graph's input, an answer to an interrupt, or messages that were first seen in a state."""
 INPUT_KINDS = get_args(InputKind)
 Role = Literal["system", "user", "assistant", "tool"]
+
+
+def step_key(run: UUID, key: str) -> str:
+    return name_digest(run.hex, key).hex[:20]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +42,8 @@ class Session:
     preview: str | None
     """The start of the user's first message, as SQL sees it."""
     error: str | None
+    next_nodes: list[str]
+    """Those that it waits to run, if one of stepstore's savers has recorded them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +124,11 @@ class Step:
     _location: Location = field(repr=False, compare=False)
 
     @property
+    def key(self) -> str:
+        """Names it for good, while its `number` can change. `History.step` takes either."""
+        return step_key(self._location.run, self._location.key)
+
+    @property
     def duration(self) -> timedelta | None:
         return self.ended_at - self.started_at if self.ended_at else None
 
@@ -152,6 +164,7 @@ class Message:
     step: int | None
     step_number: int | None
     """The `number` of the step that added it. None for an input."""
+    step_key: str | None
     checkpoint_ns: str
     value: Any = field(repr=False)
     """What it was read from, as plain data. Several results of Anthropic's tools share one."""
@@ -166,6 +179,19 @@ class Input:
     created_at: datetime
     run_id: str | None
     checkpoint_id: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Fork:
+    """A checkpoint that continued one which had been continued already."""
+
+    checkpoint_id: str
+    parent_id: str | None
+    checkpoint_ns: str
+    created_at: datetime
+    node: str | None
+    """The node that first ran from the parent, if any did."""
+    step_key: str | None
 
 
 @dataclass(frozen=True, slots=True)

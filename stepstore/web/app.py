@@ -4,11 +4,10 @@ from collections.abc import Iterable
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
 
 from stepstore.errors import ConfigurationError, StepstoreError
 from stepstore.store import Stepstore
-from stepstore.web.access import REVEALS, Guard, Rules, origin_of
+from stepstore.web.access import HIDDEN_CONTENT_NEEDS_TOKEN, AccessRules, origin_of
 from stepstore.web.codec import CodecServer
 from stepstore.web.pages import Pages
 
@@ -28,27 +27,26 @@ def create_app(
     call it besides `temporal_ui`. `behind_login` says that the surrounding app checks who is asking.
     """
     if store.hides_content and not token:
-        raise ConfigurationError(REVEALS)
+        raise ConfigurationError(HIDDEN_CONTENT_NEEDS_TOKEN)
 
-    async def reveals() -> bool:
+    async def shows_hidden_content() -> bool:
         return store.hides_content or await store.namespace_hides_content()
 
-    callers = [*_several(origins), *([temporal_ui] if temporal_ui else [])]
-    rules = Rules(
+    callers = [*_as_list(origins), *([temporal_ui] if temporal_ui else [])]
+    rules = AccessRules(
         token=token or None,
-        hosts=frozenset(host.lower().strip("[]") for host in _several(hosts)),
+        hosts=frozenset(host.lower().strip("[]") for host in _as_list(hosts)),
         origins=frozenset(map(origin_of, callers)),
         behind_login=behind_login,
-        reveals=reveals,
+        shows_hidden_content=shows_hidden_content,
     )
-    rules.check()
-    pages = Pages(store, temporal_ui)
+    pages = Pages(store, temporal_ui, has_token=bool(token))
     return Starlette(
         routes=[*pages.routes(), *CodecServer(store, has_token=bool(token)).routes()],
-        middleware=[Middleware(Guard, rules=rules)],
+        middleware=list(rules.middleware()),
         exception_handlers={StepstoreError: pages.problem, HTTPException: pages.problem},
     )
 
 
-def _several(values: Iterable[str]) -> Iterable[str]:
+def _as_list(values: Iterable[str]) -> Iterable[str]:
     return [values] if isinstance(values, str) else values

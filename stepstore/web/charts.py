@@ -1,26 +1,30 @@
-"""Turns a namespace's figures into the lengths of bars."""
+"""Reads the figures of a time range, and turns them into the lengths of bars."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from stepstore._util.text import escape_id, human_bytes
 from stepstore._util.times import human_duration
+from stepstore.history_sink.reads import History
 from stepstore.history_sink.records import Stats
 
 _ROWS = 12
-_DAYS = 30
+_PERIODS = 31
 
-Figures = tuple[str, float, float]
+Figures = dict[str, Any]
+Link = dict[str, Any]
+"""The parameters of the list of sessions or, with an `id`, of one session's page."""
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
     label: str
-    widths: tuple[float, float]
+    link: Link | None
+    values: tuple[float, float]
     figures: tuple[str, str]
+    unpriced_calls: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,93 +34,149 @@ class Chart:
     legend: tuple[str, str]
     rows: list[Row]
     empty: str
+    is_cut: bool = False
+    shares_scale: bool = True
+
+    def width(self, row: Row, series: int) -> float:
+        scaled = (0, 1) if self.shares_scale else (series,)
+        top = max(each.values[index] for each in self.rows for index in scaled)
+        return round(100 * row.values[series] / (top or 1), 2)
 
 
-def _rows(figures: Sequence[Figures], show: Callable[[float], str]) -> list[Row]:
-    top = max((max(a, b) for _, a, b in figures), default=0) or 1
-    return [
-        Row(label, (round(100 * a / top, 2), round(100 * b / top, 2)), (show(a), show(b)))
-        for label, a, b in figures
+async def read(
+    history: History, since: datetime | None, until: datetime | None, label: str, within: Link
+) -> tuple[dict[str, str], list[Chart]]:
+    """The totals and the charts. `within` is the range as the list of sessions takes it."""
+    stats = await history.stats(since=since, until=until)
+
+    async def costs(*by: str, **options: Any) -> list[Figures]:
+        return await history.costs(by, since=since, until=until, **options)
+
+    def chart(
+        name: str,
+        title: str,
+        found: Sequence[Figures],
+        describe: Callable[[Figures], tuple[str, Link | None]],
+        most: int = _ROWS,
+    ) -> Chart:
+        rows = [_cost_row(*describe(each), each, stats.currency) for each in found[:most]]
+        empty = "No model call in this time."
+        return Chart(name, title, ("cost", "tokens"), rows, empty, len(found) > most, False)
+
+    def of_label(row: Figures) -> tuple[str, Link | None]:
+        if row["label"] is None:
+            return f"No {label}", None
+        return row["label"], within | {"label": f"{label}={row['label']}"}
+
+    def of_node(row: Figures) -> tuple[str, Link | None]:
+        return _node_name(row, stats), _graph_link(row, within)
+
+    top = {"limit": _ROWS + 1}
+    by_hour = since and (until or datetime.now(UTC)) - since <= timedelta(hours=25)
+    period = "hour" if by_hour else "day"
+    periods = (await costs(period))[::-1]
+    return _totals(stats), [
+        chart("periods", f"Cost by {period}", periods, _of_period, _PERIODS),
+        chart("models", "Cost by model", await costs("model", **top), _of_model),
+        chart("nodes", "Cost by node", await costs("graph", "node", **top), of_node),
+        chart("labels", f"Cost by {label}", await costs(label=label, **top), of_label),
+        chart("sessions", "Cost by session", await costs("session_id", **top), _of_session),
+        *_of_steps(stats, within),
     ]
 
 
-def _largest(figures: Sequence[Figures]) -> list[Figures]:
-    return sorted(figures, key=lambda row: -row[1] - row[2])[:_ROWS]
+def _of_period(row: Figures) -> tuple[str, Link]:
+    if "day" in row:
+        return str(row["day"]), {"since": row["day"], "until": row["day"]}
+    start, end = (f"{row['hour'] + timedelta(hours=n):%Y-%m-%d %H:%M}" for n in (0, 1))
+    return f"{start} UTC", {"since": start, "until": end}
+
+
+def _of_model(row: Figures) -> tuple[str, None]:
+    return row["model"] or "No model named", None
+
+
+def _of_session(row: Figures) -> tuple[str, Link | None]:
+    name = row["session_id"]
+    return ("Removed sessions", None) if name is None else (escape_id(name), {"id": name})
+
+
+def _node_name(row: Figures, stats: Stats) -> str:
+    several = len({node["graph"] for node in stats.nodes}) > 1
+    name = row["node"] or "No node"
+    return f"{row['graph']} / {name}" if several and row["graph"] else name
+
+
+def _graph_link(row: Figures, within: Link) -> Link:
+    return within | {"graph": row["graph"]}
+
+
+def _cost_row(label: str, link: Link | None, row: Figures, currency: str | None) -> Row:
+    tokens = row["input_tokens"] + row["output_tokens"]
+    figures = _money(row["cost"], currency), f"{tokens:,}"
+    return Row(label, link, (row["cost"] or 0, tokens), figures, row["unpriced_calls"])
+
+
+def _of_steps(stats: Stats, within: Link) -> list[Chart]:
+    def row(label: str, link: Link, a: Any, b: Any, show: Callable[[Any], str]) -> Row:
+        return Row(label, link, (float(a or 0), float(b or 0)), (show(a or 0), show(b or 0)))
+
+    def chart(name: str, title: str, legend: tuple[str, str], rows: list[Row], empty: str) -> Chart:
+        largest = sorted(rows, key=lambda each: -sum(each.values))[:_ROWS]
+        return Chart(name, title, legend, largest, empty, len(rows) > _ROWS)
+
+    def seconds(value: float) -> str:
+        return human_duration(timedelta(seconds=value))
+
+    nodes = [(_node_name(n, stats), _graph_link(n, within), n) for n in stats.nodes]
+    slow = [row(name, link, n["p50_seconds"], n["p95_seconds"], seconds) for name, link, n in nodes]
+    failing = [
+        row(name, link | {"failed": min(n["failures"], 1)}, n["failures"], n["retries"], _count)
+        for name, link, n in nodes
+        if n["failures"] or n["retries"]
+    ]
+    large = [
+        row(escape_id(name), {"id": name}, s["payload_bytes"], s["stored_bytes"], human_bytes)
+        for s in stats.largest
+        for name in [s["session_id"]]
+    ]
+    untroubled = "Nothing has failed or been retried."
+    return [
+        chart(
+            "duration", "Slowest nodes", ("median", "95th percentile"), slow, "No node has ended."
+        ),
+        chart("failures", "Failures and retries", ("failures", "retries"), failing, untroubled),
+        chart(
+            "storage",
+            "Largest sessions",
+            ("handed over", "stored"),
+            large,
+            "Nothing is stored yet.",
+        ),
+    ]
 
 
 def _count(number: float) -> str:
     return f"{number:,.0f}"
 
 
-def _tokens(stats: Stats, label: Callable[[dict[str, Any]], str]) -> list[Figures]:
-    read: Counter[str] = Counter()
-    written: Counter[str] = Counter()
-    for row in stats.tokens:
-        read[label(row)] += row["input_tokens"]
-        written[label(row)] += row["output_tokens"]
-    return [(name, read[name], written[name]) for name in sorted(read)]
+def _money(cost: float | None, currency: str | None) -> str:
+    if cost is None:
+        return "no price"
+    amount = f"{cost:,.4f}" if 0 < cost < 1 else f"{cost:,.2f}"
+    return f"${amount}" if currency == "USD" else f"{amount} {currency or ''}".strip()
 
 
-def charts(stats: Stats) -> list[Chart]:
-    several = len({row["graph"] for row in stats.nodes}) > 1
-    nodes = [
-        (f"{row['graph']} / {row['node']}" if several and row["graph"] else row["node"], row)
-        for row in stats.nodes
-    ]
-    durations = [(name, n["p50_seconds"] or 0, n["p95_seconds"] or 0) for name, n in nodes]
-    trouble = [(name, n["failures"], n["retries"]) for name, n in nodes]
-    sizes = [
-        (escape_id(row["session_id"]), row["payload_bytes"], row["stored_bytes"])
-        for row in stats.largest
-    ]
-    no_tokens = "No node has returned a message with token counts."
-    return [
-        Chart(
-            "duration",
-            "Slowest nodes",
-            ("median", "95th percentile"),
-            _rows(_largest(durations), lambda s: human_duration(timedelta(seconds=s))),
-            "No node has finished yet.",
-        ),
-        Chart(
-            "failures",
-            "Failures and retries",
-            ("failures", "retries"),
-            _rows(_largest([row for row in trouble if row[1] or row[2]]), _count),
-            "Nothing has failed or been retried.",
-        ),
-        Chart(
-            "days",
-            "Tokens by day",
-            ("input", "output"),
-            _rows(_tokens(stats, lambda row: str(row["day"]))[-_DAYS:], _count),
-            no_tokens,
-        ),
-        Chart(
-            "models",
-            "Tokens by model",
-            ("input", "output"),
-            _rows(_largest(_tokens(stats, lambda row: row["model"] or "unnamed")), _count),
-            no_tokens,
-        ),
-        Chart(
-            "storage",
-            "Largest sessions",
-            ("handed over", "stored"),
-            _rows(sizes, human_bytes),
-            "Nothing is stored yet.",
-        ),
-    ]
-
-
-def totals(stats: Stats) -> dict[str, str]:
+def _totals(stats: Stats) -> dict[str, str]:
     costs = [row["cost"] for row in stats.tokens if row["cost"] is not None]
-    tokens = sum(row["input_tokens"] + row["output_tokens"] for row in stats.tokens)
+    unpriced = sum(row["unpriced_calls"] for row in stats.tokens)
     return {
+        **({"Cost": _money(sum(costs), stats.currency)} if costs else {}),
+        "Model calls": _count(sum(row["calls"] for row in stats.tokens)),
+        **({"Calls with no price": _count(unpriced)} if unpriced else {}),
+        "Tokens": _count(sum(row["input_tokens"] + row["output_tokens"] for row in stats.tokens)),
         "Node runs": _count(sum(row["runs"] for row in stats.nodes)),
         "Failures": _count(sum(row["failures"] for row in stats.nodes)),
-        "Tokens": _count(tokens),
-        **({"Cost of priced models": f"{sum(costs):,.2f}"} if costs else {}),
         "Handed over": human_bytes(stats.storage["payload_bytes"]),
         "Stored": human_bytes(stats.storage["stored_bytes"]),
     }

@@ -28,8 +28,8 @@ from stepstore.storage_driver.claims import REFERENCE_TYPE, marked_reference
 from stepstore.storage_driver.codecs import CODEC_SETTING
 from stepstore.store import Stepstore
 from stepstore.upstream import temporal as upstream
-from stepstore.web.access import REVEALS
-from stepstore.web.statuses import explain
+from stepstore.web.access import HIDDEN_CONTENT_NEEDS_TOKEN
+from stepstore.web.errors import status_and_message
 
 # Temporal's own messages stop at 4 MB, and base64 adds a third.
 LARGEST_REQUEST = 16_000_000
@@ -41,7 +41,7 @@ _USUAL_ENCODINGS = {
     each.encoding.encode() for each in DefaultPayloadConverter.default_encoding_payload_converters
 }
 
-Change = Callable[[Request, DataConverter, Payload], Awaitable[list[Payload]]]
+Endpoint = Callable[[Request, DataConverter, Payload], Awaitable[list[Payload]]]
 
 
 class CodecServer:
@@ -50,28 +50,28 @@ class CodecServer:
         self._has_token = has_token
 
     def routes(self) -> list[Route]:
-        changes = {"/encode": _encode, "/decode": _decode, "/download": _download}
+        endpoints = {"/encode": _encode, "/decode": _decode, "/download": _download}
         return [
-            Route(path, partial(self._answer, change), methods=["POST"])
-            for path, change in changes.items()
+            Route(path, partial(self._answer, endpoint), methods=["POST"])
+            for path, endpoint in endpoints.items()
         ]
 
-    async def _answer(self, change: Change, request: Request) -> Response:
+    async def _answer(self, endpoint: Endpoint, request: Request) -> Response:
         converter, answer, size = self._store.data_converter, Payloads(), 0
         try:
             # A reference names no namespace, so it can lead to any namespace's content.
             if not self._has_token and any(n.redact for n in await self._store.namespaces()):
-                raise HTTPException(403, REVEALS)
+                raise HTTPException(403, HIDDEN_CONTENT_NEEDS_TOKEN)
             for payload in await _read(request):
                 if size > LARGEST_ANSWER:
                     raise TooLargeError("The answer is too large. Ask for fewer payloads at once.")
-                changed = await change(request, converter, payload)
-                if change is not _encode:
-                    changed = [await self._readable(each) for each in changed]
-                size += sum(len(each.data) for each in changed)
-                answer.payloads.extend(changed)
+                results = await endpoint(request, converter, payload)
+                if endpoint is not _encode:
+                    results = [await self._readable(each) for each in results]
+                size += sum(len(each.data) for each in results)
+                answer.payloads.extend(results)
         except (StepstoreError, HTTPException) as error:
-            status, message = explain(error)
+            status, message = status_and_message(error)
             return PlainTextResponse(printable(message), status)
         fields = await asyncio.to_thread(json_format.MessageToDict, answer)
         body = await asyncio.to_thread(json.dumps, {"payloads": [], **fields})

@@ -1,36 +1,32 @@
 """The viewer's pages. The list and the session page read only the sessions that they show."""
 
 import asyncio
-import re
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from http import HTTPStatus
-from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import quote
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import FileResponse, HTMLResponse, Response
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from stepstore._util.json_text import to_json
-from stepstore._util.text import escape_id, unescape_id
+from stepstore._util.text import unescape_id
 from stepstore.errors import StepstoreError
 from stepstore.history_sink.reads import SESSION_STATUSES
-from stepstore.history_sink.records import Attempt, Run, Step
+from stepstore.history_sink.records import Run, Step
+from stepstore.sessions.labels import DEFAULT_KEYS, parse_labels
 from stepstore.store import Stepstore
-from stepstore.web import charts, rendering, timeline
+from stepstore.web import charts, parameters, rendering, session_page
+from stepstore.web.errors import status_and_message
 from stepstore.web.outline import Node, outline
-from stepstore.web.statuses import explain
 
 SESSIONS_PER_PAGE = 25
 STEPS_PER_PAGE = 200
-_MOST_RUNS = 1000
-_MOST_ATTEMPTS = 50
-_STATIC = Path(__file__).with_name("static")
+_RANGES = {"1h": "Hour", "24h": "Day", "7d": "Week", "30d": "30 days", "all": "All time"}
+_USUAL_RANGE = "7d"
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +38,11 @@ class Part:
 
 
 class Pages:
-    def __init__(self, store: Stepstore, temporal_ui: str | None) -> None:
+    def __init__(self, store: Stepstore, temporal_ui: str | None, *, has_token: bool) -> None:
         self._store = store
         self._history = store.history
         self._temporal_ui = temporal_ui and temporal_ui.rstrip("/")
+        self._has_token = has_token
         self._templates = rendering.templates()
         self._readers: dict[str, Callable[[Step], Awaitable[Any]]] = {
             "error": self._history.error,
@@ -59,76 +56,98 @@ class Pages:
         return [
             Route("/", self.sessions),
             Route("/session", self.session),
+            Route("/version", self.version),
+            Route("/message", self.message),
             Route("/step", self.step),
             Route("/value", self.value),
             Route("/charts", self.charts),
-            Route("/style.css", _static),
-            Route("/icon.svg", _static),
+            *(Route(f"/{name}", _static) for name in ("style.css", "icon.svg", "live.js")),
         ]
 
     async def sessions(self, request: Request) -> Response:
-        filters = {
-            key: request.query_params.get(key, "").strip() for key in ("q", "status", "graph")
-        }
-        page = _number(request, "page", 1)
+        filters = parameters.texts(request, "q", "status", "graph", "since", "until", "failed")
+        labels = [each for each in request.query_params.getlist("label") if each.strip()]
+        since, until = parameters.time_range(filters["since"], filters["until"])
+        page = parameters.number(request, "page", 1)
         found = await self._history.sessions(
             search=unescape_id(filters["q"]),
+            labels=parse_labels(labels),
+            since=since,
+            until=until,
             status=filters["status"],
             graph=filters["graph"],
+            has_failed_step=bool(filters["failed"]),
             limit=SESSIONS_PER_PAGE + 1,
             offset=(page - 1) * SESSIONS_PER_PAGE,
         )
-        return self._render(
+        return await self._render(
             request,
             "sessions",
             sessions=found[:SESSIONS_PER_PAGE],
-            filters=filters,
+            filters={**filters, "label": labels},
+            only_ids_searched=filters["q"] and not await self._history.searches_messages(),
             statuses=SESSION_STATUSES,
             graphs=sorted({graph for session in found for graph in session.graphs}),
+            labels=sorted({f"{k}={v}" for session in found for k, v in session.labels.items()}),
             page=page,
             more=len(found) > SESSIONS_PER_PAGE,
         )
 
     async def session(self, request: Request) -> Response:
-        name, page = _session_id(request), _number(request, "page", 1)
-        session = await self._history.session(name)
-        steps = await self._history.steps(
-            name, limit=STEPS_PER_PAGE + 1, offset=(page - 1) * STEPS_PER_PAGE
-        )
+        history, name = self._history, parameters.session_id(request)
+        page, start = parameters.number(request, "page", 1), parameters.number(request, "from", 1)
+        given = parameters.texts(request, "q", "end")
+        # These two are read first, so that a change while the rest is read alters the version.
+        session, (total, all_steps) = await history.session(name), await history.counts(name)
+        if given["end"]:
+            page = max(all_steps - 1, 0) // STEPS_PER_PAGE + 1
+            start = max(total - session_page.MESSAGES_PER_PAGE, 0) + 1
+        offset = (page - 1) * STEPS_PER_PAGE
+        steps = await history.steps(name, limit=STEPS_PER_PAGE + 1, offset=offset)
         steps, more = steps[:STEPS_PER_PAGE], len(steps) > STEPS_PER_PAGE
-        runs = await self._history.runs(name, limit=_MOST_RUNS)
-        sections = timeline.lay_out(
-            steps,
-            {step.number: await self._attempts(step) for step in steps if step.attempt > 1},
-            {run.run_id: run for run in runs},
-            now=datetime.now(UTC),
-            waiting=session.status == "waiting" and not more,
+        forks = await history.forks(name) if session.forks else []
+        shown = history, session, steps, forks
+        return await self._render(
+            request,
+            "session",
+            session=session,
+            version=session_page.version_of(session, total),
+            search=given["q"],
+            start=start,
+            total=total,
+            per_page=session_page.MESSAGES_PER_PAGE,
+            **await session_page.read_conversation(*shown, start, total, given["q"]),
+            sections=await session_page.read_timeline(*shown, is_first=page == 1, is_last=not more),
+            page=page,
+            more=more,
         )
-        # A run can fail before its first step, and that is worth seeing.
-        stepless = [timeline.Section(run, run.started_at) for run in runs if not run.steps]
-        drawn = {section.run for section in sections}
-        for section in stepless if page == 1 else ():
-            if section.run not in drawn:
-                earlier = sum(other.started_at <= section.started_at for other in sections)
-                sections.insert(earlier, section)
-        return self._render(
-            request, "session", session=session, sections=sections, page=page, more=more
-        )
+
+    async def version(self, request: Request) -> Response:
+        """An open session page asks for this, and loads itself again when the answer changes."""
+        name = parameters.session_id(request)
+        session, (total, _) = await self._history.session(name), await self._history.counts(name)
+        return PlainTextResponse(session_page.version_of(session, total))
+
+    async def message(self, request: Request) -> Response:
+        name, position = parameters.session_id(request), parameters.number(request, "n")
+        for found in await self._history.messages(name, limit=1, offset=position - 1):
+            return await _download(f"message-{position}", found.value)
+        raise HTTPException(404, f"The session has no message {position}.")
 
     async def step(self, request: Request) -> Response:
         step = await self._step(request)
-        following = await self._history.steps(step.session_id, limit=1, offset=step.number)
+        near = await self._history.steps(step.session_id, limit=3, offset=max(step.number - 2, 0))
         parts = {name: await self._part(name, step) for name in self._readers if name != "state"}
         if step.kind != "activity":  # Only an activity has an input of its own.
             parts["state"] = await self._part("state", step)
-        attempts = await self._attempts(step)
-        return self._render(
+        attempts = await session_page.attempts_of(self._history, step)
+        return await self._render(
             request,
             "step",
             step=step,
             parts=parts,
             attempts=[(each, each.error and outline(each.error)) for each in attempts],
-            more=bool(following),
+            neighbours={each.number - step.number: each.key for each in near},
             page=(step.number - 1) // STEPS_PER_PAGE + 1,
         )
 
@@ -137,32 +156,43 @@ class Pages:
         if name not in self._readers:
             raise HTTPException(400, f"`part` is one of {', '.join(self._readers)}.")
         step = await self._step(request)
-        body = await asyncio.to_thread(to_json, await self._readers[name](step))
-        disposition = f'attachment; filename="step-{step.number}-{name}.json"'
-        return Response(body, 200, {"Content-Disposition": disposition}, "application/json")
+        return await _download(f"step-{step.number}-{name}", await self._readers[name](step))
 
     async def charts(self, request: Request) -> Response:
-        stats = await self._history.stats()
-        return self._render(
-            request, "charts", charts=charts.charts(stats), totals=charts.totals(stats)
+        given = parameters.texts(request, "range", "since", "until", "label")
+        has_dates = given["since"] or given["until"]
+        given["range"] = "" if has_dates else given["range"] or _USUAL_RANGE
+        start = given["since"] or ("" if given["range"] == "all" else given["range"])
+        within = {"since": start, "until": given["until"]}
+        since, until = parameters.time_range(**within)
+        keys = sorted(
+            {key for each in await self._history.sessions(limit=10) for key in each.labels}
+        )
+        label = given["label"] or next(iter(keys), DEFAULT_KEYS[0])
+        totals, drawn = await charts.read(self._history, since, until, label, within)
+        return await self._render(
+            request,
+            "charts",
+            charts=drawn,
+            totals=totals,
+            given=given,
+            ranges=_RANGES,
+            label=label,
+            label_keys=keys,
         )
 
     async def problem(self, request: Request, error: Exception) -> Response:
-        status, message = explain(error)
+        status, message = status_and_message(error)
         title = HTTPStatus(status).phrase
-        response = self._render(request, "problem", title=title, message=message)
+        response = await self._render(request, "problem", title=title, message=message)
         response.status_code = status
         response.headers.update(getattr(error, "headers", None) or {})
         return response
 
     async def _step(self, request: Request) -> Step:
-        return await self._history.step(_session_id(request), _number(request, "n"))
-
-    async def _attempts(self, step: Step) -> list[Attempt]:
-        # Their errors may need a codec that this process lacks; the step still shows.
-        with suppress(StepstoreError):
-            return (await self._history.attempts(step))[-_MOST_ATTEMPTS:]
-        return []
+        """Links name a step by its key, since its number changes when an earlier one arrives."""
+        which = request.query_params.get("step") or parameters.number(request, "n")
+        return await self._history.step(parameters.session_id(request), which)
 
     async def _part(self, name: str, step: Step) -> Part:
         try:
@@ -182,35 +212,23 @@ class Pages:
             f"{self._temporal_ui}/namespaces/{namespace}/workflows/{workflow}/{run.run_id}/history"
         )
 
-    def _render(self, request: Request, name: str, **values: Any) -> Response:
-        root = quote(request.scope.get("root_path", "").rstrip("/"))
-
-        def url(path: str = "", id: str | None = None, **query: Any) -> str:
-            fields = {} if id is None else {"id": escape_id(id)}
-            fields |= {k: v for k, v in query.items() if v and (k, v) != ("page", 1)}
-            return f"{root}/{path}?{urlencode(fields, errors='replace')}".removesuffix("?")
-
-        template = self._templates.get_template(f"{name}.html")
-        return HTMLResponse(
-            template.render(
-                url=url, run_url=self._run_url, namespace=self._store.namespace, at=name, **values
-            )
+    async def _render(self, request: Request, name: str, **values: Any) -> Response:
+        page = await asyncio.to_thread(
+            self._templates.get_template(f"{name}.html").render,
+            url=rendering.urls(request),
+            run_url=self._run_url,
+            namespace=self._store.namespace,
+            has_token=self._has_token,
+            current_page=name,
+            **values,
         )
+        return HTMLResponse(page)
+
+
+async def _download(name: str, value: Any) -> Response:
+    headers = {"Content-Disposition": f'attachment; filename="{name}.json"'}
+    return Response(await asyncio.to_thread(to_json, value), 200, headers, "application/json")
 
 
 async def _static(request: Request) -> Response:
-    name = "style.css" if request.scope["path"].endswith(".css") else "icon.svg"
-    return FileResponse(_STATIC / name, headers={"Cache-Control": "private, max-age=300"})
-
-
-def _session_id(request: Request) -> str:
-    if "id" not in request.query_params:
-        raise HTTPException(400, "The address names no session. Add ?id=SESSION.")
-    return unescape_id(request.query_params["id"])
-
-
-def _number(request: Request, name: str, default: int | None = None) -> int:
-    typed = request.query_params.get(name, str(default))
-    if not re.fullmatch("[1-9][0-9]{0,8}", typed):
-        raise HTTPException(400, f"`{name}` is a whole number from 1.")
-    return int(typed)
+    return rendering.static_file(request.scope["path"].rpartition("/")[2])

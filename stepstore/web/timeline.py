@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from itertools import groupby
 
-from stepstore.history_sink.records import Attempt, Run, Step
+from stepstore.history_sink.records import Attempt, Fork, Run, Step
 
 _NOTABLE_PAUSE = timedelta(seconds=5)
 # No idle stretch is drawn longer than this share of the busy time, or a night's wait for an
 # approval would shrink every step to a dot.
 _LONGEST_GAP = 0.15
-_THINNEST = 0.5
+_NARROWEST_BAR = 0.5
 
 Span = tuple[datetime, datetime]
 
@@ -49,7 +49,8 @@ class Section:
 
     run: Run | None
     started_at: datetime
-    rows: list[Line | Wait] = field(default_factory=list)
+    in_workflow: bool = True
+    rows: list[Line | Wait | Fork] = field(default_factory=list)
 
 
 class Axis:
@@ -62,23 +63,23 @@ class Axis:
             busy.append((start, end))
         longest_gap = max(sum((b - a).total_seconds() for a, b in busy) * _LONGEST_GAP, 0.001)
         self._times = [moment for span in busy for moment in span]
-        self._places = [0.0]
+        self._offsets = [0.0]
         for index in range(1, len(self._times)):
             seconds = (self._times[index] - self._times[index - 1]).total_seconds()
-            self._places.append(
-                self._places[-1] + (seconds if index % 2 else min(seconds, longest_gap))
+            self._offsets.append(
+                self._offsets[-1] + (seconds if index % 2 else min(seconds, longest_gap))
             )
 
     def bar(self, span: Span, status: str, title: str = "") -> Bar:
-        left = min(self._percent(span[0]), 100 - _THINNEST)
-        width = max(self._percent(span[1]) - left, _THINNEST)
+        left = min(self._percent(span[0]), 100 - _NARROWEST_BAR)
+        width = max(self._percent(span[1]) - left, _NARROWEST_BAR)
         return Bar(round(left, 2), round(width, 2), status, title)
 
     def _percent(self, moment: datetime) -> float:
         """Only for a moment within one of the spans."""
         index = bisect_right(self._times, moment) - 1
-        place = self._places[index] + (moment - self._times[index]).total_seconds()
-        return 100 * place / (self._places[-1] or 1)
+        place = self._offsets[index] + (moment - self._times[index]).total_seconds()
+        return 100 * place / (self._offsets[-1] or 1)
 
 
 def _span(tried: Step | Attempt, now: datetime) -> Span:
@@ -96,9 +97,11 @@ def lay_out(
     steps: Sequence[Step],
     attempts: Mapping[int, Sequence[Attempt]],
     runs: Mapping[str | None, Run],
+    forks: Sequence[Fork],
     *,
     now: datetime,
     waiting: bool,
+    is_first: bool,
 ) -> list[Section]:
     """`attempts` has those of the retried steps, by number. `waiting` ends it on an open wait."""
     tries: dict[int, Sequence[Step | Attempt]] = {
@@ -112,13 +115,16 @@ def lay_out(
     asked: dict[object, datetime] = {}
     sections: list[Section] = []
     latest: datetime | None = None
+    unplaced = [f for f in forks if steps and (is_first or f.created_at >= steps[0].started_at)]
     for run_id, within in groupby(steps, lambda step: step.run_id):
         members, previous = list(within), None
         run = runs.get(run_id)
-        sections.append(section := Section(run, (run or members[0]).started_at))
+        sections.append(section := Section(run, (run or members[0]).started_at, bool(run_id)))
         for step in members:
             own, superstep = spans[step.number], _superstep(step)
             start, end = min(span[0] for span in own), max(span[1] for span in own)
+            while unplaced and unplaced[0].created_at <= end:
+                section.rows.append(unplaced.pop(0))
             task = step.checkpoint_ns, step.node, step.task_path
             if (since := asked.pop(task, None)) and since <= start:
                 section.rows.append(Wait(True, start - since, axis.bar((since, start), "wait")))

@@ -16,6 +16,7 @@ from temporalio.client import WorkflowFailureError
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 from temporalio.langgraph import graph
+from temporalio.worker import Worker
 
 from stepstore import StepstoreError
 from tests.retention.test_waiting import PAUSES, ask, draft, fail, line, send
@@ -247,10 +248,33 @@ async def test_a_run_shows_why_it_failed_or_is_stuck(store, client, sql, databas
         await eventually(lambda: shows("stuck", ("running", None)))
         await stuck.terminate()
     await store.reconcile()
-    if saver:
+    if not saver:
         assert SECRET in (await stepstore_command(database_url, "show", "workflow")).out
     await store.prune(older_than="0s", content_only=True, apply=True)
     assert await shown(store, "workflow") == ("failed", "Declined")
+
+
+async def test_compiled_graphs_wait_fail_and_complete(store, client, sql):
+    paused = ["before", "before in a subgraph", "interrupt in a subgraph"]
+    graphs = {name.replace(" ", "_"): PAUSES[name][0].compile(**PAUSES[name][1]) for name in paused}
+    routes = line(draft).add_conditional_edges("draft", lose_way).compile()
+    plugin = store.graphs({**graphs, "routes": routes})
+    async with Worker(client, task_queue="graphs", plugins=[plugin]):
+        apps = {name: store.remote(name, client, task_queue="graphs") for name in graphs}
+        await asyncio.gather(*(app.ainvoke(EMPTY, thread(name)) for name, app in apps.items()))
+        await store.reconcile()
+        assert await waiting(sql) == sorted(apps)
+        (asked, *_) = await store.history.questions("interrupt_in_a_subgraph")
+        assert (await store.history.interrupts(asked))[0]["value"] == "Send it?"
+        await apps["before_in_a_subgraph"].ainvoke(None, thread("before_in_a_subgraph"))
+        await apps["before"].aupdate_state(thread("before"), EMPTY, as_node="send")
+        with pytest.raises(ApplicationError):
+            await store.remote("routes", client, task_queue="graphs").ainvoke(EMPTY, thread("r"))
+    await store.reconcile()
+    for name in ("before", "before_in_a_subgraph"):
+        assert await shown(store, name) == ("completed", None)
+    status, error = await shown(store, "r")
+    assert (status, SECRET in error) == ("failed", True)
 
 
 async def test_a_codec_leaves_only_the_type_of_an_error(open_store, connect, sql):

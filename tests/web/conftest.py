@@ -15,7 +15,7 @@ from tests.support.servers import eventually
 
 @pytest.fixture
 async def page():
-    """A page in real Chromium, which must load nothing from elsewhere and open no dialog."""
+    """A page in Chromium, which must load nothing from elsewhere and raise no dialog or error."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     assert chromium, "Install Chromium: tests/install-system-packages"
     async with async_playwright() as playwright:
@@ -23,10 +23,11 @@ async def page():
             executable_path=chromium,
             args=["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"],
         )
-        page = await browser.new_page(viewport={"width": 1200, "height": 760})
+        page = await browser.new_page(viewport={"width": 1280, "height": 800})
         requested, dialogs = [], []
         page.on("request", lambda request: requested.append(request.url))
         page.on("dialog", lambda dialog: dialogs.append(dialog.message) or dialog.dismiss())
+        page.on("pageerror", lambda error: dialogs.append(str(error)))
         yield page
         await browser.close()
     assert [url for url in requested if not url.startswith("http://127.0.0.1:")] == []

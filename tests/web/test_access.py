@@ -13,6 +13,7 @@ from tests.support.agents import chain
 from tests.support.codecs import ENCRYPTING
 from tests.support.commands import stepstore_command
 
+TOKEN = "a+b &é=%41"
 DECODE = """url => fetch(url + '/decode', {
     method: 'POST', body: '{}', credentials: 'include',
     headers: {'Content-Type': 'application/json', 'X-Namespace': 'n', 'Authorization-Extras': 'x'},
@@ -97,17 +98,45 @@ async def test_every_route_needs_the_token(store, ask):
 async def test_a_browser_signs_in_and_only_named_sites_may_call(store, host, page):
     site = Starlette(routes=[Route("/", HTMLResponse("<p>A site</p>"))])
     named, other = await host(site), await host(site)
-    url = await host(create_app(store, token="secret", temporal_ui=f"{named}/temporal/"))
+    url = await host(create_app(store, token=TOKEN, temporal_ui=f"{named}/temporal/"))
 
     await page.goto(named)
     assert await page.evaluate(DECODE, url) == 401
-    await page.goto(f"{url}/?token=secret&q=x")
+    await page.goto(f"{url}/?q=x")
+    for typed in ("wrong", TOKEN):
+        await expect(page.get_by_role("alert")).to_have_count(int(typed == TOKEN))
+        await page.get_by_label("Token").fill(typed)
+        await page.get_by_role("button", name="Sign in").click()
     await expect(page.locator("h1")).to_have_text("Sessions")
     assert page.url == f"{url}/?q=x"
     await page.goto(named)
     assert await page.evaluate(DECODE, url) == 200
     await page.goto(other)
     assert await page.evaluate(DECODE, url) == "blocked"
+
+    await page.goto(url)
+    await page.get_by_role("button", name="Sign out").click()
+    await expect(page.get_by_label("Token")).to_be_visible()
+    await page.goto(named)
+    assert await page.evaluate(DECODE, url) == 401
+
+
+async def test_a_token_in_the_address_or_the_form_leads_only_to_this_site(store, ask):
+    for written in ("a+b/c=", "a%2Bb%2Fc%3D"):
+        http = await ask(store, token="a+b/c=")
+        response = await http.get(f"/charts?token={written}&since=1h")
+        assert (response.status_code, response.headers["location"]) == (303, "./charts?since=1h")
+        assert (await http.get("/")).status_code == 200
+    http = await ask(store, token=TOKEN)
+    for target in ("//other.test", "http://other.test", "\\other.test\r\nA: b"):
+        response = await http.post("/sign-in", data={"token": TOKEN, "next": target})
+        assert response.next_request.url.host == "127.0.0.1"
+    for body in (b"\xff", b"token=" + b"x" * 100_000, b""):
+        assert (await http.post("/sign-in", content=body)).status_code == 401
+    foreign = {"Origin": "http://other.test", "Sec-Fetch-Site": "cross-site"}
+    assert (await http.post("/sign-out", headers=foreign)).status_code == 403
+    policy = (await http.get("/")).headers["content-security-policy"]
+    assert "default-src 'none'; script-src 'self';" in policy
 
 
 @pytest.mark.parametrize(

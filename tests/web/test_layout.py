@@ -1,10 +1,10 @@
+import re
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from langchain_core.load import dumpd
 from langchain_core.messages import AIMessage
 
-from stepstore.web.messages import ToolCall, as_message
 from stepstore.web.outline import outline
 from stepstore.web.rendering import templates
 from stepstore.web.timeline import Axis
@@ -21,6 +21,10 @@ def rendered(value):
     return templates().get_template("outline.html").module.show(outline(value), "download")
 
 
+def words_of(value):
+    return " ".join(re.sub("<[^>]*>", " ", rendered(value)).split())
+
+
 @pytest.mark.parametrize(
     "form",
     [
@@ -31,9 +35,29 @@ def rendered(value):
     ],
 )
 def test_each_form_of_a_message_reads_alike(form):
-    message = as_message(form)
-    assert (message.role, message.blocks) == ("assistant", ["Hm"])
-    assert message.calls == [ToolCall("add", "c1", {"a": 1})]
+    assert words_of(form).startswith("assistant Hm Calls add c1 a 1")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"role": "tool", "tool_call_id": "c1", "content": '{"sum": 2}'},
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "c1", "content": '{"sum": 2}'}],
+        },
+        {"type": "function_call_output", "call_id": "c1", "output": '{"sum": 2}'},
+    ],
+)
+def test_each_form_of_a_result_reads_as_a_tools_and_is_formatted(form):
+    call = {"type": "function_call", "call_id": "c1", "name": "add", "arguments": '{"a": 1}'}
+    assert re.match("assistant Calls add c1 a 1 .*tool answers c1 sum 2", words_of([call, form]))
+
+
+def test_an_ordinary_answer_is_not_folded():
+    text = "A line of an answer.\n" * 300
+    assert "<details" not in rendered({"role": "assistant", "content": text})
+    assert "<details" in rendered({"role": "tool", "content": text})
 
 
 def test_values_of_every_shape_give_a_bounded_page():

@@ -69,7 +69,7 @@ async def test_from_the_list_to_a_step_of_the_demo(
 
     await page.get_by_role("link", name="Charts").click()
     await expect(page.locator("#duration .row")).to_have_count(5)
-    await expect(page.locator("#failures .row > span")).to_have_text(["analyse", "", "0", "1"])
+    await expect(page.locator("#failures .name, #failures .n")).to_have_text(["analyse", "0", "1"])
     await expect(page.locator("#storage .name")).to_have_text([run["session_id"]])
 
 
@@ -87,12 +87,17 @@ async def test_a_conversation_a_wait_and_a_failure_in_a_mounted_app(store, clien
     await expect(page.locator("td.id")).to_have_text(["asking"])
     await page.get_by_role("link", name="asking").click()
     await expect(page.locator(".line").last).to_contain_text("Waiting for an answer")
+    await expect(page.locator("#pending .text")).to_have_text("Send the forecast?")
 
     await page.goto(f"{url}/admin/agents/session?id=mail")
     statuses = ["completed", "interrupted", "completed", "failed"]
     await expect(page.locator(".step .status")).to_have_text(statuses)
     await expect(page.locator(".line").nth(2)).to_contain_text("Waited for an answer")
     await expect(page.locator(".branch")).to_have_count(0)
+    await expect(page.locator("#run-error")).to_contain_text(graphs.SCRIPT)
+    await expect(page.locator("#messages .tool .text")).to_have_text(graphs.SCRIPT)
+    await expect(page.locator(".answer .text")).to_have_text("yes")
+    await expect(page.locator("main script, main img")).to_have_count(0)
     await page.locator(".step", has_text=graphs.SCRIPT).click()
     await expect(page.locator("#error")).to_contain_text(graphs.SCRIPT)
     roles = page.locator("#input .message > header b")
@@ -105,7 +110,9 @@ async def test_a_conversation_a_wait_and_a_failure_in_a_mounted_app(store, clien
     await page.goto(f"{url}/admin/agents/step?id=mail&n=2")
     await expect(page.locator("#interrupts")).to_contain_text("Send the forecast?")
     await page.get_by_role("link", name="Charts").click()
-    await expect(page.locator("#models .row > span")).to_have_text(["small", "", "2,400", "680"])
+    await expect(page.locator("#models .name, #models .n")).to_have_text(
+        ["small", "no price", "3,080"]
+    )
 
 
 async def test_odd_ids_and_searches_stay_text(store, namespace, host, page):
@@ -122,10 +129,10 @@ async def test_odd_ids_and_searches_stay_text(store, namespace, host, page):
         await expect(page.locator("#delta dd")).to_have_text("1")
     for typed in ("' OR 1=1; DROP TABLE stepstore._scope --", "_", '"><script>alert(3)</script>'):
         await page.goto(url)
-        await page.get_by_label("Search ids").fill(typed)
+        await page.get_by_role("searchbox").fill(typed)
         await page.get_by_role("button", name="Search").click()
         await expect(page.get_by_text("No session matches")).to_be_visible()
-        await expect(page.get_by_label("Search ids")).to_have_value(typed)
+        await expect(page.get_by_role("searchbox")).to_have_value(typed)
 
 
 async def test_paging_keeps_the_filters(store, client, host, page, monkeypatch):
@@ -145,7 +152,7 @@ async def test_paging_keeps_the_filters(store, client, host, page, monkeypatch):
     await page.goto(f"{url}/session?id=run")
     await expect(page.locator(".step .number")).to_have_text(["1", "2"])
     await page.get_by_role("link", name="Next").click()
-    await page.locator("#step-3").click()
+    await page.locator(".step").click()
     await page.locator(".back a").click()
     await expect(page.locator(".step .number")).to_have_text(["3"])
 
@@ -175,6 +182,15 @@ async def test_bad_addresses_get_a_page_that_explains(store, namespace, ask):
         ("/?q=%00&status=%00&graph=%00", 200, "No session matches"),
         ("/session?id=one&page=999999999", 200, "No steps"),
         ("/value?id=one&n=1&part=other", 400, "is one of"),
+        ("/step?id=one&step=%00", 404, "no step"),
+        ("/message?id=one&n=1", 404, "no message 1"),
+        ("/session?id=one&from=999999999&q=%00", 200, "No messages"),
+        ("/?label=user", 400, "key=value"),
+        ("/?label=a=%00", 400, "must be text"),
+        ("/?since=soon", 400, "Cannot read the time"),
+        ("/?until=9999-12-31", 400, "year"),
+        ("/charts?since=0001-01-01", 400, "year"),
+        ("/charts?range=all&label=%00", 200, "Cost by model"),
         ("/elsewhere", 404, "Not Found"),
     ]:
         response = await http.get(address)

@@ -9,7 +9,7 @@ from stepstore.database import Database
 from stepstore.history_sink import queries
 from stepstore.history_sink.exact import ExactValues
 from stepstore.history_sink.messages.entries import NewMessage, locate, part_of
-from stepstore.history_sink.records import Message
+from stepstore.history_sink.records import Message, step_key
 from stepstore.history_sink.rows import AttemptKey, ListedMessage
 from stepstore.sessions.records import SessionRef
 
@@ -62,6 +62,7 @@ def _message(
         node=listed.node,
         step=listed.step if listed.is_step else None,
         step_number=numbers.get((listed.run, listed.key)),
+        step_key=step_key(listed.run, listed.key) if listed.is_step else None,
         checkpoint_ns=listed.checkpoint_ns or "",
         value=found.item,
     )

@@ -168,7 +168,7 @@ SELECT s.id, s.digest, own.active_at, own.loaded_at, s.exact_name, s.namespace, 
         ELSE coalesce(r.last_status, 'idle')
     END AS status,
     CASE WHEN t.status <> 'idle' AND graph.is_latest THEN t.error ELSE r.last_error END AS error,
-    t.next_nodes,
+    coalesce(t.next_nodes, '{}') AS next_nodes,
     coalesce(a.graphs, '{}') AS graphs,
     coalesce(least(a.first_at, c.first_at, r.first_at), own.active_at) AS started_at,
     coalesce(greatest(a.last_at, c.last_at, r.last_at), own.active_at) AS last_active_at,

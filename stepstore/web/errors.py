@@ -14,7 +14,7 @@ _STATUSES = (
 )
 
 
-def explain(error: Exception) -> tuple[int, str]:
+def status_and_message(error: Exception) -> tuple[int, str]:
     if isinstance(error, HTTPException):
         return error.status_code, error.detail
     if isinstance(error.__cause__, errors.ConfigurationError):  # Such as a blob under another key.
