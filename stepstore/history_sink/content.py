@@ -8,7 +8,7 @@ from temporalio.api.common.v1 import Payload
 from temporalio.converter import ActivitySerializationContext
 from temporalio.exceptions import ApplicationError
 
-from stepstore._util.concurrency import compute
+from stepstore._util.concurrency import LARGE, compute
 from stepstore.database import UnitOfWork
 from stepstore.history_sink import repository
 from stepstore.history_sink.messages.given import Given
@@ -75,8 +75,10 @@ class ActivityContent:
         self._given, row = given, self._row
         if again or given.has_saver or row.inherited_from or not row.input:
             return
+        # Only a run's first state is all new, and so may be much work.
+        size = LARGE + 1 if given.opens else 0
         state, self._remember = await self._recorder.row_for_state(
-            row, self._session, given.held.state, 0, opens=given.opens
+            row, self._session, given.held.state, size, opens=given.opens
         )
         if state:
             state.input, state.codec_context = row.input, row.codec_context

@@ -22,5 +22,6 @@ async def selected(
         return [session.name for session in found]
     raise NotFoundError(
         f"No session in namespace {namespace!r} has the label {describe(wanted)}, "
-        "so nothing was changed or deleted."
+        "so nothing was changed or deleted. Under a codec or `redact`, a session has only the "
+        "labels that `Stepstore(labels=[...])` names."
     )

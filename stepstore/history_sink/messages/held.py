@@ -24,10 +24,7 @@ class Held:
     @classmethod
     def copy_of(cls, state: Any, appended: Collection[str] | None = None) -> Self:
         """For a node that is yet to run, and may change its lists and dicts in place."""
-        fields = fields_of(state)
-        if isinstance(fields, Mapping):
-            return cls({key: _shallow(value) for key, value in fields.items()}, appended)
-        return cls(_shallow(state), appended)
+        return cls(_outer_copy(fields_of(state), 3), appended)
 
     @cached_property
     def _lists(self) -> list[MessageList]:
@@ -121,8 +118,15 @@ def equal(plain: Any, live: Any, depth: int = 0) -> bool:
     return False
 
 
-def _shallow(value: Any) -> Any:
-    return value.copy() if type(value) in (list, dict) else value
+def _outer_copy(value: Any, levels: int) -> Any:
+    """It does not go into a long list's items, so it costs little however much they hold."""
+    if type(value) not in (list, dict) or not levels:
+        return value
+    if len(value) > (64 if type(value) is dict else 8):
+        return value.copy()
+    if type(value) is dict:
+        return {key: _outer_copy(item, levels - 1) for key, item in value.items()}
+    return [_outer_copy(item, levels - 1) for item in value]
 
 
 def _key_of(path: Path) -> Any:

@@ -80,7 +80,11 @@ DECLARE
     message jsonb;
     whole text;
 BEGIN
-    FOR i IN 0 .. jsonb_array_length(copies) - 1 LOOP
+    -- This unpacks each value once, and not once for each message.
+    delta = delta #> '{}';
+    messages = messages #> '{}';
+    copies = copies #> '{}';
+    FOR i IN 0 .. coalesce(jsonb_array_length(copies), 0) - 1 LOOP
         copy = copies -> i;
         message = _message_of(delta, copy);
         parts = array_append(parts, concat_ws(' ', _text_of(message, copy, ' '), copy ->> 'w'));
@@ -90,7 +94,8 @@ BEGIN
                 FROM _calls_of(message, copy, jsonb_array_length(messages -> i -> 'c'))));
         END IF;
     END LOOP;
-    whole = array_to_string(parts, ' ');
+    -- The limit keeps a step's write quick.
+    whole = left(array_to_string(parts, ' '), 1000000);
     -- Text is often JSON, where an escape would cling to the next word or hide a letter.
     IF strpos(whole, chr(92)) > 0 THEN
         whole = whole || ' ' || unistr(regexp_replace(
