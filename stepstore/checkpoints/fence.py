@@ -22,10 +22,10 @@ class SupersededError(StepstoreError):
         super().__init__("A later attempt has superseded this workflow task.")
 
 
-async def rewind(database: Database, fence: Fence, *, refused: bool) -> None:
+async def rewind(database: Database, fence: Fence, *, refused: bool) -> bool:
     """Undo this run's writes from this operation on, and those of runs that Temporal has lost.
 
-    `refused` says that the fence has just refused the operation.
+    `refused` says that the fence has just refused the operation. Returns whether it undid any.
     """
     state = await repository.fence_state(database, fence)
     if state.is_lost:
@@ -44,8 +44,9 @@ async def rewind(database: Database, fence: Fence, *, refused: bool) -> None:
             await steps.delete_steps_of_runs(connection, state.lost_runs)
             await repository.drop_lost_runs(connection, state.lost_runs)
 
-    if repeated or state.lost_runs or state.predecessor_cut_short:
+    if undoes := bool(repeated or state.lost_runs or state.predecessor_cut_short):
         await database.transact(undo)
+    return undoes
 
 
 async def _undo_from(connection: Connection, run_id: str, sequence: int) -> None:

@@ -129,4 +129,5 @@ class ThreadWriter:
         return not await repository.document_of(self._database, ref)
 
     async def rewind(self, fence: Fence, *, refused: bool = False) -> None:
-        await rewind(self._database, fence, refused=refused)
+        if await rewind(self._database, fence, refused=refused):
+            self._recorder.forget()

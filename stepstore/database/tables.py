@@ -41,7 +41,7 @@ VIEWS = (
     *("messages", "tool_calls", "inputs", "_message", "_message_row"),
     *("_may_be_waiting", "_open_question"),
 )
-FUNCTIONS = ("_lower", "_message_of", "_searchable", "_text_of", "_words")
+FUNCTIONS = ("_entries_of", "_lower", "_message_of", "_searchable", "_text_of", "_words")
 
 metadata = MetaData(schema=SCHEMA)
 

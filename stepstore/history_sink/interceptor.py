@@ -225,7 +225,9 @@ class _ActivityRecorder(ActivityInboundInterceptor):
             agent_plugins.make_rereadable(info.activity_type, input.args)
             attempt.input = _input_of(input)
             with contained():
-                attempt.given = given_to(node, input.args, self._label_keys)
+                attempt.given = given_to(
+                    node, input.args, self._label_keys, activity.payload_converter()
+                )
                 attempt.meter.set_input(attempt.given.held.state)
             announcer = _Announcer(attempt)
         try:

@@ -72,8 +72,7 @@ _PREVIEW = """(
     FROM (
         SELECT * FROM $_message_row WHERE session = listed.id AND messages @> '[{"r": "user"}]'
         ORDER BY ended_at LIMIT 1
-    ) first, ROWS FROM (jsonb_array_elements(messages), jsonb_array_elements(message_copies))
-        e (entry, copy)
+    ) first, $_entries_of(messages, message_copies)
     WHERE entry ->> 'r' = 'user' LIMIT 1
 ) AS preview"""
 # The page is picked first, so that only its sessions are summed up. `active_at` may be a minute

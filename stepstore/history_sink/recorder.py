@@ -22,6 +22,10 @@ class Recorder:
         self.label_keys = label_keys
         self._seen = seen
 
+    def forget(self) -> None:
+        """Some messages that this process has stored are gone again."""
+        self._seen.clear()
+
     async def add_labels(self, work: UnitOfWork, session: Scope, labels: Labels) -> None:
         sources = {key: self.label_keys.source(key) for key in labels}
         if "default" in sources.values() and await self.policy.hides_content(session.namespace):

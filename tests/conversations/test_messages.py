@@ -265,3 +265,10 @@ async def test_a_copy_leaves_out_what_the_input_held(store, sql):
     assert (len(last.delta["messages"]), list(last.delta["files"])) == (1, ["4.txt"])
     assert (await store.history.delta(last))["files"] == state["files"]
     assert [text for _, text in await said(sql, "t")] == [m.text for m in state["messages"]]
+
+
+async def test_a_copied_thread_has_its_conversation(store, sql):
+    await chat(store, "t", user("yes"), user_id="u1")
+    await store.checkpointer().acopy_thread("t", "copy")
+    assert await said(sql, "copy") == graphs.YES_OK
+    assert (await store.history.session("copy")).labels == {"user_id": "u1"}

@@ -2,9 +2,12 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from datetime import timedelta
 from uuid import uuid4
 
 import pytest
+from temporalio import activity, workflow
 from temporalio.worker import UnsandboxedWorkflowRunner
 
 from tests.conversations import graphs
@@ -137,3 +140,44 @@ async def test_the_reconciler_fills_in_what_no_worker_recorded(store, connect, s
             await store.reconcile(client)  # Temporal lists a run a little after it has started.
     assert await said(sql, "t") == CASES["tools"][1]
     assert (await store.history.session("t")).labels == {"tenant_id": "acme"}
+
+
+@dataclass
+class Said:
+    role: str
+    content: str
+
+
+@dataclass
+class Request:
+    model: str
+    history: list[Said]
+
+
+@activity.defn
+async def complete(request: Request) -> Said:
+    return Said("assistant", "ok")
+
+
+@workflow.defn
+class HandWritten:
+    @workflow.run
+    async def run(self) -> None:
+        history, limit = [], timedelta(seconds=30)
+        for _ in range(2):
+            history.append(Said("user", "yes"))
+            request = Request("m", history)
+            reply = await workflow.execute_activity(complete, request, start_to_close_timeout=limit)
+            history.append(reply)
+
+
+async def test_an_ordinary_activity_with_typed_arguments(open_store, connect, sql):
+    store = await open_store(record_activities=True, data_converter=ENCRYPTING, plain_delta=True)
+    client = await connect(store)
+    options = {"activities": [complete], "workflow_runner": UnsandboxedWorkflowRunner()}
+    async with serving(client, workflows=[HandWritten], **options) as queue:
+        await client.execute_workflow(HandWritten.run, id="run", task_queue=queue)
+    assert await said(sql, "run") == graphs.YES_OK * 2
+    await (await open_store(data_converter=ENCRYPTING)).rekey()
+    assert {text for _, text in await said(sql, "run")} == {None}
+    assert [(m.role, m.text) for m in await store.history.messages("run")] == graphs.YES_OK * 2

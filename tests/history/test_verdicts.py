@@ -68,6 +68,8 @@ async def test_a_late_first_attempt_never_replaces_the_accepted_one(
     (step,) = await store.history.steps("run")
     assert (step.attempt, step.status, step.delta) == (2, "completed", {"messages": ["attempt 2"]})
     assert await rows_of(sql, ATTEMPTS) == [(1, "timed_out", False), (2, "completed", True)]
+    assert await sql.column("SELECT text FROM stepstore.messages") == ["attempt 2"]
+    assert await store.history.sessions(search="attempt 1") == []
 
 
 @pytest.mark.parametrize("reconciled_first", [False, True])

@@ -4,8 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from temporalio.converter import PayloadConverter
+
+from stepstore.history_sink.messages.forms import message_lists
 from stepstore.history_sink.messages.held import Held
 from stepstore.history_sink.nodes import Node, member, received_by
+from stepstore.history_sink.values import join_arguments, payload_value
 from stepstore.sessions.labels import LabelKeys, Labels, as_label
 from stepstore.upstream import langgraph as upstream
 
@@ -32,13 +36,22 @@ def add_note(argument: Any, keys: LabelKeys) -> None:
         config[_NOTE] = {"labels": labels, "appended": task.appended, "saver": task.has_saver}
 
 
-def given_to(node: Node | None, arguments: Sequence[Any], keys: LabelKeys) -> Given:
-    """Call it before the activity runs, since that may change its arguments."""
-    if node and isinstance(arguments[0], bytes):
+def given_to(
+    node: Node | None,
+    arguments: Sequence[Any],
+    keys: LabelKeys,
+    converter: PayloadConverter | None = None,
+) -> Given:
+    """Call it before the activity can change its arguments. Stored ones need no `converter`."""
+    if node and arguments and isinstance(arguments[0], bytes):
         return Given(has_saver=True)  # Under `store.graphs`, the state is yet to be read.
     config = member(arguments[0], "langgraph_config") if node and arguments else None
     if node is None or config is None:
-        return Given(Held.copy_of(arguments[0] if len(arguments) == 1 else list(arguments)))
+        state = arguments[0] if len(arguments) == 1 else list(arguments)
+        if converter and message_lists(state):
+            # These may be objects, and a message is found again by its place in the payload.
+            state = payload_value(join_arguments(converter.to_payloads(arguments)), converter)
+        return Given(Held.copy_of(state))
     note = member(config, _NOTE)
     noted = member(note, "labels")
     labels = keys.of_config(config)

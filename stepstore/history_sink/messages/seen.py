@@ -91,8 +91,8 @@ class SeenMessages:
             memory.newest = entry["p"]
         self._memories[session.id] = memory
 
-    def forget(self, session: Scope) -> None:
-        self._memories.pop(session.id, None)
+    def clear(self) -> None:
+        self._memories.clear()
 
     async def unseen(
         self, session: Scope, row: AttemptRow, state: Any, size: int, *, opens: bool
@@ -112,7 +112,7 @@ class SeenMessages:
             prints = {each for item in asked for each in item.prints}
             found = await repository.recorded_messages(self._database, row, prints)
             if found is None and opens and (memory.counts or memory.lists):
-                self.forget(session)  # Its content has been deleted.
+                self._memories.pop(session.id, None)  # Its content has been deleted.
                 return await self.unseen(session, row, state, size, opens=opens)
             for message in found or ():
                 recorded[message.fingerprint].append(message)

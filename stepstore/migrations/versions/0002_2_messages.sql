@@ -44,19 +44,38 @@ BEGIN
     ), separator);
 END $$;
 
+-- The planner expects 100 rows or more of a built-in function, and would then compile each query.
+CREATE FUNCTION _entries_of(messages jsonb, copies jsonb)
+RETURNS TABLE (n int, entry jsonb, copy jsonb) LANGUAGE plpgsql IMMUTABLE PARALLEL SAFE ROWS 1 AS $$
+BEGIN
+    messages = messages #> '{}';  -- This unpacks it once, and not once for each message.
+    copies = copies #> '{}';
+    FOR i IN 0 .. coalesce(jsonb_array_length(messages), 0) - 1 LOOP
+        n = i;
+        entry = messages -> i;
+        copy = copies -> i;
+        RETURN NEXT;
+    END LOOP;
+END $$;
+
 -- A message's tool calls, from each form that history_sink/messages/forms.py reads.
 CREATE FUNCTION _calls_of(message jsonb, copy jsonb, calls int)
 RETURNS TABLE (number int, id text, name text, arguments jsonb)
-LANGUAGE sql IMMUTABLE PARALLEL SAFE ROWS 1
-BEGIN ATOMIC
-    SELECT n, coalesce(call ->> 'call_id', call ->> 'tool_call_id', call ->> 'id'),
-        coalesce(call #>> '{function,name}', call ->> 'name', call ->> 'tool_name'),
-        coalesce(call #> '{function,arguments}', call -> 'args', call -> 'arguments', call -> 'input')
-    FROM generate_series(0, calls - 1) n, LATERAL (
-        SELECT CASE WHEN copy ? 'c' THEN message #> CAST(copy -> 'c' ->> n AS text[])
-            ELSE message -> 'tool_calls' -> n END AS call
-    ) found;
-END;
+LANGUAGE plpgsql IMMUTABLE PARALLEL SAFE ROWS 1 AS $$
+DECLARE
+    one jsonb;
+BEGIN
+    FOR i IN 0 .. coalesce(calls, 0) - 1 LOOP
+        one = CASE WHEN copy ? 'c' THEN message #> CAST(copy -> 'c' ->> i AS text[])
+            ELSE message -> 'tool_calls' -> i END;
+        number = i;
+        id = coalesce(one ->> 'call_id', one ->> 'tool_call_id', one ->> 'id');
+        name = coalesce(one #>> '{function,name}', one ->> 'name', one ->> 'tool_name');
+        arguments = coalesce(
+            one #> '{function,arguments}', one -> 'args', one -> 'arguments', one -> 'input');
+        RETURN NEXT;
+    END LOOP;
+END $$;
 
 -- OpenAI's arguments are JSON in a string, and a model may get it wrong.
 CREATE FUNCTION _parsed(arguments jsonb) RETURNS jsonb LANGUAGE plpgsql IMMUTABLE STRICT AS $$

@@ -361,8 +361,7 @@ SELECT own.id AS session, m.* FROM _session own, LATERAL (
             entry, entry ->> 'p' COLLATE "C" AS print, entry ->> 'i' COLLATE "C" AS id,
             copy, _message_of(whole, copy) AS message
         FROM (SELECT *, delta #> '{}' AS whole FROM placed OFFSET 0) p,
-            ROWS FROM (jsonb_array_elements(messages), jsonb_array_elements(message_copies))
-                WITH ORDINALITY e (entry, copy, n)
+            _entries_of(messages, message_copies)
     ), judged AS (
         SELECT *,
             -- It was seen in a state, but another writer had it on record by then.
