@@ -699,6 +699,7 @@ class Stepstore:
             self._sessions,
             self._new_content,
             self._policy,
+            self.history,
             self._label_keys,
             namespace.name,
             converter,

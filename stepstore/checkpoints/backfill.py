@@ -19,7 +19,6 @@ from stepstore.errors import BlobError, ConfigurationError, NotFoundError, Vanis
 from stepstore.history_sink import repository as steps
 from stepstore.history_sink.copy_policy import contained
 from stepstore.history_sink.messages.forms import message_lists
-from stepstore.history_sink.messages.given import given_to
 from stepstore.history_sink.messages.held import Held
 from stepstore.history_sink.nodes import Node, as_uuid
 from stepstore.history_sink.reads import History
@@ -144,7 +143,8 @@ class Backfill:
         labels: Labels = {}
         if where.input:
             argument = await self._history.argument(step)
-            given = given_to(node if where.is_node else None, [argument], self._recorder.label_keys)
+            keys = self._recorder.label_keys
+            given = await self._history.given(node if where.is_node else None, argument, keys)
             held, labels = given.held, given.labels
             if not has_inputs:
                 await self._add_state(scope, row, step, held.state, given.opens)

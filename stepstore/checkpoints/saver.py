@@ -35,7 +35,7 @@ from stepstore.checkpoints.serde import AllowedTypes
 from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import Database
 from stepstore.errors import ConfigurationError, StepstoreError
-from stepstore.history_sink.attempt import CallStore
+from stepstore.history_sink.attempt import CallStore, current_attempt
 from stepstore.history_sink.billing.ledger import Ledger
 from stepstore.history_sink.billing.meter import Origin
 from stepstore.history_sink.nodes import entrypoint_of
@@ -270,7 +270,8 @@ class Checkpointer(RecordSaver):
 
     def _now(self) -> datetime:
         refuse_in_workflow()
-        return datetime.now(UTC)
+        # The steps of a graph inside an activity must fall within that activity's own times.
+        return attempt.now() if (attempt := current_attempt.get()) else datetime.now(UTC)
 
     def _kind_of(self, task_id: str) -> StepKind:
         return "graph"

@@ -94,11 +94,15 @@ class Attempt:
             self._step.name,
             f"local {self.key}" if info.is_local else self.key,  # They are numbered apart.
             info.attempt,
-            self._now,
+            self.now,
             self.run_context,
             requested_model(self._step),
         )
         self.meter = ledger.meter(origin, (), self.loop)
+
+    def now(self) -> datetime:
+        """By Temporal's clock, which the activity's own row bears."""
+        return self.info.started_time + timedelta(seconds=time.monotonic() - self._begun)
 
     async def run_context(self, session: str | None = None) -> RunContext:
         return await self._sessions.enter(
@@ -136,7 +140,7 @@ class Attempt:
         fill: Callable[[ActivityContent], Awaitable[None]] | None = None,
         size: int = 0,
     ) -> bool:
-        info, ended_at = self.info, self._now()
+        info, ended_at = self.info, self.now()
 
         async def write() -> None:
             context = await self.run_context()
@@ -166,9 +170,6 @@ class Attempt:
 
         with self._metrics.timing("record"):
             return await self._try(write, size)
-
-    def _now(self) -> datetime:
-        return self.info.started_time + timedelta(seconds=time.monotonic() - self._begun)
 
     def _seconds_to_write(self, size: int) -> float:
         left = self.handoff.deadline - time.monotonic()

@@ -8,9 +8,17 @@ from dataclasses import replace
 from typing import Any
 
 from stepstore._util.concurrency import compute
+from stepstore._util.json_text import to_json
 from stepstore._util.text import sql_safe
 from stepstore.errors import StepstoreError
-from stepstore.history_sink.messages.entries import NewMessage, copies_of, list_messages, locate
+from stepstore.history_sink.messages.entries import (
+    NewMessage,
+    copies_of,
+    list_messages,
+    locate,
+    new_messages,
+)
+from stepstore.history_sink.messages.forms import message_lists
 from stepstore.history_sink.messages.held import Held, Selection
 from stepstore.history_sink.rows import AttemptRow
 from stepstore.history_sink.sql_copy import copy_for_sql
@@ -86,10 +94,20 @@ class CopyPolicy:
 
         await compute(size, copy)
 
-    async def copy_again(self, row: AttemptRow, namespace: str, exact: Any) -> None:
-        """Copy a stored value as this process would. The row's `messages` stay."""
-        found = [locate(exact, entry.get("l")) for entry in row.messages or ()]
-        self._copy(row, await self.is_plain(namespace), exact, exact, found)
+    def copy_again(self, row: AttemptRow, exact: Any, *, was_complete: bool) -> None:
+        """Make a new plain copy of a stored value. The row's `messages` stay."""
+        listed = [locate(exact, entry.get("l")) for entry in row.messages or ()]
+        kept, found = exact, listed
+        if listed and not was_complete and len(to_json(exact)) > _LARGEST_REPEATING:
+            paths = {each.path for each in listed}
+            selection = [
+                (each, [index for index in range(len(each.items)) if each.path_of(index) in paths])
+                for each in message_lists(exact)
+            ]
+            reduced = {(each.path, each.part): each for each in new_messages(selection)}
+            found = [reduced[each.path, each.part] for each in listed]
+            kept = Held().leave_out(exact, selection)
+        self._copy(row, True, exact, kept, found)
 
     async def copy_messages(self, row: AttemptRow, session: Scope, update: Any, held: Held) -> None:
         """List the messages of a stored step, whose delta stays as it is."""

@@ -9,8 +9,11 @@ from temporalio.converter import ActivitySerializationContext
 from stepstore._util.concurrency import compute
 from stepstore.history_sink import values
 from stepstore.history_sink.graph_payloads import GraphPayload, TaskInput, TaskResult
-from stepstore.history_sink.nodes import member, outcome_of, received_by
+from stepstore.history_sink.messages.given import Given, given_to
+from stepstore.history_sink.messages.held import Held
+from stepstore.history_sink.nodes import Node, member, outcome_of, received_by
 from stepstore.history_sink.records import INPUT_KINDS, Step
+from stepstore.sessions.labels import LabelKeys
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.driver import from_content
 from stepstore.storage_driver.reader import BlobReader
@@ -27,6 +30,13 @@ class ExactValues:
         if given := TaskInput.read(value):
             return await given.received(self._read_blobs)
         return received_by(value) if value is not None and step._location.is_node else value
+
+    async def given(self, node: Node | None, argument: Any, keys: LabelKeys) -> Given:
+        """What a `node` was given, from its activity's stored `argument`. Labels have these `keys`."""
+        given = given_to(node, [argument], keys)
+        if task := TaskInput.read(argument):
+            given.held = Held(await task.received(self._read_blobs))
+        return given
 
     async def argument(self, step: Step) -> Any:
         """The whole input of a `step`'s activity, with the config that Temporal's plugin adds."""

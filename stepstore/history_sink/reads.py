@@ -12,7 +12,7 @@ from stepstore.database import LONG, Database
 from stepstore.errors import ConfigurationError, NotFoundError
 from stepstore.history_sink import queries
 from stepstore.history_sink.exact import ExactValues
-from stepstore.history_sink.messages.reading import read_messages
+from stepstore.history_sink.exact_messages import read_messages
 from stepstore.history_sink.records import (
     Attempt,
     Fork,

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from datetime import datetime
 from uuid import UUID
 
@@ -19,7 +20,7 @@ from stepstore._util.concurrency import compute
 from stepstore._util.settings import MAINTENANCE
 from stepstore._util.text import first_line
 from stepstore.database import UnitOfWork
-from stepstore.errors import ConfigurationError, StepstoreError
+from stepstore.errors import BlobError, ConfigurationError, StepstoreError
 from stepstore.history_sink.agent_plugins import (
     TOOL_HEADER,
     agent_node,
@@ -32,8 +33,8 @@ from stepstore.history_sink.billing.meter import Meter, Origin
 from stepstore.history_sink.content import NewContent, describe_error
 from stepstore.history_sink.copy_policy import CopyPolicy, contained
 from stepstore.history_sink.events import Activity
+from stepstore.history_sink.exact import ExactValues
 from stepstore.history_sink.graph_payloads import TaskInput
-from stepstore.history_sink.messages.given import given_to
 from stepstore.history_sink.nodes import Node, is_graph_node, node_of
 from stepstore.history_sink.records import StepStatus
 from stepstore.history_sink.rows import AttemptRow
@@ -50,6 +51,7 @@ class Rebuilder:
         sessions: SessionRegistry,
         new_content: NewContent,
         policy: CopyPolicy,
+        exact: ExactValues,
         label_keys: LabelKeys,
         namespace: str,
         converter: Callable[[], DataConverter],
@@ -57,6 +59,7 @@ class Rebuilder:
         self._sessions = sessions
         self._new_content = new_content
         self._policy = policy
+        self._exact = exact
         self._label_keys = label_keys
         self._namespace = namespace
         self._converter = converter
@@ -120,9 +123,10 @@ class Rebuilder:
         converter = self._converter().with_context(context)
         content = self._new_content(row, run_context, context)
         await content.set_input(given, node)
-        with contained():
+        # The step is worth having even if its input cannot be read.
+        with suppress(BlobError, ConfigurationError), contained():
             argument = payload_value(given, converter.payload_converter)
-            await content.set_given(given_to(node, [argument], self._label_keys))
+            await content.set_given(await self._exact.given(node, argument, self._label_keys))
         if activity.status == "completed":
             for result in await _decode(converter, activity.ended.result.payloads[:1]):
                 size = len(result.data)

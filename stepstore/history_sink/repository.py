@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, fields
 from decimal import Decimal
-from typing import Any
 from uuid import UUID
 
 from sqlalchemy import delete, func, insert, null, update
@@ -19,6 +18,7 @@ from stepstore.history_sink.call_rows import COUNTS, REBUILT, ModelCallRow
 from stepstore.history_sink.rows import (
     AttemptKey,
     AttemptRow,
+    Entries,
     RecordedAttempt,
     RecordedMessage,
     Verdicts,
@@ -117,12 +117,14 @@ async def recorded_messages(
     return [RecordedMessage(*each) for each in found if each[0]] if found else None
 
 
-async def message_entries(db: Executor, key: AttemptKey) -> list[dict[str, Any]] | None:
-    listed: list[dict[str, Any]] | None = await db.value(
-        "SELECT messages FROM $_attempt WHERE (run, key, attempt) = (:run, :key, :attempt)",
+async def message_entries(db: Executor, key: AttemptKey) -> tuple[Entries | None, Entries | None]:
+    """A row's `messages` and `message_copies`."""
+    row = await db.one(
+        "SELECT messages, message_copies FROM $_attempt "
+        "WHERE (run, key, attempt) = (:run, :key, :attempt)",
         **asdict(key),
     )
-    return listed
+    return (row[0], row[1]) if row else (None, None)
 
 
 async def add_messages(db: Executor, row: AttemptRow) -> None:

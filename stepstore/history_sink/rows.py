@@ -9,6 +9,9 @@ from stepstore._util.text import sql_safe
 from stepstore.history_sink.nodes import Node
 from stepstore.history_sink.records import InputKind, StepKind, StepStatus
 
+Entries = list[dict[str, Any]]
+"""One for each message. messages/entries.py explains the keys."""
+
 
 @dataclass(slots=True)
 class AttemptRow:
@@ -31,8 +34,8 @@ class AttemptRow:
     result: UUID | None = None
     delta: Any = None
     delta_complete: bool = True
-    messages: list[dict[str, Any]] | None = None
-    message_copies: list[dict[str, Any]] | None = None
+    messages: Entries | None = None
+    message_copies: Entries | None = None
     error: str | None = None
     codec_context: dict[str, Any] | None = None
     write_sequence: int | None = None

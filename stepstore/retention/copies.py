@@ -53,7 +53,7 @@ class Copies:
                     renew = partial(self._renew, step, key, versions[key])
                     if (outcome := await self._database.with_retries(renew, 10)) is not None:
                         done.add(key)
-                        changed += outcome
+                        changed += outcome and step.kind not in INPUT_KINDS
         return changed
 
     async def _renew(self, step: Step, key: AttemptKey, version: int) -> bool | None:
@@ -73,10 +73,11 @@ class Copies:
             new.delta_complete = False
             is_only_value = not (result or (step.kind in INPUT_KINDS and step._location.input))
             if await self._policy.is_plain(step.namespace):
-                new.messages = await repository.message_entries(self._database, key)
-                await self._policy.copy_again(new, step.namespace, await self._exact.delta(step))
-            if new.delta == step.delta and new.delta is not None and step.delta_complete:
-                return False
+                new.messages, copies = await repository.message_entries(self._database, key)
+                exact = await self._exact.delta(step)
+                self._policy.copy_again(new, exact, was_complete=step.delta_complete)
+                if (new.delta, new.message_copies) == (step.delta, copies):
+                    return False
         batch = self._writer.batch()
         if is_only_value:
             owner = step.workflow_id if step.kind == "activity" else None

@@ -7,6 +7,7 @@ from datetime import datetime
 from uuid import UUID
 
 from stepstore.database import Connection, Executor
+from stepstore.history_sink.records import INPUT_KINDS
 from stepstore.history_sink.repository import HAS_COPY
 from stepstore.retention.records import (
     BlobToVerify,
@@ -336,16 +337,21 @@ async def is_unchanged(db: Executor, blob: BlobToVerify) -> bool:
 
 
 async def count_plain(db: Executor, namespaces: Collection[str]) -> tuple[int, int, int]:
-    """How many copies, bodies and keys have not passed through a codec."""
+    """How many copies, bodies and keys have not passed through a codec.
+
+    Copies are those of steps, but at least one if only an input has any.
+    """
     ((copies, bodies, keys),) = await db.fetch(
         f"""
         WITH scopes AS (SELECT id, key_encoded FROM $_scope WHERE namespace = ANY (:namespaces))
         SELECT
-            (SELECT count(*) FROM $_attempt WHERE session IN (SELECT id FROM scopes) AND {HAS_COPY}),
+            (SELECT greatest(count(*) FILTER (WHERE kind <> ALL (:inputs)), least(count(*), 1))
+                FROM $_attempt WHERE session IN (SELECT id FROM scopes) AND {HAS_COPY}),
             (SELECT count(*) FROM $_blob WHERE scope IN (SELECT id FROM scopes) AND NOT encoded),
             (SELECT count(*) FROM scopes WHERE NOT key_encoded)
         """,
         namespaces=namespaces,
+        inputs=INPUT_KINDS,
     )
     return copies, bodies, keys
 

@@ -57,6 +57,11 @@ async def test_every_thread_has_the_same_history(store, source, source_url):
         ]
         assert found == expected, name
     assert [step.node for step in await store.history.steps("send")] == [*["square"] * 4, "count"]
+    state = await graphs["messages"].compile(checkpointer=source).aget_state(thread("messages"))
+    kept = [message.id for message in state.values["messages"]]
+    listed = [message.message_id for message in await store.history.messages("messages")]
+    assert listed[-len(kept) :] == kept
+    assert len(set(listed)) == len(listed) > len(kept)
 
 
 async def test_a_pending_interrupt_resumes(store, client, source, source_url):

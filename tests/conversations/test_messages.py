@@ -1,8 +1,10 @@
 """Messages of every form and graphs of every shape, on a plain graph."""
 
 import json
+from contextlib import AsyncExitStack
 from typing import TypedDict
 
+import pytest
 from langchain.agents import create_agent
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage
@@ -11,6 +13,7 @@ from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command
 from langgraph_swarm import create_handoff_tool, create_swarm
+from temporalio.worker import Worker
 
 from stepstore.history_sink.messages.openai_format import to_openai
 from tests.conversations import graphs
@@ -137,7 +140,22 @@ async def test_messages_beyond_the_cut_of_a_large_delta_keep_their_text(store, s
     assert [text for _, text in await said(sql, "t")] == texts
 
 
-async def test_a_swarm_lists_each_call_once(store, sql):
+@pytest.fixture(params=["plain", "graphs"])
+async def run(request, store, connect):
+    """Gives a graph that is ready to call, in either way that takes any graph."""
+    async with AsyncExitStack() as workers:
+
+        async def start(graph):
+            if request.param == "plain":
+                return graph.copy({"checkpointer": store.checkpointer()})
+            client, plugin = await connect(store), store.graphs({"app": graph})
+            await workers.enter_async_context(Worker(client, task_queue="q", plugins=[plugin]))
+            return store.remote("app", client, task_queue="q")
+
+        yield start
+
+
+async def test_a_swarm_lists_each_call_once(run, sql):
     @tool
     def book(seat: str):
         """Books a seat."""
@@ -147,17 +165,22 @@ async def test_a_swarm_lists_each_call_once(store, sql):
     alice = create_agent(model(calling(handoff.name)), [handoff], name="alice")
     bob = create_agent(model(calling("book", seat="1A"), "Done", "Bye"), [book], name="bob")
     swarm = create_swarm([alice, bob], default_active_agent="alice")
-    app = swarm.compile(checkpointer=store.checkpointer())
+    app = await run(swarm.compile())
     for text in ("Book it", "Thanks"):
         state = await app.ainvoke({"messages": text}, thread("t"))
 
     listed = await rows(sql, "SELECT text, message_id FROM stepstore.messages ORDER BY position")
-    assert listed == [(m.text, m.id) for m in state["messages"]]
+    assert [text for text, _ in listed] == [m.text for m in state["messages"]]
+    # Under `store.graphs` a tool's result gets its id only in the workflow.
+    assert all(
+        id in (m.id, m.type == "tool" and None)
+        for (_, id), m in zip(listed, state["messages"], strict=True)
+    )
     calls = await rows(sql, "SELECT name, status FROM stepstore.tool_calls ORDER BY position")
     assert calls == [(handoff.name, "success"), ("book", "success")]
 
 
-async def test_a_subagent_is_listed_but_not_exported(store, sql):
+async def test_a_subagent_is_listed_but_not_exported(run, store, sql):
     researcher = create_agent(model("Found it"))
 
     @tool
@@ -166,7 +189,7 @@ async def test_a_subagent_is_listed_but_not_exported(store, sql):
         return (await researcher.ainvoke({"messages": topic}))["messages"][-1].text
 
     replies = model(calling("research", topic="Owls"), "Done")
-    agent = create_agent(replies, [research], checkpointer=store.checkpointer())
+    agent = await run(create_agent(replies, [research]))
     await agent.ainvoke({"messages": "Go"}, thread("t"))
     assert [text for _, text in await said(sql, "t")] == [
         *("Go", "", "Owls", "Found it", "Found it", "Done")
@@ -244,7 +267,7 @@ async def test_redact_covers_text_calls_inputs_and_search(open_store, sql):
     assert session.labels == {}
 
 
-async def test_a_copy_leaves_out_what_the_input_held(store, sql):
+async def test_a_copy_leaves_out_what_the_input_held(store, open_store, sql):
     class State(TypedDict):
         messages: list
         files: dict
@@ -265,6 +288,15 @@ async def test_a_copy_leaves_out_what_the_input_held(store, sql):
     assert (len(last.delta["messages"]), list(last.delta["files"])) == (1, ["4.txt"])
     assert (await store.history.delta(last))["files"] == state["files"]
     assert [text for _, text in await said(sql, "t")] == [m.text for m in state["messages"]]
+
+    # A `redact` that comes later reaches each message, and brings no old one back.
+    def shout(value):
+        return {"messages": [m | {"content": m["content"].upper()} for m in value["messages"]]}
+
+    later = await open_store(redact=shout)
+    assert [(await later.rekey()).copies for _ in range(2)] == [20, 0]
+    assert len((await store.history.steps("t"))[-1].delta["messages"]) == 1
+    assert [text for _, text in await said(sql, "t")] == [m.text.upper() for m in state["messages"]]
 
 
 async def test_a_copied_thread_has_its_conversation(store, sql):

@@ -3,11 +3,8 @@
 import csv
 import json
 from datetime import UTC, datetime
+from functools import partial
 
-import pytest
-
-from stepstore import StepstoreError
-from stepstore.cli import reading, retention
 from tests.conversations.graphs import assistant, chat, rows, user
 from tests.support.codecs import ENCRYPTING
 from tests.support.commands import stepstore_command
@@ -53,7 +50,7 @@ async def test_search(store, sql):
     assert await rows(sql, "SELECT FROM pg_extension WHERE extname <> 'plpgsql'") == []
 
 
-async def test_commands(store, open_store, database_url, monkeypatch, capsys):
+async def test_commands(store, open_store, database_url):
     given = [user("=1+1 \x1b[2J"), assistant(None) | {"tool_calls": [CALL]}, RESULT]
     await chat(store, "mine", *given, user_id="u=1\x1b")
     await chat(store, "theirs", user("Hi"), user_id="u2")
@@ -62,20 +59,12 @@ async def test_commands(store, open_store, database_url, monkeypatch, capsys):
     await chat(hidden, "encoded", user("Hi"))
     mine = ("--label", "user_id=u=1\x1b")
 
-    monkeypatch.setenv("STEPSTORE_DATABASE_URL", database_url)
-
-    async def run(command, **options):
-        """In this process, since each new one takes seconds."""
-        monkeypatch.setenv("TEMPORAL_NAMESPACE", options.pop("namespace", "default"))
-        await command.__wrapped__(**options)
-        return capsys.readouterr()
-
-    listed = await run(reading.sessions, search="zfa04y", since="1h", label=mine[1:])
-    table = await run(reading.export, format=reading.Format.csv, label=mine[1:])
-    stats = await run(reading.stats, label=mine[1:], as_json=True)
-    encoded = await run(reading.sessions, search="Hi", namespace="hidden")
-    export = ("export", "--format", "conversations", "--namespace", "default")
-    lines = await stepstore_command(database_url, *export, *mine)
+    run = partial(stepstore_command, database_url)
+    listed = await run("sessions", "zfa04y", "--since", "1h", *mine)
+    table = await run("export", "--format", "csv", *mine)
+    stats = await run("stats", "--json", *mine)
+    encoded = await run("sessions", "Hi", "--namespace", "hidden")
+    lines = await run("export", "--format", "conversations", *mine)
     assert "mine" in listed.out
     assert "theirs" not in listed.out
     assert "\x1b" not in listed.out
@@ -88,10 +77,10 @@ async def test_commands(store, open_store, database_url, monkeypatch, capsys):
     assert "only ids and labels were searched" in encoded.err
 
     for value, complaint in [("", "is empty. Nothing was deleted"), ("u", "nothing was changed")]:
-        with pytest.raises(StepstoreError, match=complaint):
-            await run(retention.erase, label=[f"user_id={value}"], apply=True)
-    assert "Held 1 session" in (await run(retention.hold, label=["user_id=u2"])).out
-    pruned = await run(retention.prune, older_than="0s", label=mine[1:], as_json=True)
+        refused = await run("erase", "--label", f"user_id={value}", "--apply")
+        assert (refused.code, complaint in refused.err) == (1, True)
+    assert "Held 1 session" in (await run("hold", "--label", "user_id=u2")).out
+    pruned = await run("prune", "--older-than", "0s", "--json", *mine)
     assert json.loads(pruned.out)["examples"] == ["mine"]
-    await run(retention.erase, label=mine[1:], apply=True)
+    await run("erase", *mine, "--apply")
     assert [session.session_id for session in await store.history.sessions()] == ["theirs"]

@@ -8,7 +8,7 @@ from uuid import uuid4
 
 import pytest
 from temporalio import activity, workflow
-from temporalio.worker import UnsandboxedWorkflowRunner
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from tests.conversations import graphs
 from tests.conversations.graphs import CASES, OneTurn, Turn, rows, said, thread, user
@@ -25,6 +25,13 @@ async def running(way, store, connect):
         yield lambda turn: graphs.take(apps[turn.graph], turn)
         return
     client = await connect(store)
+    if way == "graphs":
+        apps = {name: each.compile() for name, each in graphs.builders().items()}
+        async with Worker(client, task_queue="graphs", plugins=[store.graphs(apps)]):
+            yield lambda turn: graphs.take(
+                store.remote(turn.graph, client, task_queue="graphs"), turn
+            )
+        return
     options = {"workflows": [OneTurn], "langgraph": {"graphs": graphs.builders()}}
     options["workflow_runner"] = UnsandboxedWorkflowRunner()
     async with serving(client, **options) as queue:
@@ -38,24 +45,27 @@ async def running(way, store, connect):
         yield take
 
 
-@pytest.mark.parametrize("way", ["plain", "saver", "no saver"])
+@pytest.mark.parametrize("way", ["plain", "saver", "no saver", "graphs"])
 async def test_each_message_is_listed_once(way, store, open_store, connect, sql):
+    # These two share most of their code with the others.
+    few = {name: CASES[name] for name in ("merged-whole", "in-place", "tools")}
+    cases = few if way in ("saver", "graphs") else CASES
     async with running(way, store, connect) as take:
 
         async def two_turns(name):
             for _ in range(2):
                 await take(Turn(name, {"messages": [user("yes")]}, thread(name, user_id=7)))
 
-        await asyncio.gather(*map(two_turns, CASES))
+        await asyncio.gather(*map(two_turns, cases))
         approval = {"verdict": "approved"}
         await take(Turn("ask", {"messages": [user("May I?")]}, thread("ask"), resumes=[approval]))
 
-    for name, (_, turn) in CASES.items():
+    for name, (_, turn) in cases.items():
         # Without a saver the second turn reuses the first one's id, which makes it the same message.
         expected = turn + [m for m in turn if way != "no saver" or m != ("assistant", "")]
         assert await said(sql, name) == expected, name
         assert [(m.role, m.text) for m in await store.history.messages(name)] == expected, name
-    assert {s.session_id for s in await store.history.sessions(labels={"user_id": 7})} == set(CASES)
+    assert {s.session_id for s in await store.history.sessions(labels={"user_id": 7})} == set(cases)
 
     calls = await rows(
         sql,
@@ -78,14 +88,14 @@ async def test_each_message_is_listed_once(way, store, open_store, connect, sql)
     assert [m.step_number for m in await store.history.messages("ask")] == [None, 2]
 
     # As the first release left them, the same sessions give the same messages to `backfill`.
-    listed = {name: await said(sql, name) for name in CASES}
+    listed = {name: await said(sql, name) for name in cases}
     await sql("DELETE FROM stepstore._attempt WHERE kind IN ('input', 'resume', 'carried')")
     await sql("UPDATE stepstore._attempt SET messages = NULL, message_copies = NULL")
     await sql("UPDATE stepstore._session SET unread_before = now(), labels = '{}'")
     later = await open_store()
     assert (await later.backfill()).failures == {}
-    assert {name: await said(sql, name) for name in CASES} == listed
-    assert len(await later.history.sessions(labels={"user_id": 7})) == len(CASES)
+    assert {name: await said(sql, name) for name in cases} == listed
+    assert len(await later.history.sessions(labels={"user_id": 7})) == len(cases)
 
 
 async def test_a_history_that_is_sent_again_is_stored_once(open_store, connect, sql):

@@ -57,16 +57,20 @@ class NewMessage:
     """Its path once the old messages are left out."""
 
 
-def list_messages(
-    row: AttemptRow, session: Scope, value: Any, selection: Selection
-) -> list[NewMessage]:
-    """Set the row's `messages` to the selected ones of a value."""
-    found = [
+def new_messages(selection: Selection) -> list[NewMessage]:
+    return [
         NewMessage(message, listed.items[index], part, listed.path_of(index), listed.path_of(rank))
         for listed, indexes in selection
         for rank, index in enumerate(indexes)
         for part, message in enumerate(listed.read(index))
     ]
+
+
+def list_messages(
+    row: AttemptRow, session: Scope, value: Any, selection: Selection
+) -> list[NewMessage]:
+    """Set the row's `messages` to the selected ones of a value."""
+    found = new_messages(selection)
     row.messages = _entries(found, value, session) or None
     return found
 
