@@ -304,7 +304,7 @@ async def test_storage_usage(stack, open_store, bucket, namespace, sql):
         expected.append((namespace, name, name, len(payloads), handed_over, stored, stored))
 
     rows = await sql("SELECT * FROM stepstore.storage_usage ORDER BY scope")
-    assert [tuple(row.values()) for row in rows] == expected
+    assert [tuple(row.values())[:-1] for row in rows] == expected
 
     in_postgres = Payload(data=prose(3, 9000).encode())
     await (

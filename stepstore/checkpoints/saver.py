@@ -132,7 +132,9 @@ class Checkpointer(RecordSaver):
     def around_task(self, task: Any) -> Iterator[None]:
         """Count the model calls of one try at a LangGraph `task`."""
         configurable, loop = task.config["configurable"], self._loop() or running_loop()
-        if task.name == START or loop is None or "thread_id" not in configurable:
+        attempt = current_attempt.get()
+        is_activity = attempt and attempt.node and attempt.node.task_id == task.id
+        if is_activity or task.name == START or loop is None or "thread_id" not in configurable:
             yield
             return
         group = self._namespace(), str(configurable["thread_id"]), self._calling_run()

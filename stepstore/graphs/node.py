@@ -92,6 +92,9 @@ class NodeRun:
                 await pregel.run_task(task, partial(self._task_calls, task))
             except Exception as error:
                 raised = error
+        if (attempt := current_attempt.get()) and attempt.node:
+            returned = raised.args[0].update if isinstance(raised, ParentCommand) else None
+            attempt.meter.read_result([returned, *(value for _, value in self._writes)])
         result = await compute(self._size, self._result, raised)
         return result, raised if result.error else None
 
@@ -113,6 +116,7 @@ class NodeRun:
             held = argument if node else next(iter(argument[0]), argument[1])
             appended = appended_to(target.level.graph.channels) if node else None
             attempt.given.held = Held.copy_of(held, appended)
+            attempt.meter.set_input(*([argument] if node else [*argument[0], argument[1]]))
         return PregelExecutableTask(
             name=given.node,
             input=argument,

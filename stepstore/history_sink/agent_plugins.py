@@ -14,6 +14,8 @@ from stepstore.history_sink.nodes import Node, member
 
 TOOL_HEADER = "stepstore-tool"
 """Marks an ordinary activity that a model was offered as a tool. It has no content."""
+NOTE = "stepstore"
+"""A key in an input's config, for what only the workflow knows. It passes through the codec."""
 UNNAMED_MODEL = "model"
 
 _DEEP_AGENTS_MODEL = ("deepagents.invoke_model", "deepagents.invoke_model_streaming")
@@ -40,7 +42,7 @@ def agent_node(
         return value if isinstance(value, str) and value else None
 
     def node(role: Literal["model", "tool"], name: str, graph: str | None = workflow_type) -> Node:
-        thread_id = member(member(member(argument, "config"), "configurable"), "thread_id")
+        thread_id = member(member(member(argument, "config"), NOTE), "thread_id")
         return Node(graph, name, thread_id=str(thread_id or "") or None, role=role)
 
     if activity_type in _DEEP_AGENTS_MODEL:
@@ -68,6 +70,24 @@ def named_after_model(node: Node, meter: Meter) -> Node:
 
 def requested_model(node: Node) -> str | None:
     return node.name if node.role == "model" and node.name != UNNAMED_MODEL else None
+
+
+def with_whole_prompt(given: Any) -> Any:
+    """A model's input as one list of messages, for the plugins that keep some of them apart.
+
+    Stored rows point into this list, so its order must never change.
+    """
+    request = given[0] if isinstance(given, list) and given else given
+    if (items := member(request, "input")) is not None and member(request, "tracing") is not None:
+        instructions = member(request, "system_instructions")
+        items = [{"role": "user", "content": items}] if isinstance(items, str) else items
+    elif member(request, "model_request_parameters") is not None:
+        items = member(request, "messages") or ()
+        instructions = member(items[-1], "instructions") if items else None
+    else:
+        return given
+    system = [{"role": "system", "content": instructions}] if instructions else []
+    return {"messages": [*system, *items]}
 
 
 def offered_tools(activity_type: str, arguments: Sequence[Any]) -> set[str]:

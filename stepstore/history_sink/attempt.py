@@ -117,8 +117,10 @@ class Attempt:
         """A step's model calls go with its row. Any other activity writes them here."""
         self._step = named_after_model(self._step, self.meter)
         self.meter.end(failed=failed)
-        if self.meter.calls and not self.is_step:
-            await self._ledger.flush(self.meter, self._seconds_to_write(0))
+        if self.meter.calls:
+            await self._ledger.prepare((self.handoff.deadline - time.monotonic()) / 4)
+            if not self.is_step:
+                await self._ledger.flush(self.meter, self._seconds_to_write(0))
 
     async def running(self) -> None:
         await self._write("running")
@@ -162,7 +164,7 @@ class Attempt:
                 await fill(content)
             work = UnitOfWork()
             repository.report_attempt(work, row)
-            await self._ledger.add(work, [self.meter], context)
+            self._ledger.add(work, [self.meter], context)
             await content.commit(work)
             self._is_written = True
             if row.result and content.result_content and not row.codec_context:

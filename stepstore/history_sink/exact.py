@@ -8,6 +8,7 @@ from temporalio.converter import ActivitySerializationContext
 
 from stepstore._util.concurrency import compute
 from stepstore.history_sink import values
+from stepstore.history_sink.agent_plugins import with_whole_prompt
 from stepstore.history_sink.graph_payloads import GraphPayload, TaskInput, TaskResult
 from stepstore.history_sink.messages.given import Given, given_to
 from stepstore.history_sink.messages.held import Held
@@ -45,7 +46,9 @@ class ExactValues:
     async def delta(self, step: Step) -> Any:
         """The exact update that a `step` returned, as plain data."""
         if step.kind in INPUT_KINDS and step._location.input:
-            return await self.input(step)
+            given = await self.input(step)
+            is_prompt = str(step.kind) == "carried" and not step._location.is_node
+            return with_whole_prompt(given) if is_prompt else given
         if not step._location.result or step.error:
             return step.delta
         if step.kind != "activity":

@@ -33,7 +33,7 @@ from stepstore.history_sink import agent_plugins, oversize
 from stepstore.history_sink.attempt import Attempt, current_attempt
 from stepstore.history_sink.copy_policy import contained
 from stepstore.history_sink.delivery import Delivery, Heartbeats
-from stepstore.history_sink.messages.given import add_note, given_to
+from stepstore.history_sink.messages.given import add_deep_agents_note, add_note, given_to
 from stepstore.history_sink.nodes import Node, is_graph_node, node_of
 from stepstore.history_sink.reconciler_loop import ReconcilerLoop
 from stepstore.history_sink.records import StepStatus
@@ -137,6 +137,7 @@ class _RunWatcher(WorkflowOutboundInterceptor):
         self._tools |= agent_plugins.offered_tools(input.activity, input.args)
         if input.activity in self._tools:
             input.headers = {**input.headers, agent_plugins.TOOL_HEADER: Payload()}
+        add_deep_agents_note(input.activity, input.args, self._label_keys)
         node = _node_of(self.run.workflow_type, input.activity, input)
         if node or self._record_activities:
             session = (node and node.thread_id) or self._session or self.run.workflow_id
@@ -252,7 +253,8 @@ class _ActivityRecorder(ActivityInboundInterceptor):
             with attempt.meter.running():
                 outcome = await self._execute(input, attempt)
         except (Exception, asyncio.CancelledError):
-            await attempt.end_calls(failed=True)
+            with self._heartbeats.continued():
+                await attempt.end_calls(failed=True)
             raise
         # The activity is done, and losing its result to a shutdown would only run it again.
         with suppress(asyncio.CancelledError), self._heartbeats.continued():

@@ -35,7 +35,7 @@ from stepstore.history_sink.copy_policy import CopyPolicy, contained
 from stepstore.history_sink.events import Activity
 from stepstore.history_sink.exact import ExactValues
 from stepstore.history_sink.graph_payloads import TaskInput
-from stepstore.history_sink.nodes import Node, is_graph_node, node_of
+from stepstore.history_sink.nodes import Node, is_graph_node, node_of, outcome_of
 from stepstore.history_sink.records import StepStatus
 from stepstore.history_sink.rows import AttemptRow
 from stepstore.history_sink.values import join_arguments, payload_value
@@ -169,7 +169,8 @@ class Rebuilder:
             meter = Meter(
                 origin, [payload_value(given, converter.payload_converter)], lambda _: None
             )
-            meter.read_result(payload_value(result, converter.payload_converter))
+            value = payload_value(result, converter.payload_converter)
+            meter.read_result(outcome_of(value)[1] if is_graph_node(step) else value)
             meter.end(failed=False)
             return meter
 

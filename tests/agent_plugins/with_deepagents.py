@@ -18,7 +18,12 @@ class Support:
         )
         messages = []
         for turn in common.TURNS:
-            messages = (await agent.ainvoke({"messages": [*messages, ("user", turn)]}))["messages"]
+            messages = (
+                await agent.ainvoke(
+                    {"messages": [*messages, ("user", turn)]},
+                    {"configurable": {"thread_id": "thread", "user_id": "u1"}},
+                )
+            )["messages"]
         await common.finish()
 
 

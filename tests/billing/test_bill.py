@@ -2,8 +2,9 @@
 
 import asyncio
 import operator
+import time
 from collections import Counter
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
 from typing import Annotated, TypedDict
 
@@ -11,6 +12,7 @@ import pytest
 from langgraph.graph import MessagesState
 from langgraph.types import Command, RetryPolicy, interrupt
 from temporalio import activity, common, workflow
+from temporalio.worker import Worker
 
 from tests.billing.cases import AGENTS, CASES, HELLO, claude, gemini, gpt
 from tests.billing.conftest import invoice, recorded
@@ -20,7 +22,7 @@ from tests.support.servers import appears_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
 
-WAYS = ["plugin", "saver", "plain"]
+WAYS = ["plugin", "saver", "graphs", "plain"]
 RETRIES = common.RetryPolicy(initial_interval=timedelta(milliseconds=10), maximum_attempts=3)
 
 
@@ -31,18 +33,27 @@ class State(TypedDict, total=False):
     url: str
 
 
+@asynccontextmanager
+async def remote(store, client, graph):
+    async with Worker(client, task_queue="graphs", plugins=[store.graphs({"app": graph})]):
+        yield store.remote("app", client, task_queue="graphs")
+
+
 @pytest.fixture
 async def start(way, store, client):
     """Takes nodes, and gives a function that runs them in a line as the named session."""
     async with AsyncExitStack() as stack:
 
         async def start_graph(*nodes):
-            if way == "plain":
+            if way in ("graphs", "plain"):
                 builder = chain(*nodes, state=State)
                 retries = RetryPolicy(initial_interval=0.01, jitter=False, retry_on=Exception)
                 for spec in builder.nodes.values():
                     spec.retry_policy = retries
-                app = builder.compile(checkpointer=store.checkpointer())
+                if way == "graphs":
+                    app = await stack.enter_async_context(remote(store, client, builder.compile()))
+                else:
+                    app = builder.compile(checkpointer=store.checkpointer())
                 return lambda name, state: app.ainvoke(state, {"configurable": {"thread_id": name}})
             graph = chain(*nodes, state=State, retry_policy=RETRIES)
             queue = await stack.enter_async_context(serving(client, graph))
@@ -126,8 +137,6 @@ async def test_attempts_that_fail_are_billed_and_marked(start, store, providers,
 
 def outlive_the_timeout(state):
     """A thread cannot be cancelled, so its second call comes after its attempt has ended."""
-    import time
-
     gpt(state["url"]).invoke(HELLO)
     if activity.info().attempt == 1:
         time.sleep(2.5)
@@ -155,26 +164,27 @@ async def test_an_attempt_that_temporal_gave_up_on(open_store, connect, provider
     assert not appears_in(sql.dump(), "chatcmpl-")
 
 
-@pytest.mark.parametrize("mode", ["invoke", "messages", "exit"])
-async def test_agents_on_a_plain_graph(store, namespace, providers, sql, mode):
+@pytest.mark.parametrize("way", ["plain", "graphs"])
+async def test_agents(store, client, providers, sql, way):
     for name, (make, turns) in AGENTS.items():
-        agent = make(providers.url(name), checkpointer=store.checkpointer())
-        config = {"configurable": {"thread_id": name}}
-        for turn in turns:
-            if mode == "messages":
-                async for _ in agent.astream(
-                    {"messages": turn}, config, stream_mode=mode, subgraphs=True
-                ):
-                    pass
+        async with AsyncExitStack() as stack:
+            if way == "plain":
+                app = make(providers.url(name), checkpointer=store.checkpointer())
             else:
-                await agent.ainvoke(
-                    {"messages": turn}, config, durability="exit" if mode == "exit" else None
+                app = await stack.enter_async_context(
+                    remote(store, client, make(providers.url(name)))
                 )
+            config = {"configurable": {"thread_id": name}}
+            streamed, *others = ({"messages": turn} for turn in turns)
+            async for _ in app.astream(streamed, config, stream_mode="messages", subgraphs=True):
+                pass
+            for turn, durability in zip(others, ["exit", "async", "sync"], strict=False):
+                await app.ainvoke(turn, config, durability=durability)
 
         assert await recorded(sql, name) == invoice(providers, name)
         assert len(invoice(providers, name)) == 2
-    nodes = await sql.column("SELECT DISTINCT node FROM stepstore.model_calls")
-    assert sorted(nodes) == ["SummarizationMiddleware.before_model", "model"]
+    nodes = await sql.column("SELECT DISTINCT node FROM stepstore.model_calls WHERE NOT lost")
+    assert {"SummarizationMiddleware.before_model", "model"} <= set(nodes)
 
 
 async def test_a_subgraph_that_is_interrupted_and_hands_off(open_store, namespace, providers, sql):

@@ -91,6 +91,19 @@ async def test_the_views_keep_their_rows_and_a_users_view_survives(old_url, by_h
         assert names[: len(old)] == old, "A new column goes at the end."
 
 
+async def test_old_calls_get_list_prices_once_the_currency_is_stated(old_url):
+    sql = Sql(old_url)
+    rename = """replace(usage::text, '"model": "model"', '"model": "gpt-4o"')::jsonb"""
+    await sql(f"UPDATE stepstore._attempt SET usage = {rename}")
+    await Stepstore(old_url).migrate()
+    per_call = "SELECT DISTINCT (cost / calls)::float8 FROM stepstore.token_usage"
+    assert await sql.column(per_call) == [None]
+
+    assert (await stepstore_command(old_url, "prices", "--currency", "USD")).code == 0
+
+    assert await sql.column(per_call) == [pytest.approx((30 * 2.5 + 7 * 10) / 1e6)]
+
+
 async def test_all_that_was_stored_reads_as_before_also_after_gc(upgraded, sample):
     store, client = upgraded["encrypted"]
     for _ in range(2):

@@ -123,7 +123,7 @@ class _Run:
 
 
 class _Callbacks:
-    """A nested step inherits the handlers of the outer ones. Its own is called last, and wins."""
+    """A nested step inherits the handlers of the outer ones, so several may hear of one run."""
 
     run_inline = True
     ignore_chain = ignore_agent = ignore_retriever = ignore_retry = ignore_custom_event = True
@@ -139,8 +139,10 @@ class _Callbacks:
         self, serialized: Any, prompts: Any, *, run_id: UUID, metadata: Any = None, **_: Any
     ) -> None:
         watch_clients()  # A node may import its client.
-        meter, name = self._meter, str(value_at(serialized, "id"))
-        meter.langchain_runs[run_id] = _Run(meter, len(meter.calls), name, metadata or {})
+        meter, name = current_meter.get() or self._meter, str(value_at(serialized, "id"))
+        other = meter.langchain_runs.get(run_id)
+        if not (other and other.meter.depth >= meter.depth):
+            meter.langchain_runs[run_id] = _Run(meter, len(meter.calls), name, metadata or {})
 
     on_chat_model_start = on_llm_start
 

@@ -19,7 +19,7 @@ from stepstore.errors import ErasedError
 from stepstore.history_sink import repository
 from stepstore.history_sink.billing.clients import watch_clients
 from stepstore.history_sink.billing.meter import Meter, Origin
-from stepstore.history_sink.billing.prices import load_prices
+from stepstore.history_sink.billing.prices import load_prices, prices_are_loaded
 from stepstore.history_sink.billing.rows import rows_of
 from stepstore.history_sink.call_rows import REBUILT
 from stepstore.sessions.records import RunContext
@@ -52,13 +52,15 @@ class Ledger:
         return Meter(origin, arguments, on_change)
 
     async def add_group(self, work: UnitOfWork, group: object, context: RunContext) -> None:
-        await self.add(work, list(self._waiting.get(group, ())), context)
+        if group in self._waiting:
+            await load_prices()
+            self.add(work, list(self._waiting.get(group, ())), context)
 
-    async def add(self, work: UnitOfWork, meters: list[Meter], context: RunContext | None) -> None:
+    def add(self, work: UnitOfWork, meters: list[Meter], context: RunContext | None) -> None:
         """Have a statement write the unsaved calls too. With no `context`, they bear no ids."""
-        if not (calls := [(meter, call) for meter in meters for call in meter.unsaved()]):
+        calls = [(meter, call) for meter in meters for call in meter.unsaved()]
+        if not (calls and prices_are_loaded()):
             return
-        await load_prices()
         states = [(call.passes, meter.failed) for meter, call in calls]
         rows = [
             row
@@ -75,6 +77,12 @@ class Ledger:
 
         repository.add_model_calls(work, rows)
         work.on_commit(note_saved)
+
+    async def prepare(self, seconds: float) -> None:
+        """Until the prices are loaded, `add` leaves calls to be written by themselves."""
+        if not prices_are_loaded():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(load_prices(), seconds)
 
     async def flush(self, meter: Meter, seconds: float) -> None:
         """For an activity that is no step, and so has no statement. The write goes on if it is late."""
@@ -123,6 +131,7 @@ class Ledger:
             self._leave_group(meter)
 
     async def _write(self, meter: Meter) -> None:
+        await load_prices()
         origin, context = meter.origin, None
         assert origin.context
         with suppress(ErasedError):
@@ -133,7 +142,7 @@ class Ledger:
                 self._database, context, origin.key, origin.attempt
             )
         work = UnitOfWork()
-        await self.add(work, [meter], context)
+        self.add(work, [meter], context)
         await work.commit(self._database)
 
 

@@ -70,6 +70,7 @@ class Meter:
         """None until the attempt has ended."""
         self.outer = current_meter.get()
         """That of the step within which this one runs, such as a subgraph's node."""
+        self.depth: int = self.outer.depth + 1 if self.outer else 0
         self.langchain_runs: dict[Any, Any] = self.outer.langchain_runs if self.outer else {}
         self.langchain_handler: Any = None
         self._on_change = on_change

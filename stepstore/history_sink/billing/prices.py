@@ -15,8 +15,12 @@ _SELF_HOSTED = ("ollama", "llamacpp")
 
 async def load_prices() -> None:
     """The import takes a quarter of a second, so it waits for a first call and has a thread."""
-    if not _catalog.cache_info().currsize:
+    if not prices_are_loaded():
         await asyncio.to_thread(_catalog)
+
+
+def prices_are_loaded() -> bool:
+    return bool(_catalog.cache_info().currsize)
 
 
 @cache

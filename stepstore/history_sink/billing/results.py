@@ -34,11 +34,14 @@ def snapshot(arguments: Iterable[Any]) -> list[Any]:
 
 def new_responses(result: Any, given: Any, known_ids: Collection[str] = ()) -> list[Response]:
     """What was `given` is looked at only if the result has a response that is not known."""
-    found = [(response_id(each), each) for each in _responses(result, 0, set())]
+    visited: set[int] = set()
+    found = [(response_id(each), each) for each in _responses(result, 0, visited)]
     if not (found := [(id, each) for id, each in found if id not in known_ids]):
         return []
     old_ids, old_without_id = set[str](), Counter[str]()
-    for each in _responses(given, 0, set()):
+    # So that a step's work does not grow with its state. The session's rows know any older id.
+    last = len(visited) + 8 if all(id for id, _ in found) else 0
+    for each in _responses(given, 0, set(), last):
         if id := response_id(each):
             old_ids.add(id)
         else:
@@ -62,13 +65,14 @@ def _fingerprint(response: Response) -> str:
     return json.dumps([content, read_usage(response)[0].totals], default=str, skipkeys=True)
 
 
-def _responses(value: Any, depth: int, visited: set[int]) -> Iterator[Response]:
+def _responses(value: Any, depth: int, visited: set[int], last: int = 0) -> Iterator[Response]:
+    """Unless `last` is 0, only so many items at the end of each list are looked at."""
     if depth > DEEPEST or id(value) in visited:
         return
     visited.add(id(value))
     children: Iterable[Any]
     if isinstance(value, list | tuple):
-        children = value
+        children = value[-last:]
     else:
         fields = fields_of(value)
         is_message = "content" in fields and ("role" in fields or "type" in fields)
@@ -77,10 +81,12 @@ def _responses(value: Any, depth: int, visited: set[int]) -> Iterator[Response]:
             others = (
                 [] if "content" in fields else [v for k, v in fields.items() if k not in HOLDERS]
             )
-            inner = [each for other in others for each in _responses(other, depth + 1, visited)]
+            inner = [
+                each for other in others for each in _responses(other, depth + 1, visited, last)
+            ]
             yield from inner or [fields]
             return
         children = [fields.get("artifact")] if is_message else fields.values()
     for child in children:
         if type(child) not in _SCALARS:
-            yield from _responses(child, depth + 1, visited)
+            yield from _responses(child, depth + 1, visited, last)

@@ -4,22 +4,18 @@ A response may be a client's object or the JSON that it becomes.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from stepstore._util.text import sql_safe
 
 # A message often has its counts in several of these; the first that is found counts.
-_PLACES = (
-    "usage_metadata",
-    "usageMetadata",
-    "usage",
-    "token_usage",
-    "response_metadata.token_usage",
-    "response_metadata.usage",
-)
-HOLDERS = frozenset(place.partition(".")[0] for place in _PLACES)
+_PLACES = """
+    usage_metadata usageMetadata usage token_usage
+    response_metadata.token_usage response_metadata.usage"""
+HOLDERS = frozenset(place.partition(".")[0] for place in _PLACES.split())
 """The fields under which a response may have its counts."""
 
 # Each count has the name that genai-prices gives it, and is the first of its paths that is set. A
@@ -117,15 +113,14 @@ def value_at(value: Any, path: str) -> Any:
 
 def counts_holder(response: Mapping[str, Any]) -> Any:
     """The part of a response that has its counts, or None if this is no response."""
-    for place in _PLACES:
-        holder = value_at(response, place)
-        if holder is not None and (_count(holder, _INPUT) or _count(holder, _OUTPUT)):
+    for holder in _values(response, _PLACES):
+        if _count(holder, _INPUT) or _count(holder, _OUTPUT):
             return holder
     return None
 
 
 def response_id(response: Mapping[str, Any]) -> str | None:
-    found = next(filter(None, (value_at(response, path) for path in _ID.split())), None)
+    found = next(filter(None, _values(response, _ID)), None)
     return str(found) if found else None
 
 
@@ -185,15 +180,28 @@ def _counts(holder: Any) -> dict[str, int]:
 
 
 def _count(holder: Any, paths: str) -> int:
-    fields = fields_of(holder)
-    for path in paths.split():
-        if path.partition(".")[0] in fields:
-            count = value_at(fields, path)
-            if type(count) is int and 0 < count < 2**40:
-                return count
+    for count in _values(holder, paths):
+        if type(count) is int and 0 < count < 2**40:
+            return count
     return 0
 
 
 def _name(response: Any, paths: str) -> str | None:
-    names = (value_at(response, path) for path in paths.split())
-    return next((sql_safe(name[:200]) for name in names if name and isinstance(name, str)), None)
+    names = (name for name in _values(response, paths) if isinstance(name, str) and name)
+    return next((sql_safe(name[:200]) for name in names), None)
+
+
+def _values(value: Any, paths: str) -> Iterator[Any]:
+    """Those that are set. Most paths end at their first name, so that is looked up first."""
+    fields = fields_of(value)
+    for first, rest in _split(paths):
+        found = fields.get(first)
+        if found is not None and rest:
+            found = value_at(found, rest)
+        if found is not None:
+            yield found
+
+
+@cache
+def _split(paths: str) -> list[tuple[str, str]]:
+    return [path.partition(".")[::2] for path in paths.split()]

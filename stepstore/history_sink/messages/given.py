@@ -6,15 +6,13 @@ from typing import Any
 
 from temporalio.converter import PayloadConverter
 
+from stepstore.history_sink.agent_plugins import NOTE, with_whole_prompt
 from stepstore.history_sink.messages.forms import message_lists
 from stepstore.history_sink.messages.held import Held
-from stepstore.history_sink.nodes import Node, member, received_by
+from stepstore.history_sink.nodes import Node, is_graph_node, member, received_by
 from stepstore.history_sink.values import join_arguments, payload_value
 from stepstore.sessions.labels import LabelKeys, Labels, as_label
 from stepstore.upstream import langgraph as upstream
-
-_NOTE = "stepstore"
-"""A key in a node's input, for what only the workflow knows. It passes through the codec."""
 
 
 @dataclass(slots=True)
@@ -33,7 +31,20 @@ def add_note(argument: Any, keys: LabelKeys) -> None:
     config, task = member(argument, "langgraph_config"), upstream.running_task()
     if task and isinstance(config, dict):
         labels = keys.of_config(task.config)
-        config[_NOTE] = {"labels": labels, "appended": task.appended, "saver": task.has_saver}
+        config[NOTE] = {"labels": labels, "appended": task.appended, "saver": task.has_saver}
+
+
+def add_deep_agents_note(activity_type: str, arguments: Sequence[Any], keys: LabelKeys) -> None:
+    """The same for deepagents' plugin, which passes on nothing of the graph's config."""
+    if activity_type.startswith("deepagents.") and arguments:
+        config, task = member(arguments[0], "config"), upstream.running_task()
+        if task and isinstance(config, dict):
+            thread_id = member(task.config.get("configurable"), "thread_id")
+            config[NOTE] = {
+                "labels": keys.of_config(task.config),
+                "saver": task.has_saver,
+                "thread_id": None if thread_id is None else str(thread_id),
+            }
 
 
 def given_to(
@@ -43,20 +54,22 @@ def given_to(
     converter: PayloadConverter | None = None,
 ) -> Given:
     """Call it before the activity can change its arguments. Stored ones need no `converter`."""
-    if node and arguments and isinstance(arguments[0], bytes):
+    if is_graph_node(node) and isinstance(arguments[0], bytes):
         return Given(has_saver=True)  # Under `store.graphs`, the state is yet to be read.
     config = member(arguments[0], "langgraph_config") if node and arguments else None
+    own = config or (member(arguments[0], "config") if node and arguments else None)
+    note = member(own, NOTE)
+    noted = member(note, "labels")
+    labels = keys.of_config(config) if config else {}
+    if isinstance(noted, Mapping):
+        labels |= {key: text for key, value in noted.items() if (text := as_label(value))}
     if node is None or config is None:
         state = arguments[0] if len(arguments) == 1 else list(arguments)
         if converter and message_lists(state):
             # These may be objects, and a message is found again by its place in the payload.
             state = payload_value(join_arguments(converter.to_payloads(arguments)), converter)
-        return Given(Held.copy_of(state))
-    note = member(config, _NOTE)
-    noted = member(note, "labels")
-    labels = keys.of_config(config)
-    if isinstance(noted, Mapping):
-        labels |= {key: text for key, value in noted.items() if (text := as_label(value))}
+        held = Held.copy_of(with_whole_prompt(state))
+        return Given(held, labels, has_saver=bool(member(note, "saver")))
     return Given(
         Held.copy_of(received_by(arguments[0]), member(note, "appended")),
         labels,

@@ -310,20 +310,22 @@ COMMENT ON COLUMN model_prices.cache_write_1h_per_million IS 'The same for a cac
 -- A workflow's blobs count for the first session that it served. Written from the session's side, so
 -- that a condition on `session_id` or `scope` reads only those blobs.
 CREATE OR REPLACE VIEW storage_usage AS
-SELECT owned.namespace, owned.session_id, owned.scope, b.blobs, b.payload_bytes, b.stored_bytes, b.s3_bytes
+SELECT owned.namespace, owned.session_id, owned.scope, b.blobs, b.payload_bytes, b.stored_bytes, b.s3_bytes,
+    own.labels
 FROM (
-    SELECT w.id, w.namespace, served.name AS session_id, w.name AS scope
+    SELECT w.id, w.namespace, served.name AS session_id, w.name AS scope, served.id AS session
     FROM _scope served JOIN _run r ON r.session = served.id JOIN _scope w ON w.id = r.workflow
     WHERE r.id = (SELECT id FROM _run WHERE workflow = r.workflow ORDER BY started_at, id LIMIT 1)
     UNION ALL
-    SELECT id, namespace, name, name FROM _scope s
+    SELECT id, namespace, name, name, id FROM _scope s
     WHERE NOT EXISTS (SELECT FROM _run WHERE workflow = s.id)
-) owned, LATERAL (
+) owned LEFT JOIN _session own ON own.id = owned.session, LATERAL (
     SELECT count(*) AS blobs, sum(size) AS payload_bytes, sum(stored_size) AS stored_bytes,
         coalesce(sum(stored_size) FILTER (WHERE in_s3), 0) AS s3_bytes
     FROM _sized_blob WHERE scope = owned.id
 ) b
 WHERE b.blobs > 0;
+COMMENT ON COLUMN storage_usage.labels IS 'The labels of its session.';
 
 -- The rows that list messages: final steps, and what graphs were given.
 CREATE VIEW _message_row AS
@@ -411,9 +413,16 @@ SELECT s.namespace, s.name AS session_id, c.position, c.id AS tool_call_id, c.na
     CASE WHEN c.result_position IS NULL THEN 'pending' WHEN c.failed THEN 'error' ELSE 'success' END
         AS status,
     c.result_position, c.ended_at AS called_at,
-    CASE WHEN c.result_position IS NOT NULL THEN c.duration END AS duration, c.graph, c.node
+    CASE WHEN c.result_position IS NOT NULL THEN coalesce(c.duration, (
+        -- Under the other agent plugins, a tool's step bears its name but returns no message.
+        SELECT a.ended_at - a.started_at FROM _attempt_status a
+        WHERE a.run = c.run AND a.node = c.name AND a.step IS NULL AND a.kind = 'activity'
+            AND a.is_final AND a.started_at > c.started_at
+        ORDER BY length(a.key), a.key OFFSET c.nth - 1 LIMIT 1
+    )) END AS duration, c.graph, c.node
 FROM _scope s, LATERAL (
-    SELECT m.position, m.ended_at, m.graph, m.node, e.*,
+    SELECT m.position, m.run, m.started_at, m.ended_at, m.graph, m.node, e.*,
+        row_number() OVER (PARTITION BY m.run, m.key, e.name ORDER BY m.position, e.number) AS nth,
         lead(CASE WHEN e.number IS NULL THEN m.position END) OVER same AS result_position,
         lead(m.entry ? 'e') OVER same AS failed,
         lead(CASE WHEN m.is_step THEN m.ended_at - m.started_at END) OVER same AS duration

@@ -1,0 +1,67 @@
+"""With no setting, each plugin's activities become steps, messages and model calls."""
+
+import asyncio
+import os
+
+import pytest
+
+from tests.agent_plugins.common import INSTRUCTIONS, TURNS
+from tests.agent_plugins.environment import python_with_plugins
+from tests.billing.conftest import invoice, recorded
+from tests.support.commands import ROOT
+from tests.support.providers import Providers
+
+
+@pytest.mark.timeout(600)  # The first installs the plugins.
+@pytest.mark.parametrize(
+    ("plugin", "graph", "model"),
+    [
+        ("deepagents", "Support", "claude-sonnet-4-5"),
+        ("openai_agents", "Support", "gpt-5"),
+        ("pydantic_ai", "support", "gpt-5"),
+    ],
+)
+async def test_a_conversation(plugin, graph, model, store, client, database_url, sql):
+    python = await asyncio.to_thread(python_with_plugins)
+    with Providers() as providers:
+        settings = {"DATABASE_URL": database_url, "PROVIDER_URL": providers.url("agent")}
+        # The OpenAI Agents SDK would otherwise send its traces to OpenAI.
+        settings["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
+        program = await asyncio.create_subprocess_exec(
+            python, "-m", f"tests.agent_plugins.with_{plugin}", cwd=ROOT, env=os.environ | settings
+        )
+        assert await program.wait() == 0
+    assert (await store.reconcile(client)).failures == {}
+
+    assert await recorded(sql, "") == invoice(providers, "agent")
+    for session in ("thread" if plugin == "deepagents" else "recorded", "unrecorded"):
+        steps = await store.history.steps(session)
+        # Only a workflow's worker can tell that an ordinary activity is a tool.
+        tools = ["lookup"] if session != "unrecorded" or plugin == "pydantic_ai" else []
+        assert [(step.graph, step.node, step.status, step.tokens is None) for step in steps] == [
+            (graph, name, "completed", name in tools) for name in (model, *tools, model, model)
+        ]
+        assert "ZFA04Y" in str(await store.history.input(steps[1]))
+        where = f"WHERE session_id = '{session}' ORDER BY position"
+        shown = await sql(f"SELECT role, text FROM stepstore.messages {where}")
+        exact = [(each.role, each.text) for each in await store.history.messages(session)]
+        assert [tuple(row.values()) for row in shown] == exact
+        assert [
+            (role, text.partition(" ")[0] if role == "assistant" else text) for role, text in exact
+        ] == [
+            ("system", INSTRUCTIONS),
+            ("user", TURNS[0]),
+            ("assistant", ""),
+            ("tool", "ZFA04Y is confirmed"),
+            ("assistant", '{"answer":'),
+            ("user", TURNS[1]),
+            ("assistant", '{"answer":'),
+        ]
+        calls = await sql(
+            f"SELECT name, arguments, status, duration FROM stepstore.tool_calls {where}"
+        )
+        assert [tuple(call.values()) for call in calls] == [
+            ("lookup", {"query": "ZFA04Y"}, "success", steps[1].duration if tools else None)
+        ]
+        labels = (await store.history.session(session)).labels
+        assert labels == ({"user_id": "u1"} if session == "thread" else {})
