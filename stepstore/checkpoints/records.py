@@ -16,6 +16,7 @@ from stepstore.history_sink.nodes import Node, as_uuid
 from stepstore.history_sink.records import InputKind, StepKind, StepStatus
 from stepstore.history_sink.values import Typed
 from stepstore.sessions.records import RunRef
+from stepstore.upstream.langgraph import GraphRun
 
 Version = str | int | float
 TaskWrites = tuple[str, str, list[tuple[str, Typed]]]
@@ -165,6 +166,17 @@ class RunStatuses:
         return StatusChange(status, names, error, self, self.changes)
 
 
+@dataclass(slots=True)
+class Ticket:
+    """A change's place in a commit."""
+
+    commit: "Future[None]"
+    run: GraphRun | None
+    """Set if the change was taken as soon as that run queued it."""
+    is_awaited: bool = False
+    error: Exception | None = None
+
+
 @dataclass(slots=True, weakref_slot=True)
 class Put:
     address: Address
@@ -183,11 +195,8 @@ class Put:
     inputs: list[StepNote] = field(default_factory=list)
     config: Mapping[str, Any] = field(default_factory=dict)
     """Its `metadata` and `configurable`, which may have labels."""
-    successor: "Put | None" = field(default=None, repr=False)
-    """Its child, if LangGraph queued that before this one was written."""
-    commit: "Future[None] | None" = field(default=None, repr=False)
-    """Set if it is written early, along with an ancestor."""
     status: StatusChange | None = None
+    ticket: Ticket | None = None
 
 
 @dataclass(slots=True)
@@ -199,6 +208,7 @@ class Writes:
     """Gives the last stored checkpoint that they follow. Their own may be waiting its turn."""
     inputs: list[StepNote] = field(default_factory=list)
     status: StatusChange | None = None
+    ticket: Ticket | None = None
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ import logging
 import secrets
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
@@ -26,6 +26,7 @@ from temporalio import activity
 from stepstore.checkpoints import deleting, statuses
 from stepstore.checkpoints.base import RecordSaver, next_version
 from stepstore.checkpoints.call_records import CallRecords
+from stepstore.checkpoints.commit_queue import Change, CommitQueue, Destination
 from stepstore.checkpoints.copying import changes_of
 from stepstore.checkpoints.inputs import stored_state_notes
 from stepstore.checkpoints.outside import refuse_in_workflow, running_loop, wait_from_thread
@@ -49,28 +50,7 @@ T = TypeVar("T")
 logger = logging.getLogger("stepstore")
 
 _STATUS_SECONDS = 2.0
-_MOST_IN_A_COMMIT = 64
-_GroupKey = tuple[str, str, RunRef | None, Fence | None]
-"""A namespace, a thread, and the workflow run and the operation that write to it."""
-
-
-@dataclass
-class _Group:
-    """Changes that share a commit, and so its wait for the disk."""
-
-    changes: list[Put | Writes] = field(default_factory=list)
-    open: bool = True
-    task: "asyncio.Task[None]" = field(init=False)
-
-    def close(self) -> None:
-        """LangGraph would hand over each queued put only once the last is written. Take them now."""
-        self.open = False
-        for change in self.changes:
-            if isinstance(change, Put) and (successor := change.successor):
-                change.successor, successor.commit = None, self.task
-                self.changes.append(successor)
-        # A checkpoint, then the writes that follow it, then its child.
-        self.changes.sort(key=lambda change: (change.address.id, isinstance(change, Writes)))
+_C = TypeVar("_C", Put, Writes)
 
 
 class Checkpointer(RecordSaver):
@@ -103,7 +83,7 @@ class Checkpointer(RecordSaver):
         self._namespace = namespace
         self._loop = loop
         self._graph = graph
-        self._groups: dict[_GroupKey, _Group] = {}
+        self._commits = CommitQueue(self._commit)
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop | None:
@@ -121,12 +101,23 @@ class Checkpointer(RecordSaver):
         )
 
     def freeze_put(self, *arguments: Any) -> Put:
-        put = self._put_of(*arguments)
-        if put.parent_id and (
-            parent := self._unwritten.get(replace(put.address, id=put.parent_id))
-        ):
-            parent.successor = put
-        return put
+        return self._take_early(partial(self._put_of, *arguments))
+
+    def freeze_writes(self, *arguments: Any) -> Writes:
+        return self._take_early(partial(self._writes_of, *arguments))
+
+    def _take_early(self, serialize: Callable[[], _C]) -> _C:
+        """LangGraph would hand over each queued put only once the last is written."""
+        run, loop = upstream.graph_run.get(), running_loop()
+        if not (run and loop and loop is self._loop()) or run.lost_a_write:
+            return serialize()
+        try:
+            change = serialize()
+        except Exception:
+            run.lost_a_write = True
+            raise
+        self._commits.add(self._destination(change), change, run)
+        return change
 
     @contextmanager
     def around_task(self, task: Any) -> Iterator[None]:
@@ -299,32 +290,16 @@ class Checkpointer(RecordSaver):
             return RunRef(info.workflow_id, str(info.workflow_run_id), info.workflow_type)
         return None
 
-    async def _write(self, change: Put | Writes) -> None:
-        if isinstance(change, Put) and change.commit:
-            await asyncio.shield(change.commit)
-            return
-        key = self._namespace(), change.address.thread, self._calling_run(), self.fence
-        group = previous = self._groups.get(key)
-        if group is None or not group.open or len(group.changes) == _MOST_IN_A_COMMIT:
-            group = self._groups[key] = _Group()
-            group.task = asyncio.create_task(self._commit(key, group, previous))
-        group.changes.append(change)
-        await asyncio.shield(group.task)
+    def _destination(self, change: Change) -> Destination:
+        return self._namespace(), change.address.thread, self._calling_run(), self.fence
 
-    async def _commit(self, key: _GroupKey, group: _Group, previous: _Group | None) -> None:
-        try:
-            if previous:
-                await asyncio.wait([previous.task])
-            # LangGraph issues a superstep's writes and its checkpoint a few loop turns apart.
-            for _ in range(3):
-                await asyncio.sleep(0)
-            group.close()
-            namespace, _, run, fence = key
-            write = partial(self._writer.write, namespace, group.changes, run, fence)
-            await self._database.with_retries(write, seconds_left())
-        finally:
-            if self._groups.get(key) is group:
-                del self._groups[key]
+    async def _write(self, change: Change) -> None:
+        await self._commits.write(self._destination(change), change)
+
+    async def _commit(self, destination: Destination, changes: Sequence[Change]) -> None:
+        namespace, _, run, fence = destination
+        write = partial(self._writer.write, namespace, changes, run, fence)
+        await self._database.with_retries(write, seconds_left())
 
     def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
         try:

@@ -115,6 +115,7 @@ class GraphRun:
     """The Command that it was given, until a saver takes it."""
     at_exit: Callable[[], Mapping[str, Any]] | None = None
     """Gives the state now, if it saves nothing before its exit."""
+    lost_a_write: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,11 +2,12 @@
 
 import asyncio
 import enum
+import operator
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict
+from typing import Annotated, Any, TypedDict
 
 import ormsgpack
 import pytest
@@ -15,12 +16,13 @@ from langchain.agents.structured_output import ToolStrategy
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
 from langgraph.cache.memory import InMemoryCache
+from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.conformance.capabilities import Capability
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint
-from langgraph.graph import START, StateGraph
+from langgraph.graph import END, START, StateGraph
 from langgraph.types import CachePolicy, Command
 from pydantic import BaseModel
 from temporalio import activity
@@ -28,7 +30,13 @@ from temporalio.testing import ActivityEnvironment
 
 from stepstore import Stepstore
 from stepstore.checkpoints.serde import StrictSerializer
-from stepstore.errors import ConfigurationError, NotFoundError, RefusedError, UnlistedTypeError
+from stepstore.errors import (
+    ConfigurationError,
+    NotFoundError,
+    RefusedError,
+    TooLargeError,
+    UnlistedTypeError,
+)
 from tests.checkpoints import scenarios
 from tests.checkpoints.scenarios import DeltaLog, Log, ask_left, count, count_again
 from tests.checkpoints.workflows import OneActivity, thread
@@ -360,3 +368,29 @@ async def test_a_hit_in_langgraphs_node_cache_is_a_cached_step(store):
         await app.ainvoke({"log": []}, thread(name))
         steps = await store.history.steps(name)
         assert [(step.kind, step.delta) for step in steps] == [(kind, {"log": ["count 0"]})]
+
+
+@pytest.mark.parametrize("bad", [object(), "x" * 300_000], ids=["unserializable", "too large"])
+@pytest.mark.parametrize("is_delta", [False, True])
+async def test_a_lost_write_keeps_what_came_before_it_and_nothing_after(open_store, bad, is_delta):
+    def extend(log, updates):
+        return [*(log or ()), *(item for update in updates for item in update)]
+
+    reducer = DeltaChannel(extend) if is_delta else operator.add
+
+    class State(TypedDict):
+        log: Annotated[list, reducer]
+
+    async def add(state):
+        return {"log": [bad if len(state["log"]) == 4 else len(state["log"])]}
+
+    async def again(state):
+        return "add" if len(state["log"]) < 20 else END
+
+    store = await open_store(max_payload_size=200_000)
+    builder = StateGraph(State).add_node(add).add_edge(START, "add")
+    app = builder.add_conditional_edges("add", again).compile(store.checkpointer())
+    with pytest.raises((TypeError, TooLargeError)):
+        await app.ainvoke({"log": []}, T)
+    logs = [each.values["log"] async for each in app.aget_state_history(T)]
+    assert logs == [[0, 1, 2, 3], [0, 1, 2], [0, 1], [0], [], []]
