@@ -263,10 +263,12 @@ async def set_status(
     error: str | None,
 ) -> None:
     await db.fetch(
-        f"""
-        UPDATE $_thread c SET changed_at = now(), run = :run, write_sequence = NULL,
+        """
+        INSERT INTO $_thread (session, changed_at, run, status, next_nodes, error)
+        SELECT id, now(), :run, :status, :next_nodes, :error
+        FROM $_session JOIN $_scope USING (id) WHERE digest = :thread
+        ON CONFLICT (session) DO UPDATE SET changed_at = now(), run = :run, write_sequence = NULL,
             status = :status, next_nodes = :next_nodes, error = :error
-        WHERE {_OF_THREAD}
         """,
         thread=name_digest(namespace, thread),
         run=run and run.run_id,

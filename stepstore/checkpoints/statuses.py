@@ -26,13 +26,15 @@ def at_checkpoint(checkpoint: Mapping[str, Any], source: object) -> StatusChange
         # An update_state. A thread that waited goes on waiting if the same node is still next.
         status: ThreadStatus = "idle" if next_nodes else "completed"
         return None if writer.is_subgraph else RunStatuses().change(status, next_nodes)
-    stops = bool(next_nodes) and source == "loop" and _at_breakpoint(loop, next_nodes)
+    # An input or a fork comes before the run, except with durability="exit".
+    has_run = source == "loop" or loop.durability == "exit"
+    stops = bool(next_nodes) and has_run and _at_breakpoint(loop, next_nodes)
     if writer.is_subgraph:
         # The root graph writes nothing when a subgraph stops at a breakpoint.
         parent = loop.checkpoint_ns[0].partition(":")[0]
         return RunStatuses().change("waiting", [parent]) if stops else None
     # With durability="exit", the one checkpoint comes after its interrupts.
-    if stops or (source == "loop" and _asks(c for _, c, _ in loop.checkpoint_pending_writes)):
+    if stops or (has_run and _asks(c for _, c, _ in loop.checkpoint_pending_writes)):
         return _run_of(loop).change("waiting", next_nodes)
     return _run_of(loop).change("running" if next_nodes else "completed")
 
@@ -58,7 +60,8 @@ def at_end(loop: Any, error: BaseException | None) -> StatusChange | None:
     run = _run_of(loop)
     if upstream.is_interrupt(error):
         names = run.next_nodes or {task.name for task in loop.tasks.values()}
-        return run.change("waiting", names)
+        # A breakpoint after the last node leaves nothing to resume.
+        return run.change("waiting" if names else "completed", names)
     if isinstance(error, Exception):
         return run.change("failed", error=describe_error(error))
     if isinstance(error, asyncio.CancelledError | GeneratorExit | KeyboardInterrupt | SystemExit):

@@ -109,7 +109,7 @@ class ThreadWriter:
     async def set_status(
         self, namespace: str, thread: str, run: RunRef | None, change: StatusChange
     ) -> None:
-        """For a change that comes with no write. A thread that has no status yet gets none."""
+        """For a change that comes with no write. It does not make a session of a new thread."""
         error = change.error and await self._policy.error_text(namespace, *change.error)
         await repository.set_status(self._database, namespace, thread, run, change, error)
 

@@ -9,8 +9,9 @@ from typing import Annotated, Any, TypedDict
 import pytest
 from langgraph.channels.delta import DeltaChannel
 from langgraph.errors import GraphRecursionError, InvalidUpdateError
+from langgraph.func import entrypoint, task
 from langgraph.graph import END, START, MessagesState, StateGraph
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 from temporalio import workflow
 from temporalio.client import WorkflowFailureError
 from temporalio.common import RetryPolicy
@@ -61,6 +62,34 @@ async def test_a_plain_graph_waits_at_each_kind_of_pause(store, sql, durability)
         assert await shown(store, name) == ("completed", None)
 
 
+@pytest.mark.parametrize("durability", ["async", "exit"])
+async def test_a_graph_that_only_seems_to_stop_is_completed(store, durability):
+    handled = StateGraph(MessagesState).add_node(fail, error_handler=draft).add_edge(START, "fail")
+    for name, app in {
+        "after the last": line(draft).compile(store.checkpointer(), interrupt_after=["draft"]),
+        "handled": handled.compile(store.checkpointer()),
+    }.items():
+        await app.ainvoke(EMPTY, thread(name), durability=durability)
+        assert (await app.aget_state(thread(name))).next == ()
+        assert await shown(store, name) == ("completed", None)
+
+    @task
+    async def consult(text):
+        return interrupt(text)
+
+    @entrypoint(checkpointer=store.checkpointer())
+    async def approve(text):
+        return [await consult(text), await consult("Sure?")]
+
+    for given, status in [
+        ("Go?", "waiting"),
+        (Command(resume=1), "waiting"),
+        (Command(resume=2), "completed"),
+    ]:
+        await approve.ainvoke(given, thread("t"), durability=durability)
+        assert await shown(store, "t") == (status, None)
+
+
 async def test_a_plain_graph_runs_and_is_cancelled(store):
     entered = asyncio.Event()
 
@@ -70,11 +99,11 @@ async def test_a_plain_graph_runs_and_is_cancelled(store):
 
     app = line(draft, hang).compile(store.checkpointer(), interrupt_before=["hang"])
     await app.ainvoke(EMPTY, thread("t"))
-    task = asyncio.create_task(app.ainvoke(None, thread("t")))
+    resumed = asyncio.create_task(app.ainvoke(None, thread("t")))
     await entered.wait()
     assert await shown(store, "t") == ("running", None)
-    task.cancel()
-    await asyncio.wait([task])
+    resumed.cancel()
+    await asyncio.wait([resumed])
     assert await shown(store, "t") == ("cancelled", None)
 
     app = line(draft, hang).compile(store.checkpointer())
@@ -99,7 +128,8 @@ def clashing():
     return builder
 
 
-async def test_a_plain_graph_fails_with_its_error(store, sql):
+@pytest.mark.parametrize("durability", ["async", "exit"])
+async def test_a_plain_graph_fails_with_its_error(store, durability):
     at_start = StateGraph(MessagesState).add_node(draft).add_conditional_edges(START, lose_way)
     for builder, kind, words in [
         (line(draft, fail), ValueError, "ValueError: It failed."),
@@ -110,7 +140,7 @@ async def test_a_plain_graph_fails_with_its_error(store, sql):
     ]:
         with pytest.raises(kind):
             await builder.compile(store.checkpointer()).ainvoke(
-                EMPTY, thread(words, recursion_limit=3)
+                EMPTY, thread(words, recursion_limit=3), durability=durability
             )
         status, error = await shown(store, words)
         assert (status, words in error) == ("failed", True)
