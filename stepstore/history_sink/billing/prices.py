@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from stepstore.history_sink.billing.usage import Usage
@@ -42,7 +42,9 @@ def list_price(usage: Usage, at: datetime, url: str | None = None) -> tuple[str,
     counts = {"cache_audio_read_tokens": 0, **usage.counts}
     # A ValueError means counts that contradict each other.
     with suppress(LookupError, ValueError):
-        provider, model = _find(usage.model, usage.provider, url)
+        if not (found := _find(usage.model, usage.provider, url)):
+            return None
+        provider, model = found
         price = model.calc_price(
             counts, provider, genai_request_timestamp=at, price_context=context
         )
@@ -50,7 +52,8 @@ def list_price(usage: Usage, at: datetime, url: str | None = None) -> tuple[str,
     return None
 
 
-def _find(model: str, provider: str | None, url: str | None) -> tuple[Any, Any]:
+@lru_cache(maxsize=256)  # A model that is not listed takes a search of every provider.
+def _find(model: str, provider: str | None, url: str | None) -> tuple[Any, Any] | None:
     """A client may talk to another provider than its own, or to a gateway in front of any."""
     catalog = _catalog()
     seller = None
@@ -60,4 +63,4 @@ def _find(model: str, provider: str | None, url: str | None) -> tuple[Any, Any]:
     for provider_id in [seller.id] if seller else [provider, None, "aws"]:
         with suppress(LookupError):
             return tuple(catalog.find_provider_model(model, None, provider_id, None))
-    raise LookupError(model)
+    return None
