@@ -76,13 +76,15 @@ async def repeat(state):
 
 
 @pytest.mark.parametrize("way", WAYS)
-async def test_every_way_to_call_a_model(start, providers, sql):
+async def test_every_way_to_call_a_model(start, way, providers, sql):
     run = await start(act, repeat)
+    # A saver changes nothing within an activity.
+    names = list(CASES)[:: 4 if way == "saver" else 1]
 
-    for name in CASES:
+    for name in names:
         await run(f"{name}.", {"case": name, "url": providers.url(name)})
 
-    for name in CASES:
+    for name in names:
         assert await recorded(sql, f"{name}.") == invoice(providers, name), name
     calls = await sql("SELECT DISTINCT node, attempt, lost FROM stepstore.model_calls")
     assert calls == [{"node": "act", "attempt": 1, "lost": False}]

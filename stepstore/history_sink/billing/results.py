@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from stepstore.history_sink.billing.usage import (
@@ -34,14 +35,15 @@ def snapshot(arguments: Iterable[Any]) -> list[Any]:
 
 def new_responses(result: Any, given: Any, known_ids: Collection[str] = ()) -> list[Response]:
     """What was `given` is looked at only if the result has a response that is not known."""
-    visited: set[int] = set()
-    found = [(response_id(each), each) for each in _responses(result, 0, visited)]
+    in_result = _Search()
+    found = [(response_id(each), each) for each in in_result.responses(result)]
     if not (found := [(id, each) for id, each in found if id not in known_ids]):
         return []
-    old_ids, old_without_id = set[str](), Counter[str]()
+    clues = {clue for id, each in found for clue in (id, each.get("content")) if type(clue) is str}
     # So that a step's work does not grow with its state. The session's rows know any older id.
-    last = len(visited) + 8 if all(id for id, _ in found) else 0
-    for each in _responses(given, 0, set(), last):
+    last = len(in_result.visited) + 8 if all(id for id, _ in found) else 0
+    old_ids, old_without_id = set[str](), Counter[str]()
+    for each in _Search(last, clues).responses(given):
         if id := response_id(each):
             old_ids.add(id)
         else:
@@ -65,28 +67,43 @@ def _fingerprint(response: Response) -> str:
     return json.dumps([content, read_usage(response)[0].totals], default=str, skipkeys=True)
 
 
-def _responses(value: Any, depth: int, visited: set[int], last: int = 0) -> Iterator[Response]:
-    """Unless `last` is 0, only so many items at the end of each list are looked at."""
-    if depth > DEEPEST or id(value) in visited:
-        return
-    visited.add(id(value))
-    children: Iterable[Any]
-    if isinstance(value, list | tuple):
-        children = value[-last:]
-    else:
+@dataclass(slots=True)
+class _Search:
+    last: int = 0
+    """Unless this is 0, only so many items at the end of each list are looked at."""
+    clues: Collection[str] | None = None
+    """If set, a message of plain text is passed over unless its id or its text is among these."""
+    visited: set[int] = field(default_factory=set)
+
+    def responses(self, value: Any, depth: int = 0) -> Iterator[Response]:
+        if depth > DEEPEST or id(value) in self.visited:
+            return
+        self.visited.add(id(value))
+        if isinstance(value, list | tuple):
+            yield from self._among(value[-self.last :], depth)
+            return
         fields = fields_of(value)
         is_message = "content" in fields and ("role" in fields or "type" in fields)
-        if not HOLDERS.isdisjoint(fields) and counts_holder(fields) is not None:
+        if (
+            not HOLDERS.isdisjoint(fields)
+            and not (is_message and self._is_passed_over(fields))
+            and counts_holder(fields) is not None
+        ):
             # An update may carry a total beside the messages that it sums up.
-            others = (
-                [] if "content" in fields else [v for k, v in fields.items() if k not in HOLDERS]
+            others = () if "content" in fields else (fields[k] for k in fields if k not in HOLDERS)
+            yield from list(self._among(others, depth)) or [fields]
+        else:
+            yield from self._among(
+                [fields.get("artifact")] if is_message else fields.values(), depth
             )
-            inner = [
-                each for other in others for each in _responses(other, depth + 1, visited, last)
-            ]
-            yield from inner or [fields]
-            return
-        children = [fields.get("artifact")] if is_message else fields.values()
-    for child in children:
-        if type(child) not in _SCALARS:
-            yield from _responses(child, depth + 1, visited, last)
+
+    def _among(self, children: Iterable[Any], depth: int) -> Iterator[Response]:
+        for child in children:
+            if type(child) not in _SCALARS:
+                yield from self.responses(child, depth + 1)
+
+    def _is_passed_over(self, message: Response) -> bool:
+        text = message["content"]
+        if self.clues is None or not (type(text) is str and text):
+            return False
+        return text not in self.clues and response_id(message) not in self.clues
