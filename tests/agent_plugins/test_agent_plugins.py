@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from stepstore.history_sink.agent_plugins import with_whole_prompt
 from tests.agent_plugins.common import INSTRUCTIONS, TURNS
 from tests.agent_plugins.environment import python_with_plugins
 from tests.billing.conftest import invoice, recorded
@@ -65,3 +66,8 @@ async def test_a_conversation(plugin, graph, model, store, client, database_url,
         ]
         labels = (await store.history.session(session)).labels
         assert labels == ({"user_id": "u1"} if session == "thread" else {})
+
+
+def test_a_bare_string_given_to_the_openai_agents_sdk_is_the_users_message():
+    given = {"input": "Hello", "system_instructions": None, "model_settings": {}, "tracing": 0}
+    assert with_whole_prompt(given) == {"messages": [{"role": "user", "content": "Hello"}]}

@@ -17,6 +17,7 @@ class Support:
         agent = Agent("support", instructions=common.INSTRUCTIONS, model="gpt-5", tools=[tool])
         items = []
         for turn in common.TURNS:
+            # The plugin cannot decode a message in a list if its content is a bare string.
             said = {"role": "user", "content": [{"type": "input_text", "text": turn}]}
             result = await Runner.run(agent, [*items, said])
             items = result.to_input_list()

@@ -78,8 +78,8 @@ async def repeat(state):
 @pytest.mark.parametrize("way", WAYS)
 async def test_every_way_to_call_a_model(start, way, providers, sql):
     run = await start(act, repeat)
-    # A saver changes nothing within an activity.
-    names = list(CASES)[:: 4 if way == "saver" else 1]
+    # The ways under Temporal watch clients through the same code, so they share the cases out.
+    names = list(CASES) if way == "plain" else list(CASES)[WAYS.index(way) :: 3]
 
     for name in names:
         await run(f"{name}.", {"case": name, "url": providers.url(name)})
