@@ -115,7 +115,7 @@ class Changeset:
         # A node may return a whole channel again, or what its siblings return.
         near = [*known.writes[:-5:-1], *(known.document.blobs if known.document else ())]
         # Writes can arrive before their checkpoint, and then the state has to be sought.
-        is_sought = known.document is None and len(content) >= SMALLEST_PART
+        is_sought = (writes.repeats_result or not known.document) and len(content) >= SMALLEST_PART
         blob = await self._batch.add(
             self._context.session, content, near=None if is_sought else near
         )

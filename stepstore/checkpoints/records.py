@@ -209,6 +209,8 @@ class Writes:
     inputs: list[StepNote] = field(default_factory=list)
     status: StatusChange | None = None
     ticket: Ticket | None = None
+    repeats_result: bool = False
+    """An activity's result holds the same bytes, and may be stored already."""
 
 
 @dataclass(slots=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 from langgraph.channels.base import BaseChannel
 
+from stepstore.graphs.lists import RevivedList, RevivedLists
 from stepstore.graphs.values import Values
 from stepstore.history_sink.values import Typed
 from stepstore.upstream import pregel
@@ -28,10 +29,20 @@ def with_value(spec: Channel, value: Any) -> Channel:
 class ReceivedChannels(Mapping[str, Channel]):
     """The state in an activity. A value is revived only if something reads it."""
 
-    def __init__(self, specs: Mapping[str, Any], given: dict[str, Typed], values: Values) -> None:
+    def __init__(
+        self,
+        specs: Mapping[str, Any],
+        given: dict[str, Typed],
+        values: Values,
+        lists: RevivedLists,
+        thread: bytes,
+    ) -> None:
         self._specs = {name: spec for name, spec in specs.items() if isinstance(spec, BaseChannel)}
         self._given = given
         self._values = values
+        self._lists = lists
+        self._thread = thread
+        self._borrowed: dict[str, RevivedList] = {}
         self._channels: dict[str, Channel] = {}
         self._revived: dict[str, Any] = {}
         self.size = sum(len(data) for _, data in given.values())
@@ -40,7 +51,7 @@ class ReceivedChannels(Mapping[str, Channel]):
         if name not in self._channels:
             spec, value = self._specs[name], pregel.MISSING
             if name in self._given:
-                value = self._revived[name] = self._values.load(self._given[name])
+                value = self._revived[name] = self._revive(name)
             self._channels[name] = with_value(spec, value)
         return self._channels[name]
 
@@ -54,13 +65,29 @@ class ReceivedChannels(Mapping[str, Channel]):
         return len(self._specs)
 
     def mutated(self, overwritten: set[str], node: str) -> dict[str, Typed]:
-        """The values that were changed in place. In plain LangGraph, later nodes see that too."""
+        """The values that were changed in place. In plain LangGraph, later nodes see that too.
+
+        Call it last, since the others may now be lent to another activity.
+        """
         changed, dump = {}, self._values.dump
-        for name in self._revived.keys() - overwritten:
+        unchanged = set()
+        for name, borrowed in self._borrowed.items():
+            if borrowed.is_unchanged(self._revived[name]):
+                unchanged.add(name)
+        for name in self._revived.keys() - overwritten - unchanged:
             what = f"The key {name!r}, as the node {node!r} left it,"
             now = dump(self._revived[name], what)
             # A set, or a value in an older format, need not be written as it was read.
             given = self._given[name]
             if now != tuple(given) and now != dump(self._values.load(given), what):
                 changed[name] = now
+        for name in unchanged:
+            self._lists.give_back((self._thread, name), self._borrowed.pop(name))
         return changed
+
+    def _revive(self, name: str) -> Any:
+        given, load = self._given[name], self._values.load
+        if borrowed := self._lists.borrow((self._thread, name), given, load):
+            self._borrowed[name] = borrowed
+            return list(borrowed.items)
+        return load(given)

@@ -60,7 +60,7 @@ class NodeRun:
         self._info = activity.info()
         self._setting = setting = self._values.load(given.setting)
         specs = target.level.graph.channels
-        self._channels = ReceivedChannels(specs, state, self._values)
+        self._channels = ReceivedChannels(specs, state, self._values, storage.lists, given.thread)
         self._managed = {k: spec for k, spec in specs.items() if not isinstance(spec, BaseChannel)}
         self._size = self._channels.size + len(given.argument[1] if given.argument else b"")
         self._writes: deque[tuple[str, Any]] = deque()
@@ -252,8 +252,6 @@ class NodeRun:
         result = TaskResult(
             [(k, next(sent) if k == sends.CHANNEL else packed(k, value)) for k, value in writes]
         )
-        overwritten = {name for name, _ in writes if type(specs.get(name)) is LastValue}
-        result.mutated = self._channels.mutated(set() if raised else overwritten, node) or None
         if isinstance(raised, GraphInterrupt):
             result.interrupts = dump(raised.args[0], f"The interrupt of the node {node!r}")
         elif isinstance(raised, ParentCommand):
@@ -267,6 +265,8 @@ class NodeRun:
             "drain": self._control.drain_reason,
         }
         result.effects = {key: value for key, value in effects.items() if value} or None
+        overwritten = {name for name, _ in writes if type(specs.get(name)) is LastValue}
+        result.mutated = self._channels.mutated(set() if raised else overwritten, node) or None
         return result
 
 

@@ -100,8 +100,14 @@ class GraphSaver(RecordSaver):
     ) -> None:
         kind: StepKind | None = None if task_id in self.in_activities else "workflow"
         self.in_activities.discard(task_id)
-        change = partial(self._writes_of, config, list(writes), task_id, task_path)
-        self._queue(change, dict(writes), kind)
+        writes = list(writes)
+
+        def build() -> Writes:
+            change = self._writes_of(config, writes, task_id, task_path)
+            change.repeats_result = kind is None
+            return change
+
+        self._queue(build, dict(writes), kind)
 
     def _queue(
         self, build: Callable[[], Put | Writes], values: dict[str, Any], kind: StepKind | None

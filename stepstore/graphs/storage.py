@@ -18,6 +18,7 @@ from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import Database
 from stepstore.errors import ClaimError, ErasedError
 from stepstore.graphs.catalog import RegisteredGraph
+from stepstore.graphs.lists import RevivedLists
 from stepstore.graphs.records import Audience, Flush, SharedValue
 from stepstore.graphs.values import Values
 from stepstore.history_sink.graph_payloads import TaskInput
@@ -47,6 +48,7 @@ class GraphStorage:
         max_payload_size: int,
     ) -> None:
         self.max_payload_size = max_payload_size
+        self.lists = RevivedLists()
         self._database = database
         self._sessions = sessions
         self._bodies = bodies

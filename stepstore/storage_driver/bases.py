@@ -7,11 +7,11 @@ from uuid import UUID
 
 from cachetools import LRUCache
 
-from stepstore._util.concurrency import compute
+from stepstore._util.concurrency import LARGE, compute
 from stepstore.database import Database
 from stepstore.errors import BlobError
 from stepstore.storage_driver import chains
-from stepstore.storage_driver.cache import BlobCache
+from stepstore.storage_driver.cache import BlobCache, is_json
 from stepstore.storage_driver.chains import Blob, DiffChain
 from stepstore.storage_driver.interfaces import Neighbours
 from stepstore.storage_driver.reader import BlobReader
@@ -66,13 +66,18 @@ class BaseFinder:
     async def search(self, scope: Scope, content: bytes, unsaved: Mapping[UUID, Blob]) -> Overlap:
         """Look at the batch's own blobs, and at the recent ones of the scope and of its session."""
         size = len(content)
-        recent = self._cache.recent(await self._neighbours.related_scopes(scope), content)
+        scopes = await self._neighbours.related_scopes(scope)
+        recent = self._cache.recent(scopes, content)
         loaded = await self._reload(recent, size)
         at_hand = [
             *reversed(list(unsaved.values())),
             *self._cache.peek_many(recent, loaded.values()),
         ]
         overlap = await _overlap(content, at_hand, None, loaded)
+        if not overlap.previous and size > LARGE and is_json(content):
+            # A workflow may return, as JSON, the state that its graph has stored.
+            binary = self._cache.peek_many(self._cache.recent(scopes, b""))
+            overlap = await _overlap(content, [*at_hand, *binary], None, loaded)
         if overlap.previous or size < max(
             chains.SMALLEST_PART, 2 * self._searched.get(scope.id, 0)
         ):

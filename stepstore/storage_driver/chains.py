@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from uuid import UUID
 
+from stepstore.storage_driver.diff import unescaped
+
 RADIX = 8
 """Version n is a diff from version n with its last non-zero digit cleared, so reading it decodes as
 many versions as the sum of n's digits. A smaller radix reads faster and stores more."""
@@ -101,7 +103,9 @@ def _most_similar(content: bytes, recent: Sequence[Blob]) -> tuple[Blob | None, 
     for blob in islice(candidates, _MOST_VERSIONS_TRIED):
         hits = misses = 0
         for position in positions:
-            if _holds(blob.content, _probe(content, position), near=position):
+            probe = _probe(content, position)
+            forms = (probe, unescaped(probe)) if b"\\" in probe else (probe,)
+            if any(_holds(blob.content, form, near=position) for form in forms):
                 hits += 1
             elif (misses := misses + 1) >= _PROBES - best_hits:
                 break

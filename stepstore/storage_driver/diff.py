@@ -1,6 +1,7 @@
 """A diff, which is body format 1: a zstd frame, with the contents of earlier blobs as its prefix."""
 
 import io
+import re
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -26,6 +27,12 @@ _SHARES = b"S"
 _HEAD = 64
 _CONTEXT = 256 * 1024
 _STRIDE = 64 * 1024
+# JSON may repeat the text of a binary base, as when a workflow returns its graph's state. The prefix
+# is then that base with JSON's escapes, which would otherwise break every match.
+_ESCAPED = b"J"
+_ESCAPES = ((b"\\", b"\\\\"), (b'"', b'\\"'), (b"\n", b"\\n"), (b"\r", b"\\r"), (b"\t", b"\\t"))
+_ESCAPE = re.compile(rb'\\[\\"nrt]')
+_PROBE = 48
 
 
 def encode(content: bytes, bases: Sequence[bytes]) -> bytes:
@@ -34,6 +41,8 @@ def encode(content: bytes, bases: Sequence[bytes]) -> bytes:
     while end + _STRIDE <= len(base) and content.startswith(base[end : end + _STRIDE], end):
         end += _STRIDE
     if end <= _CONTEXT:
+        if bases and _is_escaped_from(content, bases[0]):
+            return _ESCAPED + _compress(content, list(map(_escaped, bases)))
         return _compress(content, bases)
     frame = _compress(content[:_HEAD] + content[end:], [bases[0][end - _CONTEXT :], *bases[1:]])
     return _SHARES + end.to_bytes(4) + frame
@@ -41,6 +50,8 @@ def encode(content: bytes, bases: Sequence[bytes]) -> bytes:
 
 def decode(body: bytes, bases: Sequence[bytes], size: int) -> bytes:
     """The content of a body. Raises ValueError unless that is exactly `size` bytes."""
+    if body.startswith(_ESCAPED):
+        return _decompress(body[1:], list(map(_escaped, bases)), size)
     if not body.startswith(_SHARES):
         return _decompress(body, bases, size)
     end = int.from_bytes(body[1:5])
@@ -48,6 +59,29 @@ def decode(body: bytes, bases: Sequence[bytes], size: int) -> bytes:
         raise ValueError("it shares more than its base holds")
     rest = _decompress(body[5:], [bases[0][end - _CONTEXT :], *bases[1:]], size - end + _HEAD)
     return b"".join([rest[:_HEAD], memoryview(bases[0])[_HEAD:end], memoryview(rest)[_HEAD:]])
+
+
+def unescaped(probe: bytes) -> bytes:
+    """A short piece of JSON as a binary format would hold it."""
+    plain = {escape: character for character, escape in _ESCAPES}
+    return _ESCAPE.sub(lambda found: plain[found[0]], probe)
+
+
+def _escaped(base: bytes) -> bytes:
+    for character, escape in _ESCAPES:
+        base = base.replace(character, escape)
+    return base
+
+
+def _is_escaped_from(content: bytes, base: bytes) -> bool:
+    for start in (len(content) * eighth // 8 for eighth in (4, 2, 6)):
+        if found := _ESCAPE.search(content, start, start + 4096):
+            probe = content[found.start() : found.start() + _PROBE]
+            if probe in base:
+                return False
+            if unescaped(probe)[:-1] in base:
+                return True
+    return False
 
 
 def _compress(content: bytes, bases: Sequence[bytes]) -> bytes:

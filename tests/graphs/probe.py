@@ -13,6 +13,7 @@ calls = defaultdict(Counter)
 """How often each thread's nodes have counted themselves."""
 
 _IDS = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|\b[0-9a-f]{32}\b")
+_TIMES = ("timestamp", "created_at", "modified_at")
 _METADATA = ("langgraph_node", "langgraph_step", "langgraph_checkpoint_ns", "tags", "user")
 
 
@@ -125,7 +126,7 @@ def _plain(value):
             counters = value["counters_since_delta_snapshot"].items()
             value = value | {"counters_since_delta_snapshot": {k: list(v) for k, v in counters}}
         items = sorted(value.items(), key=lambda item: repr(item[0]))
-        return {key: _plain(item) for key, item in items if key != "timestamp"}
+        return {key: _plain(item) for key, item in items if key not in _TIMES}
     if isinstance(value, set | frozenset):
         return type(value), sorted(value, key=repr)
     if type(value) in (list, tuple):

@@ -19,6 +19,7 @@ from temporalio.worker import Replayer
 
 import stepstore
 from stepstore.checkpoints.serde import StrictSerializer
+from stepstore.graphs.lists import RevivedLists
 from stepstore.history_sink.attempt import Attempt
 from stepstore.history_sink.graph_payloads import MAGIC
 from tests.graphs.patterns.functional import double
@@ -212,15 +213,48 @@ async def test_a_workflow_may_leave_a_stream_or_time_a_graph_out(serve):
 
 
 async def test_a_state_is_stored_once_and_a_replay_serializes_nothing(serve, sql, monkeypatch):
-    texts = [prose(str(number), 50_000) for number in range(12)]
+    texts = [prose(str(number), 50_000).replace("e ", 'e"\n') for number in range(12)]
     graph = repeating(lambda state: {"log": [texts[len(state["log"])]]}, len(texts))
+
+    async def script():
+        return await stepstore.graph("app").ainvoke(EMPTY, THREAD)
+
     async with serve(graph) as served:
-        assert await served.remote().ainvoke(EMPTY, THREAD) == {"log": texts}
+        # Its result is the whole state again, as JSON.
+        assert await served.in_workflow(script, "job") == {"log": texts}
     stored = await sql.value("SELECT sum(stored_size) FROM stepstore._sized_blob")
     assert stored < 1.25 * sum(len(zlib.compress(text.encode())) for text in texts)
 
     dumps, store = [], served.store
     monkeypatch.setattr(StrictSerializer, "dumps_typed", lambda _, value: dumps.append(value))
     replayer = Replayer(workflows=[Script], plugins=[store.plugin(), store.graphs({"app": graph})])
-    await replayer.replay_workflow(await served.history())
+    await replayer.replay_workflow(await served.client.get_workflow_handle("job").fetch_history())
     assert not dumps
+
+
+def test_a_list_is_revived_only_as_far_as_it_is_new_and_unchanged():
+    serde, lists = StrictSerializer(()), RevivedLists()
+    state = [AIMessage("", tool_calls=[{"name": "f", "args": {}, "id": "1"}]), {"plain": [1]}]
+
+    def lend(value):
+        borrowed = lists.borrow("key", serde.dumps_typed(value), serde.loads_typed)
+        assert borrowed.items == value
+        return borrowed
+
+    changes = [
+        lambda items: items[0].tool_calls[0]["args"].update(a=1),
+        lambda items: setattr(items[0], "unknown", 1),
+        lambda items: items[1]["plain"].append(2),
+    ]
+    for change in changes:
+        lists.give_back("key", first := lend(state))
+        longer = lend([*state, *range(20)])
+        assert longer.items[0] is first.items[0] and longer.is_unchanged(list(longer.items))
+        assert lend(state).items[0] is not first.items[0]  # It is lent to one node at a time.
+        lists.give_back("key", longer)
+        change(longer.items)
+        assert not longer.is_unchanged(list(longer.items))
+        lend([*state, *range(21)])
+    for other in (state[:1], state[::-1], []):
+        lists.give_back("key", lend(state))
+        lend(other)
