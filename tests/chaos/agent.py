@@ -15,14 +15,15 @@ from temporalio import activity, workflow
 from temporalio.common import RetryPolicy
 
 with workflow.unsafe.imports_passed_through():
+    from langgraph.config import get_stream_writer
     from langgraph.graph import START, StateGraph
     from temporalio.langgraph import LangGraphPlugin, graph
 
     import stepstore
     from tests.chaos import fan_out
 
-KEPT, PRUNED = "kept", "pruned"
-"""Two names for one graph. Prune expires the sessions of the second."""
+KEPT, PRUNED, COMPILED = "kept", "pruned", "compiled"
+"""Names for one graph. Prune expires the second's sessions, and `store.graphs` runs the third."""
 QUEUE = "chaos"
 TIMEOUT = timedelta(seconds=6)
 NODES = ("plan", "search", "fetch")
@@ -39,10 +40,13 @@ def digest(messages):
 async def _answer(name, state):
     info = activity.info()
     rng = random.Random(f"{state['messages'][0]['text']}/{name}/{len(state['messages'])}")
+    nonce = uuid4().hex
+    if info.activity_type.startswith(COMPILED):
+        get_stream_writer()({"from": name, "nonce": nonce})
     await asyncio.sleep(rng.uniform(0.05, 0.6))
     # Inline in Temporal, a body in Postgres, or a body in S3.
     text = rng.randbytes(rng.choice([50, 2200, 5000])).hex()
-    message = {"from": name, "attempt": info.attempt, "nonce": uuid4().hex, "text": text}
+    message = {"from": name, "attempt": info.attempt, "nonce": nonce, "text": text}
     return {"messages": [message | {"saw": digest(state["messages"])}]}
 
 
@@ -83,6 +87,12 @@ def langgraph_plugin():
     )
 
 
+def graphs_plugin(store):
+    retries = RetryPolicy(maximum_interval=timedelta(seconds=2), maximum_attempts=100)
+    options = {"heartbeat_timeout": TIMEOUT, "retry_policy": retries}
+    return store.graphs({COMPILED: _graph().compile()}, activity_options=options)
+
+
 @dataclass
 class Task:
     graph: str
@@ -90,17 +100,24 @@ class Task:
     question: str
     turns: int
     """Each turn is a run, which finds the earlier turns only in the thread's checkpoints."""
+    remote: bool = False
+    """It runs through `store.remote`, and not in ChaosAgent."""
+
+    @property
+    def call(self):
+        config = {"configurable": {"thread_id": self.thread}}
+        return {"messages": [{"from": "user", "text": self.question}]}, config
 
 
 @workflow.defn
 class ChaosAgent:
     @workflow.run
     async def run(self, task: Task) -> list:
-        app = graph(task.graph).compile(checkpointer=stepstore.WorkflowSaver(memory=True))
-        state = await app.ainvoke(
-            {"messages": [{"from": "user", "text": task.question}]},
-            {"configurable": {"thread_id": task.thread}},
-        )
+        if task.graph == COMPILED:
+            app = stepstore.graph(COMPILED)
+        else:
+            app = graph(task.graph).compile(checkpointer=stepstore.WorkflowSaver(memory=True))
+        state = await app.ainvoke(*task.call)
         if task.turns > 1:
             workflow.continue_as_new(replace(task, turns=task.turns - 1))
         return state["messages"]

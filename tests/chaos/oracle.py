@@ -38,6 +38,8 @@ class Oracle:
         if not self.expect(ends and len(histories) == task.turns, "unfinished run", thread):
             return
         result = await self._value(next(iter(ends.values())).result)
+        if task.remote:
+            result = (await self._store.history.readable(result))["messages"]
         accepted, states = {}, []
         for history in histories:
             steps = await self._accepted(history)
@@ -54,6 +56,24 @@ class Oracle:
         await self._check_rows(thread, accepted, rows, result)
         await self._check_runs(thread, histories)
         self._check_checkpoints(thread, checkpoints, states)
+
+    async def check_stream(self, history, live, stored):
+        """`live` is what a reader got during the faults, and `stored` what a later one gets."""
+        self.checked["streams"] += 1
+        where, kept, updates = history.workflow_id, defaultdict(list), []
+        self.expect(live == stored, "reader missed or repeated a chunk", where)
+        for mode, data in stored:
+            if mode == "retries":
+                kept[data["node"]].clear()
+            elif mode == "custom":
+                kept[data["from"]].append(data["nonce"])
+            else:
+                updates += data.items()
+        deltas = {step["node"]: step["delta"] for step in (await self._accepted(history)).values()}
+        nonces = {node: [delta["messages"][0]["nonce"]] for node, delta in deltas.items()}
+        self.expect(kept == nonces, "wrong streamed attempt", where)
+        is_right = dict(updates[:-1]) == deltas and [n for n, _ in updates[3:]] == ["stamp"]
+        self.expect(is_right, "wrong streamed update", where)
 
     async def check_fan_out(self, history):
         name, ends = history.workflow_id, events_of(history, "workflow_execution_completed")
@@ -92,13 +112,19 @@ class Oracle:
         steps = {}
         for done in events_of(history, "activity_task_completed").values():
             asked = scheduled[done.scheduled_event_id]
-            given = await self._value(asked.input)
+            given, result = await self._value(asked.input), await self._value(done.result)
+            if isinstance(given, bytes):
+                given, result = [await self._store.history.readable(x) for x in (given, result)]
+                node, delta, state = given["node"], result["update"], given["input"]
+            else:
+                node = given["langgraph_config"]["metadata"]["langgraph_node"]
+                delta, state = result["result"], given["args"][0]
             steps[history.run_id, asked.activity_id] = {
-                "node": given["langgraph_config"]["metadata"]["langgraph_node"],
+                "node": node,
                 "attempt": started[done.started_event_id].attempt,
                 "status": "completed",
-                "delta": (await self._value(done.result))["result"],
-                "input": given["args"][0],
+                "delta": delta,
+                "input": state,
             }
         assert len(steps) == len(scheduled) == len(NODES), history.run_id
         for key, step in steps.items():

@@ -5,7 +5,7 @@ import itertools
 import os
 import time
 from collections import Counter, defaultdict
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from random import Random
 
 from temporalio.client import Client, WorkflowFailureError
@@ -14,10 +14,20 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Replayer
 
-from stepstore.errors import RefusedError, UnavailableError
+from stepstore.errors import RefusedError, ThreadBusyError, UnavailableError
 from stepstore.local import LocalStack
 from stepstore.local.stack import BUCKET
-from tests.chaos.agent import KEPT, PRUNED, QUEUE, TIMEOUT, ChaosAgent, Task, langgraph_plugin
+from tests.chaos.agent import (
+    COMPILED,
+    KEPT,
+    PRUNED,
+    QUEUE,
+    TIMEOUT,
+    ChaosAgent,
+    Task,
+    graphs_plugin,
+    langgraph_plugin,
+)
 from tests.chaos.fan_out import FanOut
 from tests.chaos.faults import Faults, until
 from tests.chaos.fleet import WorkerProcess
@@ -28,6 +38,16 @@ from tests.support.proxy import S3Proxy
 from tests.support.servers import Sql
 
 _GRACE = "10s"
+# For each agent in turn: its graph, its turns, and whether it is remote.
+_AGENTS = (
+    (KEPT, 1, False),
+    (COMPILED, 1, True),
+    (PRUNED, 1, False),
+    (COMPILED, 2, False),
+    (KEPT, 2, False),
+    (COMPILED, 1, True),
+    (KEPT, 1, False),
+)
 
 
 async def through_outages(call):
@@ -43,6 +63,9 @@ class ChaosRun:
         self.home = home
         self.say = say
         self.tasks = []
+        self.streamed = {}
+        """For each remote thread that no restore touched, the chunks that its live reader got."""
+        self._restoring = False
         self.hits = defaultdict(set)
         self.injected = Counter()
         self.retention = Counter()
@@ -111,10 +134,51 @@ class ChaosRun:
         while not self._enough.is_set():
             number = len(self.tasks)
             rng = Random(f"{self.options.seed}/{number}")
-            graph, turns = [(KEPT, 1), (KEPT, 2), (PRUNED, 1), (KEPT, 1), (KEPT, 1)][number % 5]
+            graph, turns, remote = _AGENTS[number % len(_AGENTS)]
             question = rng.randbytes(rng.choice([100, 2500])).hex()
-            self.tasks.append(Task(graph, f"thread-{number}", question, turns))
-            await self._agent(self.tasks[-1])
+            self.tasks.append(Task(graph, f"thread-{number}", question, turns, remote))
+            await (self._remote_agent if remote else self._agent)(self.tasks[-1])
+
+    async def _remote_agent(self, task):
+        """Its reader connects anew for every chunk."""
+        app, seen, cursor = self.store.remote(COMPILED, self.client, task_queue=QUEUE), [], None
+        restores = self.injected["temporal_restore"]
+
+        async def take(chunks):
+            nonlocal cursor
+            async with aclosing(chunks):
+                if chunk := await anext(chunks, None):
+                    seen.append(chunk)
+                    cursor = chunks.cursor
+                return chunk
+
+        async def start():
+            handle = self.client.get_workflow_handle(_workflow_id(task))
+            if not await _exists(handle):
+                with suppress(ThreadBusyError):
+                    await take(
+                        app.astream(*task.call, stream_mode=["updates", "custom", "retries"])
+                    )
+
+        def is_restored():
+            return self._restoring or self.injected["temporal_restore"] > restores
+
+        async def read():
+            await through_outages(start)
+            while await through_outages(lambda: take(app.join(task.call[1], after=cursor))):
+                pass
+
+        reader = asyncio.create_task(read())
+        while not (reader.done() or is_restored()):
+            await asyncio.wait([reader], timeout=0.2)
+        # A reader cannot unsee what a restore takes back.
+        if is_restored():
+            reader.cancel()
+            await until(lambda: not self._restoring)
+        else:
+            await reader
+            self.streamed[task.thread] = seen
+        await self._outcome(task)
 
     async def _agent(self, task):
         with suppress(WorkflowAlreadyStartedError):  # Only the answer to a start was lost.
@@ -135,12 +199,8 @@ class ChaosRun:
         handle = self.client.get_workflow_handle(_workflow_id(task))
 
         async def wait():
-            try:
-                await handle.describe()
-            except RPCError as error:
-                if error.status == RPCStatusCode.NOT_FOUND:
-                    return False
-                raise
+            if not await _exists(handle):
+                return False
             with suppress(WorkflowFailureError):  # The oracle reports it.
                 await handle.result()
             return True
@@ -177,7 +237,9 @@ class ChaosRun:
                 goal = self.journal.ended() + self.options.agents * self.options.pace
                 await until(lambda goal=goal: self.journal.ended() >= goal)
                 self.say(f"Injecting {name}")
+                self._restoring = name == "temporal_restore"
                 hit = await getattr(self.faults, name)()
+                self._restoring = False
                 self.hits[name] |= hit
                 self.injected[name] += 1
                 self.say(f"{name} hit {len(hit)} runs; {len(self.runs_hit)} in all")
@@ -212,6 +274,10 @@ class ChaosRun:
                     runs = await _histories(client, _workflow_id(task))
                     histories.extend(runs)
                     await oracle.check(task, runs)
+                    if task.thread in self.streamed:
+                        app = cold.remote(COMPILED, client, task_queue=QUEUE)
+                        stored = [chunk async for chunk in app.join(task.call[1])]
+                        await oracle.check_stream(runs[0], self.streamed[task.thread], stored)
 
             await asyncio.gather(*(check_agents() for _ in range(4)))
             self.say(f"Replaying {len(histories)} histories")
@@ -236,7 +302,17 @@ class ChaosRun:
 
 
 def _workflow_id(task):
-    return f"agent-{task.thread}"
+    return f"stepstore-thread/{task.thread}" if task.remote else f"agent-{task.thread}"
+
+
+async def _exists(handle):
+    try:
+        await handle.describe()
+    except RPCError as error:
+        if error.status == RPCStatusCode.NOT_FOUND:
+            return False
+        raise
+    return True
 
 
 async def _histories(client, workflow_id):
@@ -257,7 +333,7 @@ async def _replay(store, histories, oracle):
 
     replayer = Replayer(
         workflows=[ChaosAgent, FanOut],
-        plugins=[langgraph_plugin(), store.plugin()],
+        plugins=[langgraph_plugin(), store.plugin(), graphs_plugin(store)],
         debug_mode=True,  # Without the deadlock detector, which a busy machine sets off.
     )
     async with replayer.workflow_replay_iterator(each()) as results:

@@ -30,7 +30,9 @@ def test_nothing_is_lost_under_any_fault():
     assert code == 0
     assert {name for name, fault in report["faults"].items() if fault["runs hit"]} == set(NAMES)
     assert report["checked"]["replays"] == report["runs"]
-    assert all(report["checked"][name] for name in ("claims", "retried rows", "checkpoints"))
+    assert all(
+        report["checked"][name] for name in ("claims", "retried rows", "checkpoints", "streams")
+    )
     assert report["retention"]["sessions pruned"]
 
 

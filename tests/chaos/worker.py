@@ -21,7 +21,7 @@ from stepstore.history_sink.attempt import Attempt
 from stepstore.history_sink.reconciler import Reconciler
 from stepstore.storage_driver.driver import Driver
 from stepstore.storage_driver.s3 import S3Bodies
-from tests.chaos.agent import QUEUE, ChaosAgent, langgraph_plugin
+from tests.chaos.agent import QUEUE, ChaosAgent, graphs_plugin, langgraph_plugin
 from tests.chaos.fan_out import FanOut
 from tests.chaos.journal import note
 
@@ -59,7 +59,7 @@ async def _serve(probe):
             task_queue=QUEUE,
             workflows=[ChaosAgent, FanOut],
             max_concurrent_activities=200,
-            plugins=[langgraph_plugin()],
+            plugins=[langgraph_plugin(), graphs_plugin(store)],
             interceptors=[probe],
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=3),
         ).run()
