@@ -3,13 +3,12 @@
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
-from temporalio import activity
 
 refunds = []
 
 
 class Scripted(BaseChatModel):
-    """Repeats what it has been told. Fails at first on "flaky", and multiplies with a tool."""
+    """Repeats what it has been told. Asked about an order, it looks that up and refunds it."""
 
     @property
     def _llm_type(self):
@@ -20,13 +19,13 @@ class Scripted(BaseChatModel):
 
     def _generate(self, messages, stop=None, run_manager=None, **kwargs):
         last = messages[-1]
-        if last.content == "flaky" and activity.info().attempt == 1:
-            raise ConnectionError("The model is busy.")
-        if last.type == "tool":
-            assert last.tool_call_id == messages[-2].tool_calls[0]["id"]
-            message = AIMessage(f"It is {last.content}.")
-        elif last.content == "6 times 7?":
-            call = {"name": "multiply", "args": {"a": 6, "b": 7}, "id": "call"}
+        if last.text.startswith("Refunded"):
+            message = AIMessage(last.text)
+        elif last.type == "tool":
+            call = {"name": "refund", "args": {"order": "A7", "dollars": 30}, "id": "second"}
+            message = AIMessage("", tool_calls=[call])
+        elif "order A7" in last.text:
+            call = {"name": "look_up", "args": {"order": "A7"}, "id": "first"}
             message = AIMessage("", tool_calls=[call])
         else:
             message = AIMessage(" ".join(m.content for m in messages if m.type == "human"))
