@@ -10,6 +10,8 @@ from langgraph.graph import END, START, StateGraph, add_messages
 CONFIG = {"recursion_limit": 100_000}
 FILES = 20
 script: list[dict] = []
+stock: list[dict] = []
+"""Messages that an agent may start with."""
 step_times: list[float] = []
 
 _ACTIVITY = {"execute_in": "activity"}

@@ -12,7 +12,7 @@ with workflow.unsafe.imports_passed_through():
     except ImportError:
         from temporalio.contrib.langgraph import LangGraphPlugin, graph
 
-    from benchmarks.graph import CONFIG, start
+    from benchmarks.graph import CONFIG, start, stock
 
 __all__ = ["Agent", "Floor", "LangGraphPlugin", "Task"]
 
@@ -30,6 +30,8 @@ class Task:
     compiled: bool = False
     """Run it under `store.graphs`, and not under Temporal's plugin."""
     messages: Any = None
+    preloaded: int = 0
+    """Start with this many messages from the stock, and return only a count."""
 
 
 @workflow.defn
@@ -49,12 +51,13 @@ class Agent:
             saver = stepstore.WorkflowSaver(memory=True) if task.thread else None
             app = graph("agent").compile(checkpointer=saver)
         until = min(task.steps, len(task.messages or ()) + (task.steps_a_run or task.steps))
-        state = await app.ainvoke(start(task.shape, task.messages, until, task.offset), config)
+        messages = task.messages or stock[: task.preloaded]
+        state = await app.ainvoke(start(task.shape, messages, until, task.offset), config)
         if until < task.steps:
             workflow.continue_as_new(replace(task, messages=state["messages"]))
         self._done = True
         await workflow.wait_condition(lambda: not task.stay_open)
-        return state
+        return {"count": len(state["messages"])} if task.preloaded else state
 
     @workflow.update
     async def finished(self) -> None:

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import pairwise
 from uuid import uuid4
 
-from temporalio.api.enums.v1 import TimeoutType
+from temporalio.api.enums.v1 import EventType, TimeoutType
 from temporalio.client import Client, WorkflowHandle
 from temporalio.worker import Worker
 
@@ -18,6 +18,11 @@ from benchmarks.jobs import protocol
 from benchmarks.jobs.latency import delayed
 from benchmarks.jobs.meter import Meter
 from benchmarks.workflow import Agent, Floor, LangGraphPlugin, Task, nothing
+
+_FAILED_TASKS = (
+    EventType.EVENT_TYPE_WORKFLOW_TASK_FAILED,
+    EventType.EVENT_TYPE_WORKFLOW_TASK_TIMED_OUT,
+)
 
 
 @dataclass
@@ -49,6 +54,26 @@ class Scenarios:
             await asyncio.gather(*map(self._complete, tasks))
             memory.append(protocol.memory())
         return {"memory": memory}
+
+    async def loaded(self, size: int, agents: int = 1, waves: int = 1) -> dict:
+        """Each agent starts with about `size` bytes of small messages, and adds its steps."""
+        count, memory, failed = size // len(graph.script[0]["content"]), [], 0
+
+        async def one() -> int:
+            task = Task(count + self.steps, offset=-count, preloaded=count)
+            handle = await self._start(task, None)
+            if (await handle.result())["count"] != task.steps:
+                raise SystemExit("The run returned the wrong state.")
+            kinds = [event.event_type async for event in handle.fetch_history_events()]
+            return sum(kind in _FAILED_TASKS for kind in kinds)
+
+        graph.stock += workloads.messages("notes", count, None)
+        began = time.perf_counter()
+        for _ in range(waves):
+            failed += sum(await asyncio.gather(*(one() for _ in range(agents))))
+            memory.append(protocol.memory())
+        rate = waves * agents * self.steps / (time.perf_counter() - began)
+        return {"rate": rate, "memory": memory, "failed_tasks": failed}
 
     async def serve(self) -> None:
         await protocol.told_to_stop()
