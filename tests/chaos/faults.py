@@ -40,6 +40,8 @@ class Faults:
     retention: asyncio.Lock
     """Held while gc and prune must not run."""
     fan_outs: list[WorkflowHandle] = field(default_factory=list)
+    lost_times: list[tuple[float, float]] = field(default_factory=list)
+    """From each backup of Temporal to its restore."""
 
     async def kill(self):
         return await self._kill(Trap.DIE_IN_NODE)
@@ -116,11 +118,13 @@ class Faults:
         """Take Temporal back to a backup that agents have run on from, as docs/backup.md says."""
         async with self.retention:
             hit = await self._busy()
+            backed_up = time.time()
             await asyncio.to_thread(back_up_temporal, self.stack)
             goal = self.journal.ended() + 15 * len(hit)
             await until(lambda: self.journal.ended() >= goal)
             for worker in self.workers:
                 worker.kill()
+            self.lost_times.append((backed_up, time.time()))
             await restore_temporal(self.stack)
             reconciled = await stepstore_command(None, "reconcile")
             assert reconciled.code == 0, reconciled

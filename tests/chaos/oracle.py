@@ -17,10 +17,11 @@ def events_of(history, kind):
 
 
 class Oracle:
-    def __init__(self, store, converter, sql):
+    def __init__(self, store, converter, sql, lost_times):
         self._store = store
         self._converter = converter
         self._sql = sql
+        self._lost_times = lost_times
         self.problems = defaultdict(list)
         self.checked = Counter()
 
@@ -170,6 +171,11 @@ class Oracle:
         rows = await self._sql("SELECT * FROM stepstore.runs WHERE session_id = $1", thread)
         expected = {history.run_id: ("continued_as_new", True) for history in histories}
         expected[histories[-1].run_id] = "completed", True
+        for row in rows:
+            started = row["started_at"].timestamp()
+            if row["run_id"] not in expected and any(a < started < b for a, b in self._lost_times):
+                self.checked["runs lost with a restore"] += 1
+                expected[row["run_id"]] = "unknown", False
         found = {row["run_id"]: (row["status"], row["history_complete"]) for row in rows}
         self.expect(found == expected, "wrong run", f"{thread}: {found}")
 

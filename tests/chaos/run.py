@@ -259,7 +259,7 @@ class ChaosRun:
 
         async with open_store() as cold:
             client = await Client.connect(os.environ["TEMPORAL_ADDRESS"], plugins=[cold.plugin()])
-            oracle = Oracle(cold, client.data_converter, self.sql)
+            oracle = Oracle(cold, client.data_converter, self.sql, self.faults.lost_times)
             oracle.expect(survived, "worker crashed", "see workers.log")
             oracle.expect(not failures, "reconcile failed", failures)
             lost = len(self.tasks) - len(tasks)
