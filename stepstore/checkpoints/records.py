@@ -4,6 +4,7 @@ from asyncio import Future
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from typing import Any, Literal
 from uuid import UUID
 
@@ -35,6 +36,7 @@ class Address:
     id: str
 
 
+@lru_cache(256)
 def ref_of(namespace: str, address: Address) -> UUID:
     """The key of a checkpoint's row."""
     return name_digest(namespace, address.thread, address.ns, address.id)

@@ -137,21 +137,23 @@ def copies_of(
             item, delta_item = _at(redact(_nested(new.item, path)), _first_items(path)), None
         else:
             delta_item = _at(delta, path)
-        made = copy_for_sql(item)
-        if delta_item is None or delta_item != made.value:
-            room -= len(json.dumps(made.value))
-            copy["m"] = made.value = made.value if room > 0 else None
+        copied = item if delta_item == item else copy_for_sql(item).value
+        if delta_item is None or delta_item != copied:
+            room -= len(json.dumps(copied))
+            copy["m"] = copied = copied if room > 0 else None
         elif path != ("messages", 0):
             copy["a"] = _array(path)
-        copies.append(copy | _parts(new, item, made.value, path))
+        copies.append(copy | _parts(new, item, copied, path))
     return copies
 
 
 def _parts(new: NewMessage, item: Any, copied: Any, path: Path) -> Entry:
-    messages = read(copied, shorthand=takes_shorthand(path))
-    if new.part >= len(messages):
-        return {"m": None}
-    message, own = messages[new.part], copied if isinstance(copied, dict) else {}
+    message, own = new.message, copied if isinstance(copied, dict) else {}
+    if copied is not new.item:
+        messages = read(copied, shorthand=takes_shorthand(path))
+        if new.part >= len(messages):
+            return {"m": None}
+        message = messages[new.part]
     parts: Entry = {}
     if list(message.texts) != ([] if own.get("content") is None else [("content",)]):
         parts["t"] = list(map(_array, message.texts))

@@ -151,6 +151,13 @@ def read(value: Any, *, shorthand: bool = False) -> list[Parsed]:
     return _with_content(message, fields.get(key), (*start, key))
 
 
+def id_of(value: Any) -> str | None:
+    """Quicker than `read`, and it gives an id wherever that does."""
+    fields = fields_of(value)
+    form = _form_of(fields)
+    return form and _id(fields[form] if form in ("kwargs", "data") else fields)
+
+
 def _form_of(fields: Any) -> str | None:
     if not isinstance(fields, Mapping):
         return None

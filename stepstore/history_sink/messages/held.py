@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from stepstore.history_sink.messages.forms import MessageList, Path, fields_of, message_lists, read
+from stepstore.history_sink.messages.forms import (
+    MessageList,
+    Path,
+    fields_of,
+    id_of,
+    message_lists,
+    read,
+)
 
 Selection = Sequence[tuple[MessageList, Sequence[int]]]
 """Each list of messages in a value, with the indexes of its new items."""
@@ -163,14 +170,20 @@ def _unmatched(
     """It looks only as far back as the update is long, and at the start, which trimming keeps."""
     count = len(held.items)
     start = max(0, count - 2 * len(listed.items) - 2)
+    window = [*range(min(2, start)), *range(start, count)]
+    if not by_content:
+        ids = {id_of(listed.items[index]) for index in indexes} - {None}
+        window = [place for place in window if id_of(held.items[place]) in ids] if ids else []
+    if not window:
+        yield from indexes
+        return
     places: dict[str, list[tuple[int, str | None]]] = {}
-    identities = [_identity(listed.items[index]) for index in indexes]
-    if by_content or any(item_id for item_id, _ in identities):
-        for place in reversed([*range(min(2, start)), *range(start, count)]):
-            held_id, gist = _identity(held.items[place])
-            places.setdefault(gist, []).append((place, held_id))
+    for place in reversed(window):
+        held_id, gist = _identity(held.items[place])
+        places.setdefault(gist, []).append((place, held_id))
     matched = -1
-    for index, (item_id, gist) in zip(indexes, identities, strict=True):
+    for index in indexes:
+        item_id, gist = _identity(listed.items[index])
         alike = places.get(gist, []) if gist else []
         if item_id and any(held_id == item_id for _, held_id in alike):
             continue
