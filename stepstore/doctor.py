@@ -26,7 +26,7 @@ from stepstore.storage_driver.codecs import Converters, missing_codec
 from stepstore.storage_driver.repository import get_scope
 from stepstore.storage_driver.s3 import S3Bodies
 from stepstore.storage_driver.scopes import Scopes
-from stepstore.upstream import langgraph, temporal
+from stepstore.upstream import langgraph, plugin_hooks, saver_hooks, temporal
 
 _OLDEST_POSTGRES = 14
 
@@ -209,7 +209,8 @@ class Doctor:
             wanted = upstream.SUPPORTED[name]
             if not SpecifierSet(wanted).contains(version, prereleases=True):
                 raise ConfigurationError(f"{name} is {version}. Run: pip install '{name}{wanted}'")
-        for module in (temporal, langgraph) if "langgraph" in installed else (temporal,):
+        for_graphs = (langgraph, saver_hooks, plugin_hooks) if "langgraph" in installed else ()
+        for module in (temporal, *for_graphs):
             for names in module.PRIVATE_NAMES.values():
                 upstream.require(names)
         return ", ".join(f"{name} {version}" for name, version in installed.items())

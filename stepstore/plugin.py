@@ -31,7 +31,8 @@ from stepstore.storage_driver.claims import DRIVER_NAME
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.driver import FITS_INLINE, Driver
 from stepstore.storage_driver.handoff import note_arrival
-from stepstore.upstream.langgraph import is_temporals_plugin, speed_up_cache_keys
+from stepstore.upstream.langgraph import is_temporals_plugin
+from stepstore.upstream.plugin_hooks import speed_up_cache_keys
 from stepstore.upstream.temporal import observed_storage
 
 logger = logging.getLogger("stepstore")

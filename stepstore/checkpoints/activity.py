@@ -39,7 +39,7 @@ from stepstore.history_sink.records import StepKind
 from stepstore.history_sink.values import json_payload
 from stepstore.sessions.records import RunRef
 from stepstore.sessions.registry import SessionRegistry
-from stepstore.upstream import langgraph, require
+from stepstore.upstream import plugin_hooks, require
 from stepstore.upstream import temporal as upstream
 
 ACTIVITY = "stepstore_checkpoint"
@@ -338,4 +338,4 @@ def prepare_langgraph() -> None:
     """Patch LangGraph for WorkflowSaver. This may be called inside a workflow's sandbox."""
     with workflow.unsafe.imports_passed_through():
         require(upstream.PRIVATE_NAMES["workflow saver"])
-        langgraph.prepare_workflows(_random_id, _checkpoint_id, _note_cache_hit)
+        plugin_hooks.prepare_workflows(_random_id, _checkpoint_id, _note_cache_hit)

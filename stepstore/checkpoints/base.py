@@ -34,7 +34,7 @@ from stepstore.history_sink.content import describe_error
 from stepstore.history_sink.nodes import Node, as_uuid, entrypoint_of, path_text
 from stepstore.history_sink.records import StepKind
 from stepstore.history_sink.values import Typed, typed_value
-from stepstore.upstream import langgraph as upstream
+from stepstore.upstream import saver_hooks
 
 T = TypeVar("T")
 
@@ -215,7 +215,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        put = upstream.queued_change.get()
+        put = saver_hooks.queued_change.get()
         if not (isinstance(put, Put) and put.address.id == checkpoint["id"]):
             put = self._put_of(config, checkpoint, metadata, new_versions)
         try:
@@ -231,7 +231,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        change = upstream.queued_change.get()
+        change = saver_hooks.queued_change.get()
         if not (isinstance(change, Writes) and change.task[0] == task_id):
             change = self._writes_of(config, writes, task_id, task_path)
         await self._write(change)
@@ -280,7 +280,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
         put.status = statuses.at_checkpoint(checkpoint, metadata.get("source"))
         if metadata.get("source") == "update":
             put.steps = self._update_steps(put, metadata.get("step"))
-        run, at = upstream.graph_run.get(), put.written_at
+        run, at = saver_hooks.current_writer().run, put.written_at
         put.inputs = inputs.run_notes(address, at, run, dump)
         put.inputs += inputs.exit_notes(address, at, run, dump)
         if metadata.get("source") == "input":
@@ -307,7 +307,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
         ]
         step = self._task_step(address, task_id, dict(writes), serialized)
         change = Writes(address, (task_id, task_path, serialized), step)
-        run = upstream.graph_run.get()
+        run = saver_hooks.current_writer().run
         change.inputs = inputs.run_notes(
             address, step.started_at if step else self._now(), run, dump
         )
@@ -333,7 +333,8 @@ class RecordSaver(BaseCheckpointSaver[str]):
         writes: Mapping[str, Any],
         serialized: list[tuple[str, Typed]],
     ) -> StepNote | None:
-        task, from_cache = upstream.finishing_task.get() or (None, False)
+        writer = saver_hooks.current_writer()
+        task, from_cache = writer.task, writer.is_from_cache
         if task is None or task.id != task_id or task.name == _START:
             return None
         kind: StepKind | None = "cached" if from_cache else self._kind_of(task_id)
@@ -361,8 +362,8 @@ class RecordSaver(BaseCheckpointSaver[str]):
         return note
 
     def _update_steps(self, put: Put, step: int | None) -> list[StepNote]:
-        tasks = upstream.updating_tasks.get()
-        upstream.updating_tasks.set(())
+        writer = saver_hooks.current_writer()
+        tasks, writer.updates = writer.updates, ()
         return [
             StepNote(
                 key=f"{put.address.id}.{index}",

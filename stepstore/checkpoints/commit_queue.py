@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from stepstore.checkpoints.records import Fence, Put, Ticket, Writes
 from stepstore.errors import TooLargeError
 from stepstore.sessions.records import RunRef
-from stepstore.upstream.langgraph import GraphRun
+from stepstore.upstream.saver_hooks import GraphRun
 
 Change = Put | Writes
 Destination = tuple[str, str, RunRef | None, Fence | None]

@@ -12,7 +12,7 @@ from stepstore.history_sink.nodes import Node, as_uuid
 from stepstore.history_sink.recorder import input_key
 from stepstore.history_sink.records import InputKind
 from stepstore.history_sink.values import Typed, typed_value
-from stepstore.upstream.langgraph import GraphRun
+from stepstore.upstream.saver_hooks import GraphRun
 
 START = "__start__"
 _WHOLE = "__return__"

@@ -17,7 +17,7 @@ from stepstore.history_sink.nodes import Node, as_uuid
 from stepstore.history_sink.records import InputKind, StepKind, StepStatus
 from stepstore.history_sink.values import Typed
 from stepstore.sessions.records import RunRef
-from stepstore.upstream.langgraph import GraphRun
+from stepstore.upstream.saver_hooks import GraphRun
 
 Version = str | int | float
 TaskWrites = tuple[str, str, list[tuple[str, Typed]]]

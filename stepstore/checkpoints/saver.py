@@ -44,7 +44,7 @@ from stepstore.history_sink.records import StepKind
 from stepstore.sessions.records import RunContext, RunRef
 from stepstore.sessions.registry import SessionRegistry
 from stepstore.storage_driver.handoff import seconds_left
-from stepstore.upstream import langgraph as upstream
+from stepstore.upstream import saver_hooks
 
 T = TypeVar("T")
 logger = logging.getLogger("stepstore")
@@ -72,7 +72,7 @@ class Checkpointer(RecordSaver):
         graph: str | None,
         allowed_types: AllowedTypes,
     ) -> None:
-        upstream.prepare_savers()
+        saver_hooks.prepare_savers()
         super().__init__(allowed_types)
         self.calls: CallStore = calls
         self._database = database
@@ -108,7 +108,7 @@ class Checkpointer(RecordSaver):
 
     def _take_early(self, serialize: Callable[[], _C]) -> _C:
         """LangGraph would hand over each queued put only once the last is written."""
-        run, loop = upstream.graph_run.get(), running_loop()
+        run, loop = saver_hooks.current_writer().run, running_loop()
         if not (run and loop and loop is self._loop()) or run.lost_a_write:
             return serialize()
         try:
@@ -201,10 +201,7 @@ class Checkpointer(RecordSaver):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        try:
-            return self._wait(self.aput(config, checkpoint, metadata, new_versions))
-        finally:
-            upstream.updating_tasks.set(())  # `aput` cleared only its copy of this context.
+        return self._wait(self.aput(config, checkpoint, metadata, new_versions))
 
     def put_writes(
         self,

@@ -12,14 +12,15 @@ from stepstore.checkpoints.records import Put, RunStatuses, StatusChange, Thread
 from stepstore.history_sink.content import describe_error
 from stepstore.history_sink.values import Typed, typed_value
 from stepstore.upstream import langgraph as upstream
+from stepstore.upstream import saver_hooks
 
 _ERROR, _INTERRUPT, _START = "__error__", "__interrupt__", "__start__"
 
 
 def at_checkpoint(checkpoint: Mapping[str, Any], source: object) -> StatusChange | None:
     """What the checkpoint that LangGraph is now putting means for its thread."""
-    writer = upstream.checkpoint_writer.get()
-    if writer is None or writer.channels is None:
+    writer = saver_hooks.current_writer()
+    if writer.channels is None:
         return None
     next_nodes = writer.next_nodes(checkpoint)
     if (loop := writer.loop) is None:
@@ -41,8 +42,8 @@ def at_checkpoint(checkpoint: Mapping[str, Any], source: object) -> StatusChange
 
 def at_writes(task_id: str, channels: Collection[str]) -> StatusChange | None:
     """The same for a task's writes."""
-    writer = upstream.checkpoint_writer.get()
-    if writer is None or writer.loop is None or writer.is_subgraph:
+    writer = saver_hooks.current_writer()
+    if writer.loop is None or writer.is_subgraph:
         return None
     run = _run_of(writer.loop)
     if _asks(channels) and (task := writer.loop.tasks.get(task_id)):

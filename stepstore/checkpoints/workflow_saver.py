@@ -24,7 +24,7 @@ from stepstore.checkpoints.records import Put, Query, Saved, Writes
 from stepstore.checkpoints.serde import AllowedTypes
 from stepstore.errors import ConfigurationError
 from stepstore.history_sink.records import StepKind
-from stepstore.upstream import langgraph as upstream
+from stepstore.upstream import plugin_hooks
 
 PATCH_ID = "stepstore-workflow-saver"
 
@@ -133,7 +133,7 @@ class WorkflowSaver(RecordSaver):
         return _run().kinds.get(task_id, "workflow")
 
     def _graph_of(self, node: str, task: Any) -> str | None:
-        graphs = upstream.registered_graphs(workflow.info().run_id)
+        graphs = plugin_hooks.registered_graphs(workflow.info().run_id)
         holding = [name for name, graph in graphs.items() if node in graph.nodes]
         steps = getattr(task and task.proc, "steps", ())
         exact = [

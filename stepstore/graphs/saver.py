@@ -19,7 +19,7 @@ from stepstore.errors import ConfigurationError
 from stepstore.graphs.outbox import Outbox
 from stepstore.graphs.values import Values
 from stepstore.history_sink.records import StepKind
-from stepstore.upstream import langgraph as upstream
+from stepstore.upstream import saver_hooks
 
 _queued_as: ContextVar[tuple[datetime, StepKind | None]] = ContextVar("queued_as")
 """While a change is serialized: the workflow's time when it was queued, and its step's kind."""
@@ -30,11 +30,11 @@ class _Moment:
     """What a change needs of the loop, which will have moved on when the change is serialized."""
 
     status: StatusChange | None
-    run: upstream.GraphRun | None
+    run: saver_hooks.GraphRun | None
 
     @classmethod
     def now(cls, status: StatusChange | None) -> Self:
-        run = upstream.graph_run.get()
+        run = saver_hooks.current_writer().run
         moment = cls(status, run and replace(run))
         if run:
             run.command = None  # It is recorded with one change only.
@@ -112,11 +112,11 @@ class GraphSaver(RecordSaver):
     def _queue(
         self, build: Callable[[], Put | Writes], values: dict[str, Any], kind: StepKind | None
     ) -> None:
-        moment = upstream.queued_change.get() or _Moment.now(None)
+        moment = saver_hooks.queued_change.get() or _Moment.now(None)
         context = copy_context()  # It says which task the writes are from.
         context.run(_queued_as.set, (workflow.now(), kind))
-        context.run(upstream.graph_run.set, moment.run)
-        context.run(upstream.checkpoint_writer.set, None)
+        writer = replace(saver_hooks.current_writer(), loop=None, channels=None, run=moment.run)
+        context.run(saver_hooks.checkpoint_writer.set, writer)
 
         @cache
         def serialize() -> Put | Writes:

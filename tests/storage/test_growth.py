@@ -15,7 +15,7 @@ from temporalio.langgraph._activity import ActivityInput
 from stepstore.checkpoints.serde import StrictSerializer
 from stepstore.database import Connection
 from stepstore.history_sink.node_input import to_payload
-from stepstore.upstream.langgraph import speed_up_cache_keys
+from stepstore.upstream.plugin_hooks import speed_up_cache_keys
 from tests.retention.support import get, put
 from tests.support.agents import chat, chat_graph, config_for, prose, serving
 
