@@ -84,14 +84,14 @@ async def in_workflow(state):
 
 
 async def in_activity(state):
-    return SHAPES["repeated pairs"]
+    return Command(update=[("log", [reply("third")]), ("log", [reply("fourth")])])
 
 
 async def test_steps_of_a_workflow(store, client, sql, database_url):
     builder = chain((in_workflow, IN_WORKFLOW), in_activity, state=State)
     await run_agent(client, builder, Job({"log": []}, "t", "workflow"))
     steps = await store.history.steps("t")
-    expected = [streamed(TWO), streamed(SHAPES["repeated pairs"])]
+    expected = [streamed(TWO), streamed(await in_activity({}))]
     assert [step.delta for step in steps] == expected
     assert [await store.history.delta(step) for step in steps] == expected
     assert await sql.value("SELECT total_tokens FROM stepstore.token_usage") == 6
