@@ -65,7 +65,6 @@ async def _time_all(arena: Arena) -> list[dict[str, float]]:
             whole = {
                 "SELECT FROM node_stats": partial(sql.fetch, "SELECT * FROM stepstore.node_stats"),
                 "stats()": store.history.stats,
-                "sessions(search=part of an id)": partial(store.history.sessions, search="y-77"),
                 "prune, the plan": partial(store.prune, older_than="100000d"),
                 "stepstore doctor": partial(stepstore_command, arena.url, "doctor"),
             }
@@ -116,6 +115,8 @@ def _narrow_methods(store: Stepstore) -> dict[str, Question]:
         "sessions(labels=)": partial(history.sessions, labels=_USER),
         "sessions(since=)": partial(history.sessions, since=hour_ago),
         "sessions(search=a rare word)": partial(history.sessions, search="zyzzyva"),
+        "sessions(search=part of an id)": partial(history.sessions, search="rigina"),
+        "sessions(search=a label)": partial(history.sessions, search="user-7"),
         "stats(labels=)": partial(history.stats, labels=_USER),
         "stream(since=)": stream,
         "a step's exact values": exact,

@@ -41,7 +41,10 @@ VIEWS = (
     *("messages", "tool_calls", "inputs", "_message", "_message_row"),
     *("_may_be_waiting", "_open_question"),
 )
-FUNCTIONS = ("_entries_of", "_lower", "_message_of", "_searchable", "_text_of", "_words")
+FUNCTIONS = (
+    *("_entries_of", "_label_terms", "_lower", "_message_of", "_searchable", "_text_of"),
+    *("_trigrams", "_words"),
+)
 
 metadata = MetaData(schema=SCHEMA)
 
@@ -94,6 +97,7 @@ scope = _table(
     _required("name", Text),
     Column("exact_name", LargeBinary),  # Set where Postgres could not hold the name as it is.
     _index("name", postgresql_using="hash"),  # A B-tree could not hold a long name.
+    Index("_scope_trigrams_idx", text(f'({SCHEMA}._trigrams(name)) COLLATE "C"'), **_GIN),
 )
 """A name that owns blobs, and the key of their digests. It is a workflow id or a thread id."""
 
@@ -181,6 +185,12 @@ session = _table(
     Column("unread_before", _Time),  # `backfill` has yet to list the messages from before then.
     _index("namespace", "active_at", "id"),
     _index("labels", postgresql_ops={"labels": "jsonb_path_ops"}, **_GIN),
+    Index(
+        "_session_label_terms_idx",
+        text(f'({SCHEMA}._label_terms(labels)) COLLATE "C"'),
+        postgresql_where=text("labels <> '{}'"),
+        **_GIN,
+    ),
 )
 """A thread, or a workflow that has steps and no thread. Its name is its scope's."""
 

@@ -95,7 +95,11 @@ _MAY_BE_WAITING = "SELECT session FROM $_may_be_waiting"
 # The index has single words, so a term of several is then looked for as it was written.
 _FOUND = """
 WITH named AS (
-    SELECT id FROM $_scope WHERE namespace = :namespace AND strpos($_lower(name), $_lower(:search)) > 0
+    SELECT id FROM (
+        SELECT * FROM $_scope WHERE length(:search) < 3
+        UNION ALL SELECT * FROM $_scope
+        WHERE length(:search) >= 3 AND $_trigrams(name) COLLATE "C" @> $_trigrams(:search)
+    ) likely WHERE namespace = :namespace AND strpos($_lower(name), $_lower(:search)) > 0
 ), terms AS MATERIALIZED (
     SELECT DISTINCT term, $_words(term) AS words
     FROM unnest(CAST(:terms AS text[])) typed, $_lower(typed) term WHERE $_words(term) <> '{}'
@@ -103,8 +107,8 @@ WITH named AS (
 SELECT id FROM named
 UNION SELECT served.session FROM named JOIN $_run r ON r.workflow = named.id,
     LATERAL (SELECT session FROM $_session_run WHERE run = r.id OFFSET 0) served
-UNION SELECT id FROM $_session, jsonb_each_text(labels)
-    WHERE namespace = :namespace AND $_lower(:search) IN ($_lower(value), $_lower(key || '=' || value))
+UNION SELECT id FROM $_session
+    WHERE labels <> '{}' AND $_label_terms(labels) COLLATE "C" @> ARRAY[$_lower(:search)]
 UNION SELECT session FROM terms, LATERAL (
     SELECT DISTINCT session FROM $_attempt
     WHERE message_copies IS NOT NULL AND NOT rejected

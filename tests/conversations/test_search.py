@@ -35,6 +35,8 @@ async def test_search(store, sql):
         "約予": [],
         "hathat CAFÉ": ["other"],
         "DER-": ["order-1", "order-2"],
+        "-2": ["order-2"],
+        "r-1r-": [],
         "alice": ["order-1"],
         "user_id=alice": ["order-1"],
         "content": [],

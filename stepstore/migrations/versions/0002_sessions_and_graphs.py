@@ -10,6 +10,6 @@ down_revision = "0001"
 
 def upgrade() -> None:
     op.execute(f'SET LOCAL search_path = "{context.config.attributes["schema"]}"')
-    # By name, so the views come last.
-    for path in sorted(Path(__file__).parent.glob("0002_*.sql")):
+    for name in ("0002_tables.sql", "0002_views.sql"):
+        path = Path(__file__).with_name(name)
         op.execute(path.read_text(encoding="utf-8").rstrip().rstrip(";"))
