@@ -40,6 +40,5 @@ SUITES = {
     "memory": crowd.memory,
     "payload": payload.payload,
     "sizing": sizing.sizing,
-    "pages": sizing.pages,
 }
-NEED_CHAT = {"shapes", "saver", "turns", "growth", "crowd", "memory", "pages"}
+NEED_CHAT = {"shapes", "saver", "turns", "growth", "crowd", "memory"}

@@ -1,31 +1,17 @@
 """What one step costs Postgres."""
 
 import asyncio
-from itertools import pairwise
 
 from benchmarks.lab import Arena, Lab
-from benchmarks.report import MB, number, table
+from benchmarks.report import number, table
 
 _SHAPES = {
     "plugin": ("stepstore", {}),
     "plugin, S3 bodies": ("stepstore-s3", {"store_options": {"s3_threshold": 8192}}),
     "plugin and WorkflowSaver": ("stepstore", {"thread": "sizing"}),
+    "store.graphs": ("stepstore-graphs", {}),
     "checkpointer alone": ("stepstore", {"job": "plain"}),
 }
-_SIZES = """
-WITH size AS (
-    SELECT sum(pg_total_relation_size(relid)) AS total, sum(pg_indexes_size(relid)) AS indexes,
-        sum(pg_relation_size(relid, 'fsm')) AS maps,
-        (SELECT coalesce(sum(octet_length(body)), 0) FROM stepstore._blob) AS bodies,
-        (SELECT coalesce(sum(pg_column_size(delta)), 0) FROM stepstore._attempt) AS copies
-    FROM pg_stat_user_tables
-)
-SELECT part.* FROM size, LATERAL (VALUES
-    ('Bodies', bodies::bigint), ('The jsonb copies of deltas', copies),
-    ('The rest of the rows, and unused space', (total - indexes - maps - bodies - copies)::bigint),
-    ('Indexes', indexes::bigint), ('Free space maps', maps::bigint), ('In all', total::bigint)
-) part
-"""
 
 
 async def sizing(lab: Lab) -> None:
@@ -40,25 +26,7 @@ async def sizing(lab: Lab) -> None:
             costs = [(new - old) / steps for old, new in zip(before, after, strict=True)]
             rows.append([workload, shape, *map(number, costs)])
     head = ["Rows", "Postgres bytes", "S3 bytes", "WAL bytes", "Postgres CPU, ms"]
-    table("The cost of one step", ["Workload", "DiffChain", *head], rows)
-
-
-async def pages(lab: Lab) -> None:
-    """where chat's stored bytes are, and what the same chat adds to a store that is in use"""
-    work = {"workload": "chat", "steps": lab.workloads["chat"]}
-    async with lab.arena("stepstore") as arena:
-        sizes = [dict(await arena.sql(_SIZES))]
-        for _ in range(2):
-            await arena.run(**work)
-            sizes.append(dict(await arena.sql(_SIZES)))
-    table(
-        "What each of two chats adds, MB",
-        ["Part", "First", "Second"],
-        (
-            [name, *(number((new[name] - old[name]) / MB) for old, new in pairwise(sizes))]
-            for name in sizes[0]
-        ),
-    )
+    table("The cost of one step", ["Workload", "Set-up", *head], rows)
 
 
 async def _counters(arena: Arena) -> list[float]:
