@@ -55,6 +55,10 @@ class UnlistedTypeError(StepstoreError):
     """A stored value names a type that the reader has not allowed."""
 
 
+class NeedsGraphError(StepstoreError):
+    """Only the graph's own reducers can rebuild this state."""
+
+
 class RefusedError(StepstoreError):
     """Retention stopped, because it could not show that going on is safe."""
 

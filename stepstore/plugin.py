@@ -19,8 +19,8 @@ from temporalio.service import ConnectConfig, ServiceClient
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from stepstore._util.temporal import Namespace
-from stepstore.checkpoints.activity import (
-    CheckpointActivity,
+from stepstore.checkpoints.activity import CheckpointActivity
+from stepstore.checkpoints.run_checkpoints import (
     CheckpointInterceptor,
     prepare_langgraph,
     saves_checkpoints,

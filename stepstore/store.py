@@ -29,7 +29,7 @@ from stepstore.clients import Clients
 from stepstore.database import Database
 from stepstore.doctor import Check, Doctor
 from stepstore.errors import ConfigurationError
-from stepstore.history_sink.attempt import Attempt
+from stepstore.history_sink.attempt import RunningAttempt
 from stepstore.history_sink.billing import repricing
 from stepstore.history_sink.billing.ledger import Ledger
 from stepstore.history_sink.content import ActivityContent
@@ -718,7 +718,7 @@ class Stepstore:
             self._reconcilers[name] = ReconcilerLoop(database, reconciler, name, self._metrics)
         return ClientInterceptor(
             partial(
-                Attempt,
+                RunningAttempt,
                 database,
                 self._sessions,
                 self._new_content,
@@ -726,7 +726,7 @@ class Stepstore:
                 self._calls,
                 self._ledger,
             ),
-            Delivery(database, self._writer, namespace, self._threshold),
+            Delivery(database, self._writer, self._converters, namespace, self._threshold),
             self._reconcilers[name],
             self._hints,
             self._converters,

@@ -1,57 +1,31 @@
-"""Carries a workflow's checkpoint operations out to the store, through a local activity."""
+"""The local activity that carries out a workflow's checkpoint operations."""
 
-import asyncio
 import json
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from itertools import groupby
-from typing import Any, NoReturn
-from uuid import UUID
 
 from temporalio import activity, workflow
-from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError, ApplicationError, ApplicationErrorCategory
-from temporalio.worker import (
-    ContinueAsNewInput,
-    ExecuteWorkflowInput,
-    Interceptor,
-    StartActivityInput,
-    WorkflowInboundInterceptor,
-    WorkflowInterceptorClassInput,
-    WorkflowOutboundInterceptor,
-)
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from stepstore.checkpoints.fence import SupersededError
-from stepstore.checkpoints.memory import ThreadMemory
 from stepstore.checkpoints.own_runs import ThreadInUseError, require_own
 from stepstore.checkpoints.reader import ThreadReader
-from stepstore.checkpoints.records import Fence, Put, Query, Saved, Writes, pack_saved, unpack_saved
-from stepstore.checkpoints.stable_ids import StableIds
+from stepstore.checkpoints.records import Fence, Put, Query, Writes, pack_saved
 from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import Database
-from stepstore.errors import ErasedError, StepstoreError, TooLargeError
-from stepstore.history_sink.nodes import node_of
-from stepstore.history_sink.records import StepKind
-from stepstore.history_sink.values import json_payload
+from stepstore.errors import ErasedError, TooLargeError
 from stepstore.sessions.records import RunRef
 from stepstore.sessions.registry import SessionRegistry
-from stepstore.upstream import plugin_hooks, require
 from stepstore.upstream import temporal as upstream
 
 ACTIVITY = "stepstore_checkpoint"
 
-_HANDOVER = "stepstore-last-operation"
+HANDOVER = "stepstore-last-operation"
 """A header with the id of the run that continued as new, and how many operations it made."""
-_WAITS_FOR_WRITES = "stepstore-waits-for-writes"
-_ATTEMPT = timedelta(seconds=60)
-_FAIL_THE_TASK = (SupersededError.__name__, ThreadInUseError.__name__)
-_RETRIES = RetryPolicy(
-    initial_interval=timedelta(seconds=0.2), maximum_interval=timedelta(seconds=5)
-)
+ATTEMPT = timedelta(seconds=60)
 
 
 Work = Callable[[Fence], Awaitable[bytes | None]]
@@ -59,7 +33,7 @@ Work = Callable[[Fence], Awaitable[bytes | None]]
 
 
 @dataclass(eq=False)
-class _Operation:
+class Operation:
     run: workflow.Info
     work: Query | list[Put | Writes] | Work
     only_own: bool = False
@@ -70,171 +44,9 @@ class _Operation:
 # A local activity runs in its workflow's process, and no history keeps its input. So it is given
 # only a number, and finds its work here: nothing is converted, encrypted or stored on the way.
 # After an eviction, replay puts the work back before the activity can run again.
-_operations: "weakref.WeakValueDictionary[tuple[str, int], _Operation]" = (
+operations: "weakref.WeakValueDictionary[tuple[str, int], Operation]" = (
     weakref.WeakValueDictionary()
 )
-_runs: "weakref.WeakValueDictionary[int, RunCheckpoints]" = weakref.WeakValueDictionary()
-
-
-def current_run() -> "RunCheckpoints | None":
-    return _runs.get(id(workflow.info())) if workflow.in_workflow() else None
-
-
-def saves_checkpoints(workflow_id: str | None) -> bool:
-    """Whether this process is running a workflow of that id which keeps checkpoints."""
-    runs = (reference() for reference in _runs.valuerefs())
-    return any(run and run.uses_store and run.workflow_id == workflow_id for run in runs)
-
-
-class RunCheckpoints(WorkflowOutboundInterceptor):
-    """The workflow's side, one for each run."""
-
-    def __init__(
-        self, next: WorkflowOutboundInterceptor, has_activity: bool, has_stable_ids: bool
-    ) -> None:
-        super().__init__(next)
-        self.has_activity = has_activity
-        self.has_stable_ids = has_stable_ids
-        """From its start under Temporal's LangGraph plugin, and otherwise from its first saver on.
-        So a replay draws the same ids, whether or not another run has had LangGraph patched."""
-        self.ids = StableIds()
-        self.memory = ThreadMemory()
-        self.kinds: dict[str, StepKind | None] = {}
-        """The kind of each unfinished task that is not workflow-side. None for an activity."""
-        self.in_use = False
-        self.began_on_first_release = False
-        """Such a run continues any thread, and must replay its commands in their old order."""
-        self.continuation: ContinueAsNewInput
-        self._named_threads: set[str | None] = set()
-        self._info = next.info()
-        self.workflow_id = self._info.workflow_id
-        self._number = 0
-        self._turn = asyncio.Lock()
-        self._queued: list[Put | Writes] = []
-        self._flush: asyncio.Task[None] | None = None
-        _runs[id(self._info)] = self
-
-    @property
-    def uses_store(self) -> bool:
-        return self.in_use or self._number > 0
-
-    def start_activity(self, input: StartActivityInput) -> workflow.ActivityHandle[Any]:
-        if self.in_use and len(input.args) == 1:
-            node = node_of(input.activity, input.args[0])
-            if node and node.task_id:
-                self.kinds[node.task_id] = None
-        return super().start_activity(input)
-
-    def continue_as_new(self, input: ContinueAsNewInput) -> NoReturn:
-        # After a restore, a run may end sooner than it once did. Only its successor can undo the rest.
-        if self.uses_store or _HANDOVER in self._info.headers:
-            handover = json_payload([self._info.run_id, self._number])
-            input.headers = {**input.headers, _HANDOVER: handover}
-        self.continuation = input
-        super().continue_as_new(input)
-
-    async def finish_writing(self) -> bool:
-        """Wait for the writes of a stream that was left early. True if there were any."""
-
-        def is_idle() -> bool:
-            return not (self._flush or self._turn.locked())
-
-        if not self.in_use:
-            return False
-        await workflow.wait_condition(lambda: True)  # Lets LangGraph's queued puts arrive.
-        if is_idle() or not workflow.patched(_WAITS_FOR_WRITES):
-            return False
-        await workflow.wait_condition(is_idle)
-        return True
-
-    async def write(self, change: Put | Writes) -> None:
-        self._queued.append(change)
-        if self._flush is None:
-            self._flush = asyncio.create_task(self._write_queued())
-        await asyncio.shield(self._flush)
-
-    async def read(self, query: Query, *, memory: bool) -> list[Saved]:
-        """Other runs' checkpoints take `memory`, or one of them having been asked for by id."""
-        if self._flush:
-            await asyncio.shield(self._flush)
-        async with self._turn:
-            chosen = memory or query.id or query.thread in self._named_threads
-            only_own = not (chosen or self.began_on_first_release)
-            version, found = unpack_saved(await self._perform(query, only_own=only_own))
-        if version == 1:
-            self.began_on_first_release = self.memory.keeps_all = True
-        for saved in found:
-            self.ids.order.follow(saved.newest_id)
-        if query.id and any(saved.saved_by != self._info.run_id for saved in found):
-            self._named_threads.add(query.thread)
-        return found
-
-    @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        """Operations run one at a time."""
-        async with self._turn:
-            # Conditions are checked once every other task has blocked, so a superstep's writes
-            # and its checkpoint share one activity.
-            await workflow.wait_condition(lambda: True)
-            yield
-
-    async def perform(self, work: Work, *, writes: bool = False) -> bytes:
-        """The caller has the `turn`."""
-        return await self._perform(work, writes=writes)
-
-    async def _write_queued(self) -> None:
-        async with self.turn():
-            queued, self._queued, self._flush = self._queued, [], None
-            by_thread = sorted(queued, key=lambda change: change.address.thread)
-            for _, changes in groupby(by_thread, key=lambda change: change.address.thread):
-                await self._perform(list(changes))
-
-    async def _perform(self, work: Query | list[Put | Writes] | Work, **how: bool) -> bytes:
-        self._number += 1
-        operation = _Operation(self._info, work, **how)
-        _operations[self._info.run_id, self._number] = operation
-        try:
-            result: bytes | None = await workflow.execute_local_activity(
-                ACTIVITY, self._number, start_to_close_timeout=_ATTEMPT, retry_policy=_RETRIES
-            )
-        except (ActivityError, ApplicationError) as error:
-            cause = error.cause if isinstance(error, ActivityError) else error
-            if isinstance(cause, ApplicationError) and cause.type in _FAIL_THE_TASK:
-                # A failed task leaves no trace of this activity, so the next one asks again.
-                upstream.fail_workflow_task(StepstoreError(cause.message))
-            raise
-        del operation
-        return result or b""
-
-
-class CheckpointInterceptor(Interceptor):
-    """Gives each run its RunCheckpoints. It imports no LangGraph, and adds no command by itself."""
-
-    def __init__(self, *, has_activity: bool, has_stable_ids: bool) -> None:
-        self._settings = has_activity, has_stable_ids
-
-    def workflow_interceptor_class(
-        self, input: WorkflowInterceptorClassInput
-    ) -> type[WorkflowInboundInterceptor]:
-        settings = self._settings
-
-        class Inbound(WorkflowInboundInterceptor):
-            def init(self, outbound: WorkflowOutboundInterceptor) -> None:
-                self._run = RunCheckpoints(outbound, *settings)
-                super().init(self._run)
-
-            async def execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
-                try:
-                    result = await super().execute_workflow(input)
-                except workflow.ContinueAsNewError:
-                    if await self._run.finish_writing():
-                        # Again, since its header counts the run's operations.
-                        self._run.continue_as_new(self._run.continuation)
-                    raise
-                await self._run.finish_writing()
-                return result
-
-        return Inbound
 
 
 class CheckpointActivity:
@@ -256,7 +68,7 @@ class CheckpointActivity:
     async def serve(self, number: int) -> bytes | None:
         info = activity.info()
         run = RunRef(info.workflow_id or "", info.workflow_run_id or "", info.workflow_type)
-        operation = _operations.get((run.run_id, number))
+        operation = operations.get((run.run_id, number))
         if operation is None:
             raise ApplicationError("The workflow that asked for this has left the worker.")
         fence = Fence(
@@ -275,7 +87,7 @@ class CheckpointActivity:
         else:
             work = partial(self._perform, operation.work, operation.writes, fence)
         try:
-            return await self._database.with_retries(work, _ATTEMPT.total_seconds() / 2)
+            return await self._database.with_retries(work, ATTEMPT.total_seconds() / 2)
         except (SupersededError, ThreadInUseError) as error:
             raise ApplicationError(
                 str(error),
@@ -293,7 +105,7 @@ class CheckpointActivity:
             await self._writer.rewind(fence)
         return await work(fence)
 
-    async def _read(self, operation: _Operation, query: Query, fence: Fence) -> bytes:
+    async def _read(self, operation: Operation, query: Query, fence: Fence) -> bytes:
         namespace = operation.run.namespace
         # A repeated workflow task must not read what its failed attempt went on to write.
         await self._writer.rewind(fence)
@@ -306,36 +118,9 @@ class CheckpointActivity:
 
 
 def _handover(run: workflow.Info) -> tuple[str, int] | None:
-    header = run.headers.get(_HANDOVER)
+    header = run.headers.get(HANDOVER)
     # A worker that does not decode headers can meet one from a worker that encodes them.
     if header and header.metadata.get("encoding") == b"json/plain":
         run_id, last_number = json.loads(header.data)
         return run_id, last_number
     return None
-
-
-def _stable_ids() -> StableIds | None:
-    run = current_run()
-    return run.ids if run and run.has_stable_ids and not workflow.unsafe.is_read_only() else None
-
-
-def _random_id() -> UUID | None:
-    ids = _stable_ids()
-    return ids.random_id() if ids else None
-
-
-def _checkpoint_id() -> UUID | None:
-    ids = _stable_ids()
-    return ids.checkpoint_id() if ids else None
-
-
-def _note_cache_hit(task_id: str) -> None:
-    if (run := current_run()) and run.in_use:
-        run.kinds[task_id] = "cached"
-
-
-def prepare_langgraph() -> None:
-    """Patch LangGraph for WorkflowSaver. This may be called inside a workflow's sandbox."""
-    with workflow.unsafe.imports_passed_through():
-        require(upstream.PRIVATE_NAMES["workflow saver"])
-        plugin_hooks.prepare_workflows(_random_id, _checkpoint_id, _note_cache_hit)

@@ -68,7 +68,8 @@ class CommitQueue:
                 del self._groups[destination]
 
     async def _try(self, destination: Destination, changes: list[tuple[Change, Ticket]]) -> None:
-        # A checkpoint that follows a lost write would read back short, so LangGraph decides on it.
+        # A checkpoint that follows a lost write would lack that write's values. So once a run has
+        # lost one, only the changes that LangGraph still asks for are written.
         for change, ticket in changes:
             if ticket.run and ticket.run.lost_a_write and not ticket.is_awaited:
                 change.ticket = None

@@ -90,7 +90,7 @@ class Checkpointer(RecordSaver):
         return self._loop()
 
     async def run_context(self, thread: str, checkpoint_id: str | None) -> RunContext:
-        """Where the work goes of a task that started from a checkpoint."""
+        """The session and run under which a task's `once` calls are recorded."""
         now = self._now()
         return await self._sessions.enter(
             self._namespace(),

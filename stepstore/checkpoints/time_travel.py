@@ -6,13 +6,9 @@ from stepstore.checkpoints import repository
 from stepstore.checkpoints.reader import ThreadReader
 from stepstore.checkpoints.records import Query, Saved
 from stepstore.database import Database
-from stepstore.errors import NotFoundError, StepstoreError
+from stepstore.errors import NeedsGraphError, NotFoundError
 from stepstore.history_sink.records import Step
 from stepstore.history_sink.values import typed_value
-
-
-class NeedsGraphError(StepstoreError):
-    """Only the graph's own reducers can rebuild this state."""
 
 
 async def config_after(database: Database, step: Step) -> dict[str, Any]:

@@ -18,9 +18,9 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.memory import InMemorySaver
 from temporalio import workflow
 
-from stepstore.checkpoints.activity import RunCheckpoints, current_run, prepare_langgraph
 from stepstore.checkpoints.base import RecordSaver, next_version
 from stepstore.checkpoints.records import Put, Query, Saved, Writes
+from stepstore.checkpoints.run_checkpoints import RunCheckpoints, current_run, prepare_langgraph
 from stepstore.checkpoints.serde import AllowedTypes
 from stepstore.errors import ConfigurationError
 from stepstore.history_sink.records import StepKind

@@ -67,7 +67,11 @@ class ThreadWriter:
         *,
         begun: datetime | None = None,
     ) -> None:
-        """Write changes, which are all to one thread. A copy says when its work had `begun`."""
+        """Write changes, which are all to one thread.
+
+        An import or a copy of a thread gives the time at which it had `begun`, so that it fails if
+        the thread is erased meanwhile.
+        """
         first = changes[0]
         at = begun or datetime.now(UTC)
         enter = partial(self._sessions.enter, namespace, first.address.thread, run, at=at)

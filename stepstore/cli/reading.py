@@ -126,7 +126,7 @@ async def show(
 
 
 async def _show_step(store: "Stepstore", step: "Step", as_json: bool) -> None:
-    from stepstore.checkpoints.time_travel import NeedsGraphError
+    from stepstore.errors import NeedsGraphError
 
     history = store.history
     attempts = await history.attempts(step)

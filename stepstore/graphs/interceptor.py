@@ -9,7 +9,7 @@ from typing import Any
 from temporalio import worker, workflow
 from temporalio.exceptions import ApplicationError, FailureError
 
-from stepstore.checkpoints.activity import RunCheckpoints, current_run
+from stepstore.checkpoints.run_checkpoints import RunCheckpoints, current_run
 from stepstore.errors import ConfigurationError
 from stepstore.graphs.catalog import RegisteredGraph
 from stepstore.graphs.storage import GraphStorage

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, TypeVar
 
-from stepstore.checkpoints.activity import RunCheckpoints
 from stepstore.checkpoints.fence import SupersededError
 from stepstore.checkpoints.records import Fence, Put, Query, Saved, Writes
+from stepstore.checkpoints.run_checkpoints import RunCheckpoints
 from stepstore.errors import UnavailableError
 from stepstore.graphs.records import Flush, SharedValue
 from stepstore.graphs.values import Values

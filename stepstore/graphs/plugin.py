@@ -14,7 +14,7 @@ from typing import Any
 from temporalio import client, worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
-from stepstore.checkpoints.activity import prepare_langgraph
+from stepstore.checkpoints.run_checkpoints import prepare_langgraph
 from stepstore.errors import ConfigurationError
 from stepstore.graphs.activities import NodeActivities
 from stepstore.graphs.catalog import RegisteredGraph

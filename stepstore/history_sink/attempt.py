@@ -57,7 +57,7 @@ def seconds_allowed(info: activity.Info) -> float:
     return min((limit.total_seconds() for limit in limits if limit), default=3600.0)
 
 
-class Attempt:
+class RunningAttempt:
     def __init__(
         self,
         database: Database,
@@ -211,5 +211,5 @@ class Attempt:
         )
 
 
-current_attempt: ContextVar[Attempt | None] = ContextVar("stepstore_attempt", default=None)
+current_attempt: ContextVar[RunningAttempt | None] = ContextVar("stepstore_attempt", default=None)
 """Lets `once`, which a node calls with no arguments of ours, find its activity."""

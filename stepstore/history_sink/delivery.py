@@ -20,7 +20,8 @@ from stepstore._util.temporal import Namespace
 from stepstore._util.text import first_line
 from stepstore.database import Database
 from stepstore.errors import StepstoreError
-from stepstore.history_sink.attempt import Attempt, seconds_allowed
+from stepstore.history_sink.attempt import RunningAttempt, seconds_allowed
+from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.driver import FITS_INLINE, to_content
 from stepstore.storage_driver.writer import BlobWriter
 
@@ -65,14 +66,20 @@ class Heartbeats(ActivityOutboundInterceptor):
 
 class Delivery:
     def __init__(
-        self, database: Database, writer: BlobWriter, temporal: Namespace, threshold: int
+        self,
+        database: Database,
+        writer: BlobWriter,
+        converters: Converters,
+        temporal: Namespace,
+        threshold: int,
     ) -> None:
+        self._converters = converters
         self._database = database
         self._writer = writer
         self._temporal = temporal
         self._threshold = threshold
 
-    async def deliver(self, attempt: Attempt, payload: Payload, size: int) -> None:
+    async def deliver(self, attempt: RunningAttempt, payload: Payload, size: int) -> None:
         """Record the step and store its result, or else decide whether the result may go inline."""
         handoff = attempt.handoff
         is_small = size < self._threshold
@@ -93,8 +100,12 @@ class Delivery:
             self._temporal, attempt.info, size
         )
 
-    async def _wait_for_store(self, attempt: Attempt, payload: Payload) -> bool:
-        info, content = attempt.info, await to_content(payload)
+    async def _wait_for_store(self, attempt: RunningAttempt, payload: Payload) -> bool:
+        info = attempt.info
+        # Under a codec that needs a context, the driver stores the ciphertext. This only waits
+        # until it can.
+        is_opaque = self._converters.needs_context(info.namespace)
+        content = b"reachable" if is_opaque else await to_content(payload)
         # Some time is kept back, in which the result can still reach Temporal inline.
         reserve = min(_LAST_SECONDS, seconds_allowed(info) / 4)
         seconds = attempt.handoff.deadline - reserve - time.monotonic()

@@ -30,7 +30,7 @@ from temporalio.worker import (
 
 from stepstore._util.settings import MAINTENANCE
 from stepstore.history_sink import agent_plugins, oversize
-from stepstore.history_sink.attempt import Attempt, current_attempt
+from stepstore.history_sink.attempt import RunningAttempt, current_attempt
 from stepstore.history_sink.copy_policy import contained
 from stepstore.history_sink.delivery import Delivery, Heartbeats
 from stepstore.history_sink.messages.given import add_deep_agents_note, add_note, given_to
@@ -61,7 +61,7 @@ class HistoryInterceptor(Interceptor):
 
     def __init__(
         self,
-        new_attempt: Callable[[activity.Info, Node | None], Attempt],
+        new_attempt: Callable[[activity.Info, Node | None], RunningAttempt],
         delivery: Delivery,
         reconciler: ReconcilerLoop,
         hints: SessionHints,
@@ -185,7 +185,7 @@ def _without_replayed_payloads(command: C) -> C:
 class _ActivityRecorder(ActivityInboundInterceptor):
     def __init__(
         self,
-        new_attempt: Callable[[activity.Info, Node | None], Attempt],
+        new_attempt: Callable[[activity.Info, Node | None], RunningAttempt],
         delivery: Delivery,
         reconciler: ReconcilerLoop,
         converters: Converters,
@@ -247,7 +247,7 @@ class _ActivityRecorder(ActivityInboundInterceptor):
         return result
 
     async def _metered(
-        self, input: ExecuteActivityInput, attempt: Attempt
+        self, input: ExecuteActivityInput, attempt: RunningAttempt
     ) -> tuple[Any, Payload, int]:
         try:
             with attempt.meter.running():
@@ -262,7 +262,7 @@ class _ActivityRecorder(ActivityInboundInterceptor):
         return outcome
 
     async def _execute(
-        self, input: ExecuteActivityInput, attempt: Attempt | None
+        self, input: ExecuteActivityInput, attempt: RunningAttempt | None
     ) -> tuple[Any, Payload, int]:
         """Run the activity. Returns what to hand the SDK, and the result's payload and size."""
         converter = activity.payload_converter()
@@ -290,10 +290,10 @@ class _ActivityRecorder(ActivityInboundInterceptor):
 class _Announcer:
     """Writes the `running` row of a step that takes a while."""
 
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: RunningAttempt) -> None:
         self._timer = attempt.loop.call_later(_SHOW_RUNNING_AFTER, self._start, attempt)
 
-    def _start(self, attempt: Attempt) -> None:
+    def _start(self, attempt: RunningAttempt) -> None:
         # Left to finish even after the step: cancelling a write costs its connection.
         task = attempt.loop.create_task(attempt.running())
         _announcements.add(task)
@@ -325,7 +325,7 @@ def _input_of(input: ExecuteActivityInput) -> Payload | UUID | None:
         return None
 
 
-def _status_of(error: BaseException, attempt: Attempt) -> StepStatus:
+def _status_of(error: BaseException, attempt: RunningAttempt) -> StepStatus:
     if not isinstance(error, asyncio.CancelledError | CancelledError):
         return "failed"
     details = activity.cancellation_details()

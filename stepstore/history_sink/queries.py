@@ -259,7 +259,8 @@ async def counts(db: Executor, session: SessionRef) -> tuple[int, int]:
 
 
 async def open_questions(db: Executor, session: SessionRef) -> set[AttemptKey]:
-    # A subgraph that runs on beside a question looks like its answer, but the thread knows better.
+    # A later step of a parallel subgraph would pass for the answer. So a question also counts as
+    # open while its node is among the thread's next nodes.
     rows = await db.fetch(
         """
         SELECT run, key, attempt FROM $_open_question WHERE session = :id

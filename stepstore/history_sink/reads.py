@@ -224,8 +224,8 @@ class History(ExactValues):
         labels: Mapping[str, Any] | None = None,
         graph: str | None = None,
         status: str | None = None,
-        since: datetime | None = None,
-        until: datetime | None = None,
+        since: datetime | str | None = None,
+        until: datetime | str | None = None,
     ) -> AsyncIterator[Step]:
         """Every matching step of one session or of all, in bounded memory.
 
@@ -235,6 +235,7 @@ class History(ExactValues):
             since: Only steps that started then or later.
             until: Only steps that started before then.
         """
+        since, until = _moment(since), _moment(until)
         async for session in self._one_or_all(session_id, namespace, labels, since, until):
             order = await queries.step_order(
                 self._database, session, graph=graph, status=status, since=since, until=until

@@ -19,7 +19,7 @@ from stepstore.sessions.records import RunRef
 
 logger = logging.getLogger("stepstore")
 
-_SWEEP_SECONDS = 5.0
+_POLL_SECONDS = 5.0
 # A workflow's end is signalled before Temporal has committed it, so a look may come too early.
 _PROMPT_DELAY = 0.2
 _PROMPT_LOOKS = 3
@@ -89,26 +89,26 @@ class ReconcilerLoop:
             self._watched.clear()
 
     async def _work(self) -> None:
-        next_sweep = time.monotonic() + _SWEEP_SECONDS
+        next_poll = time.monotonic() + _POLL_SECONDS
         while True:
             if not self._prompted:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._wake.wait(), next_sweep - time.monotonic())
+                    await asyncio.wait_for(self._wake.wait(), next_poll - time.monotonic())
             self._wake.clear()
             await asyncio.sleep(_PROMPT_DELAY)
             try:
                 prompted = self._prompted
                 self._prompted = {run: looks - 1 for run, looks in prompted.items() if looks > 1}
                 await self._reconcile([self._watched[r] for r in prompted if r in self._watched])
-                if time.monotonic() >= next_sweep:
-                    next_sweep = time.monotonic() + _SWEEP_SECONDS
-                    if await self._sweep():
-                        next_sweep = 0
+                if time.monotonic() >= next_poll:
+                    next_poll = time.monotonic() + _POLL_SECONDS
+                    if await self._poll():
+                        next_poll = 0
             except Exception as error:
                 expected = isinstance(error, StepstoreError)
                 logger.warning("Reconciling will be tried again: %s", error, exc_info=not expected)
 
-    async def _sweep(self) -> bool:
+    async def _poll(self) -> bool:
         """Reconcile runs that are due, whoever ran them. True if there may be more."""
         self._unconfirmed.intersection_update(self._watched)
         if self._unconfirmed:

@@ -1,4 +1,4 @@
-"""What `store.history` returns. The fields are those of the SQL views of the same names."""
+"""What `store.history` returns. A field means what the SQL column of its name does."""
 
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -90,7 +90,7 @@ class Location:
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """One execution of a node: a row of the `steps` view."""
+    """One execution of a node: a row of the `steps` view, with its tokens and cost."""
 
     number: int
     """Its place in the session, from 1."""

@@ -32,7 +32,9 @@ _NAMES = [field.name for field in fields(AttemptRow)]
 _COLUMNS = ", ".join(_NAMES)
 _COLUMNS_BUT_ATTEMPT = ", ".join(name for name in _NAMES if name != "attempt")
 _GIVEN = "jsonb_populate_recordset(CAST(NULL AS $_attempt), CAST(:attempts AS jsonb))"
-_REPLACE = ", ".join(f"{name} = excluded.{name}" for name in _NAMES[3:])
+_REPLACE = ", ".join(
+    f"{name} = excluded.{name}" for name in _NAMES if name not in attempt.primary_key.columns
+)
 _ROW_VERSION = "CAST(CAST(xmin AS text) AS bigint)"
 
 

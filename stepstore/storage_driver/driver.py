@@ -87,11 +87,11 @@ class Driver(StorageDriver):
 
     def select(self, context: StorageDriverSelectContext, payload: Payload) -> StorageDriver | None:
         """Keep a payload inline if the store is down, since a failed store runs the node again."""
-        attempt = handoff.get()
-        if not attempt:
+        given = handoff.get()
+        if not given:
             return self
         # Heartbeats must get through while a result waits for the store. No history keeps them.
-        inline = attempt.node_ended if _is_heartbeat(context.target) else attempt.keep_inline
+        inline = given.node_ended if _is_heartbeat(context.target) else given.keep_inline
         return None if inline and payload.ByteSize() < FITS_INLINE else self
 
     async def store(
@@ -102,18 +102,18 @@ class Driver(StorageDriver):
         if self._read_only or namespace == _REPLAY_NAMESPACE:
             # A Replayer throws its commands away, so nothing will present these claims.
             return [StorageDriverClaim({"replay": "1"}) for _ in payloads]
-        attempt, opaque = handoff.get(), self._converters.needs_context(namespace)
+        given, opaque = handoff.get(), self._converters.needs_context(namespace)
         scope_name = (target and target.id) or ""
-        if attempt and _is_heartbeat(target):
-            scope_name = attempt.workflow_id  # Heartbeat details name only an activity id.
+        if given and _is_heartbeat(target):
+            scope_name = given.workflow_id  # Heartbeat details name only an activity id.
 
         async def store_one(item: tuple[bytes, bool]) -> StorageDriverClaim:
             content, encoded = item
 
             async def write() -> Claim:
-                if attempt and attempt.committed and attempt.committed[0] == content:
-                    blob = attempt.committed[1]
-                    attempt.committed = None
+                if given and given.committed and given.committed[0] == content:
+                    blob = given.committed[1]
+                    given.committed = None
                 else:
                     blob = await self._writer.put(namespace, scope_name, content, ciphertext=opaque)
                 return Claim(await self._bodies.store_id(), blob, encoded)
@@ -126,8 +126,8 @@ class Driver(StorageDriver):
             try:
                 plain = [await self._plain(namespace, payload) for payload in payloads]
             except TooLargeError as error:
-                if attempt and _is_heartbeat(target):
-                    attempt.refusal = error
+                if given and _is_heartbeat(target):
+                    given.refusal = error
                 raise
             return await _each(store_one, plain)
 

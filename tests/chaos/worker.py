@@ -17,7 +17,7 @@ from stepstore import Stepstore
 from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import pool
 from stepstore.errors import UnavailableError
-from stepstore.history_sink.attempt import Attempt
+from stepstore.history_sink.attempt import RunningAttempt
 from stepstore.history_sink.reconciler import Reconciler
 from stepstore.storage_driver.driver import Driver
 from stepstore.storage_driver.s3 import S3Bodies
@@ -101,7 +101,7 @@ def _set_traps(journal, trap):
             os.kill(os.getpid(), signal_number)
             note(journal, "end", activity.info().workflow_run_id)
 
-    @_wrap(Attempt, "completed")
+    @_wrap(RunningAttempt, "completed")
     async def completed(original, self, *args):
         spring(Trap.DIE_IN_NODE, signal.SIGKILL)
         spring(Trap.FREEZE_BEFORE_STEP, signal.SIGSTOP)

@@ -18,8 +18,8 @@ from temporalio import workflow
 
 import stepstore
 from stepstore.checkpoints import activity, sends
-from stepstore.checkpoints.activity import current_run
 from stepstore.checkpoints.records import Put
+from stepstore.checkpoints.run_checkpoints import current_run
 from stepstore.checkpoints.writer import ThreadWriter
 from tests.checkpoints.scenarios import Log, ask_left, count
 from tests.checkpoints.test_memory import in_format_1

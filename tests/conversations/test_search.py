@@ -46,6 +46,8 @@ async def test_search(store, sql):
     assert await found("3668", labels={"user_id": "Alice"}) == ["order-1"]
     assert await found(until=middle) == ["order-1"]
     assert await found("3668", since=middle) == ["order-2"]
+    for since in ("1h", middle.replace(tzinfo=None)):
+        assert "other" in {step.session_id async for step in store.history.stream(since=since)}
     (session,) = await store.history.sessions(search="alice")
     assert session.preview == "I am mia_li_3668. Refund, please!"
     assert await store.history.searches_messages()

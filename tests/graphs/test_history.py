@@ -20,7 +20,7 @@ from temporalio.worker import Replayer
 import stepstore
 from stepstore.checkpoints.serde import StrictSerializer
 from stepstore.graphs.lists import RevivedLists
-from stepstore.history_sink.attempt import Attempt
+from stepstore.history_sink.attempt import RunningAttempt
 from stepstore.history_sink.graph_payloads import MAGIC
 from tests.graphs.patterns.functional import double
 from tests.graphs.patterns.parts import EMPTY, chain, says
@@ -62,7 +62,7 @@ async def test_steps_have_their_exact_values_after_checkpoints_are_gone(
         async def write_nothing(*args):
             return False
 
-        monkeypatch.setattr(Attempt, "_write", write_nothing)
+        monkeypatch.setattr(RunningAttempt, "_write", write_nothing)
     async with serve(every_kind_of_step(), settings={"data_converter": CODECS[codec]}) as served:
         await served.remote().ainvoke({"log": ["in"]}, THREAD)
         await served.remote().ainvoke(Command(resume="yes"), THREAD)

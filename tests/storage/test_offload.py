@@ -171,6 +171,13 @@ async def test_with_a_codec_a_dump_shows_nothing_plain(store, connect, open_stor
     assert (await history.attempts(first))[0].error == "ValueError: patient Doe"
 
 
+async def test_under_a_context_codec_a_result_is_stored_once(store, connect, sql):
+    converter = dataclasses.replace(pydantic_data_converter, payload_codec=ContextCodec())
+    await run_doubling(await connect(store, data_converter=converter), prose("text", 50_000))
+    # One is the activity's result, and one the workflow's.
+    assert await sql.value("SELECT count(*) FROM stepstore._blob WHERE size > 100000") == 2
+
+
 async def test_a_codec_does_not_cost_the_diffs(store, connect, sql):
     await run_agent(await connect(store, data_converter=ENCRYPTING), chat_graph(), chat(10, 50_000))
     assert await sql.value("SELECT stored_bytes FROM stepstore.storage_usage") < 10 * 50_000 / 2

@@ -1,5 +1,6 @@
 -- Every view of this revision. A public one is replaced in place, which keeps its grants, its
--- comments and users' own views on it. So a new column goes at the end, with a COMMENT.
+-- comments and users' own views on it. So a new column goes at the end, with a COMMENT. A table's `*`
+-- comes last too, so that replacing its view takes in the columns that the table has gained.
 
 -- Every blob that a step, a checkpoint or a recorded call keeps alive.
 CREATE OR REPLACE VIEW _pin AS
@@ -32,7 +33,7 @@ UNION SELECT session, run FROM _checkpoint WHERE run IS NOT NULL;
 -- `is_final` picks the one attempt that stands for a step: the one that Temporal accepted or, until
 -- that is known, the latest.
 CREATE VIEW _attempt_status AS
-SELECT a.*, r.workflow, CASE WHEN r.workflow IS NOT NULL THEN r.id::text END AS run_id,
+SELECT r.workflow, CASE WHEN r.workflow IS NOT NULL THEN r.id::text END AS run_id,
     CASE WHEN a.pass = r.passes AND a.status IN ('completed', 'interrupted')
         THEN 'reported' ELSE a.status END AS shown_status,
     NOT a.rejected AND ((a.kind = 'activity' AND a.pass < r.passes) OR NOT EXISTS (
@@ -40,7 +41,7 @@ SELECT a.*, r.workflow, CASE WHEN r.workflow IS NOT NULL THEN r.id::text END AS 
         WHERE other.run = a.run AND other.key = a.key AND NOT other.rejected
             AND (other.attempt > a.attempt OR (other.kind = 'activity' AND other.pass < r.passes))
         OFFSET 0  -- Keeps this a probe by key, for the few rows that need one.
-    )) AS is_final
+    )) AS is_final, a.*
 FROM _attempt a JOIN _run r ON r.id = a.run
 WHERE a.kind NOT IN ('input', 'resume', 'carried');
 
@@ -60,7 +61,7 @@ WHERE a.is_final;
 
 -- Each model call with its cost. The user's price for its tier comes first, then that for its model.
 CREATE VIEW _priced_call AS
-SELECT c.*, CASE
+SELECT CASE
     WHEN p.model IS NOT NULL THEN (
         (c.input_tokens - coalesce(c.cache_read_tokens, 0) - coalesce(c.cache_write_tokens, 0))
             * p.input_per_million
@@ -80,7 +81,7 @@ SELECT c.*, CASE
                 THEN NOT a.is_final OR a.status IN ('failed', 'timed_out', 'cancelled')
             WHEN c.attempt IS NULL THEN c.failed IS NULL AND a.ended_at > c.called_at
             ELSE c.failed IS NULL AND a.attempt > c.attempt END
-    ) AS lost
+    ) AS lost, c.*
 FROM _model_call c
 LEFT JOIN model_prices tiered ON tiered.model = c.model || '@' || c.service_tier
 LEFT JOIN model_prices p ON p.model = coalesce(tiered.model, c.model);
