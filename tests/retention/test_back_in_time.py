@@ -1,6 +1,7 @@
 """After Temporal is restored, a run that gc has read can have other events under the same ids."""
 
 import shutil
+from unittest.mock import patch
 
 import temporalio.api.workflowservice.v1 as api
 from temporalio.api.common.v1 import Payload, Payloads, WorkflowExecution
@@ -85,12 +86,8 @@ async def test_no_claim_of_the_new_history_is_missed(store, sql, tmp_path, monke
         assert await sweep(store, client=client) == 1
         assert {claim["blob"] for claim in claims.values()} <= await blob_ids(sql)
 
-        asked, describe = [], Namespace.describe_run
-
-        async def noting(self, workflow_id, run_id=""):
-            asked.append(workflow_id)
-            return await describe(self, workflow_id, run_id)
-
-        monkeypatch.setattr(Namespace, "describe_run", noting)
-        assert (await store.gc(client)).histories_read == 0
-        assert set(asked) == {name for name, (_, after) in COURSES.items() if not after[1]}
+        with patch.object(Namespace, "call", autospec=True, side_effect=Namespace.call) as call:
+            assert (await store.gc(client)).histories_read == 0
+        sent = [argument for each in call.call_args_list for argument in each.args]
+        asked = [request.execution.workflow_id for request in sent if hasattr(request, "execution")]
+        assert sorted(asked) == sorted(name for name, (_, after) in COURSES.items() if not after[1])
