@@ -156,7 +156,15 @@ class HostedLoop(_loop.AsyncPregelLoop):
     def _submit_in_order(self, *args: Any, **options: Any) -> Any:
         # From Python 3.12 on, LangGraph would start tasks eagerly, unknown to Temporal's loop.
         options["__next_tick__"] = True
-        future: Any = self._submit(*args, **options)
+        executor = self._submit.__self__  # type: ignore[attr-defined]
+        limit = executor.semaphore
+        if not options.get("__cancel_on_exit__"):
+            # It is for the saver. Behind `max_concurrency`, it would wait for tasks yet to start.
+            executor.semaphore = None
+        try:
+            future: Any = self._submit(*args, **options)
+        finally:
+            executor.semaphore = limit
         future.stepstore_order = next(_submissions)
         return future
 

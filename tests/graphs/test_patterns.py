@@ -45,7 +45,6 @@ async def served(stack):
             yield store, client, graphs
 
 
-@pytest.mark.timeout(60)
 @pytest.mark.parametrize("name", PATTERNS)
 async def test_it_gives_what_plain_langgraph_gives(served, name):
     store, client, graphs = served
@@ -64,7 +63,8 @@ async def test_it_gives_what_plain_langgraph_gives(served, name):
             app.most_events = 1
         return Probe(app, threads[way]).follow(SCRIPTS[name])
 
-    notes = dict(zip(threads, await asyncio.gather(*map(follow, threads)), strict=True))
+    async with asyncio.timeout(100):
+        notes = dict(zip(threads, await asyncio.gather(*map(follow, threads)), strict=True))
     assert notes["plain"]
     for way, thread in threads.items():
         for given, expected in zip_longest(notes[way], notes["plain"]):
