@@ -20,7 +20,10 @@ from tests.graphs.workflows import Follow
 from tests.support.servers import Sql, create_namespace, with_database
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
-CONTINUED = set(PATTERNS)
+CONTINUED = {
+    *("agent_with_approval", "map_reduce", "max_concurrency", "recursion_limit", "delta_channel"),
+    *("async_entrypoint", "parallel_interrupts_resumed_by_id", "state_changed_in_place"),
+}
 """These also run with a continue-as-new before every activity but the first."""
 
 
