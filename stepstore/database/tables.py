@@ -199,8 +199,9 @@ pruned_label = _table(
     "_pruned_label",
     _key("session", BigInteger, _to_scope("CASCADE")),
     _required("labels", JSONB),
+    _index("labels", postgresql_ops={"labels": "jsonb_path_ops"}, **_GIN),
 )
-"""The labels of a pruned session, so that erase can find its blobs while any remain."""
+"""The labels of a pruned session, so that erase can find its blobs and workflows."""
 
 run = _table(
     "sessions",
@@ -259,7 +260,7 @@ pruned_workflow = _table(
     _key("workflow", BigInteger, _to_scope("CASCADE")),
     _index("workflow"),
 )
-"""The workflows of a pruned session, so that erase can find their blobs while any remain."""
+"""The workflows of a pruned session, so that erase can find them and their blobs."""
 
 hold = _table(
     "sessions",

@@ -38,6 +38,7 @@ async def orphans(db: Executor, cutoff: datetime) -> AsyncIterator[dict[str, int
 
 
 async def lock_unused_scopes(connection: Connection) -> list[int]:
+    """A workflow's scope stays while Temporal has a run of it, so that erase can still find that."""
     return await connection.column(
         """
         SELECT id FROM $_scope s WHERE NOT EXISTS (SELECT FROM $_session WHERE id = s.id)
@@ -47,6 +48,11 @@ async def lock_unused_scopes(connection: Connection) -> list[int]:
             AND NOT EXISTS (SELECT FROM $_checkpoint_write WHERE session = s.id)
             AND NOT EXISTS (SELECT FROM $_hold WHERE session = s.id)
             AND NOT EXISTS (SELECT FROM $_pruned_workflow WHERE session = s.id)
+            AND NOT EXISTS (SELECT FROM $_holder WHERE name_digest = s.digest AND kind = 'run')
+            AND NOT EXISTS (
+                SELECT FROM $_session_reader reader JOIN $_scope w ON w.id = reader.workflow
+                JOIN $_holder h ON h.name_digest = w.digest AND h.kind = 'run'
+                WHERE reader.session = s.digest)
         FOR UPDATE SKIP LOCKED
         """
     )
@@ -339,14 +345,18 @@ async def is_unchanged(db: Executor, blob: BlobToVerify) -> bool:
 async def count_plain(db: Executor, namespaces: Collection[str]) -> tuple[int, int, int]:
     """How many copies, bodies and keys have not passed through a codec.
 
-    Copies are those of steps, but at least one if only an input has any.
+    Copies are those of steps, and the errors of runs and threads. Inputs count as one, if no step
+    has any.
     """
     ((copies, bodies, keys),) = await db.fetch(
         f"""
         WITH scopes AS (SELECT id, key_encoded FROM $_scope WHERE namespace = ANY (:namespaces))
         SELECT
             (SELECT greatest(count(*) FILTER (WHERE kind <> ALL (:inputs)), least(count(*), 1))
-                FROM $_attempt WHERE session IN (SELECT id FROM scopes) AND {HAS_COPY}),
+                FROM $_attempt WHERE session IN (SELECT id FROM scopes) AND {HAS_COPY})
+            + (SELECT count(*) FROM (
+                SELECT session, error FROM $_run UNION ALL SELECT session, error FROM $_thread
+            ) ended WHERE session IN (SELECT id FROM scopes) AND error LIKE '%: %'),
             (SELECT count(*) FROM $_blob WHERE scope IN (SELECT id FROM scopes) AND NOT encoded),
             (SELECT count(*) FROM scopes WHERE NOT key_encoded)
         """,

@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import pytest
@@ -17,7 +18,7 @@ from tests.retention.support import (
     start_holding,
     sweep,
 )
-from tests.support.agents import chat, chat_graph, prose, run_agent
+from tests.support.agents import Agent, chat, chat_graph, prose, run_agent, serving
 from tests.support.servers import appears_in, delete_run
 
 TEXT = prose("erase", 20_000)
@@ -139,6 +140,29 @@ async def test_a_pruned_session_is_still_erased_with_its_workflows(client, store
     await store.erase("patient-7", delete_workflows=True, apply=True)
     assert not await blob_ids(sql)
     assert not appears_in(sql.dump(), "visit-7")
+
+
+async def test_a_pruned_session_is_known_while_temporal_has_its_workflows(client, store, sql):
+    """Its payloads are inline, so no blob keeps it known."""
+    async with serving(client, chat_graph()) as queue:
+        runs = {}
+        for workflow, thread in [("visit-7", "patient-7"), ("own-id", None)]:
+            runs[workflow] = run = await client.start_workflow(
+                Agent.run, chat(1, 20, thread=thread), id=workflow, task_queue=queue
+            )
+            await run.result()
+            await listed(client, run.result_run_id)
+    for session in ("patient-7", "own-id"):
+        await store.label(session, user_id="user-7")
+    await store.prune(older_than="0s", apply=True)
+    await sweep(store)
+    assert not await blob_ids(sql)
+    plan = await store.erase(labels={"user_id": "user-7"}, delete_workflows=True)
+    assert (len(plan.workflows), plan.obstacles) == (2, [])
+
+    await asyncio.gather(*(delete_run(client, id, run.result_run_id) for id, run in runs.items()))
+    await sweep(store)
+    assert await sql("SELECT FROM stepstore._scope") == []
 
 
 async def test_a_reused_id_takes_its_pruned_workflows_along(client, store, sql):

@@ -11,6 +11,7 @@ from stepstore.errors import ErasedError
 from stepstore.sessions.records import RunRef
 from tests.retention.support import backdate, save, saved, session_ids, start_holding, sweep, talk
 from tests.support.agents import chat, chat_graph
+from tests.support.servers import delete_run
 
 PROFILE = {"configurable": {"thread_id": "profile"}}
 
@@ -41,7 +42,9 @@ async def test_a_load_that_gets_in_first_saves_its_thread(store, barrier_before)
     assert (await pruning).kept_active == 1
 
 
-async def test_a_thread_stays_while_a_run_that_only_loaded_it_is_open(send_courier, store, sql):
+async def test_a_thread_stays_while_a_run_that_only_loaded_it_is_open(
+    send_courier, client, store, sql
+):
     await talk(store, "profile")
     run = await send_courier("reader", loads=["profile"], then="wait")
     await backdate(sql)
@@ -54,6 +57,9 @@ async def test_a_thread_stays_while_a_run_that_only_loaded_it_is_open(send_couri
     await run.terminate()
     await store.reconcile()
     assert (await store.prune(older_than="0s", apply=True)).examples == ["profile"]
+    await sweep(store)
+    assert len((await store.erase("profile", delete_workflows=True)).workflows) == 1
+    await delete_run(client, "reader", run.result_run_id)
     await sweep(store)
     assert await sql("SELECT name FROM stepstore._scope") == []
 

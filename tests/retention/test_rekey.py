@@ -111,6 +111,9 @@ async def plain_content(store):
 async def test_a_codec_that_is_added_later_comes_to_cover_everything(
     plain_steps, store, open_store, sql
 ):
+    with suppress(ApplicationError):
+        app = chain(failing).compile(checkpointer=store.checkpointer())
+        await app.ainvoke({"messages": []}, {"configurable": {"thread_id": "failed"}})
     before = await plain_steps(store)
     copies = await sql.value(
         "SELECT count(*) FROM stepstore._attempt a WHERE strpos(a::text, $1) > 0", SECRET
@@ -118,7 +121,13 @@ async def test_a_codec_that_is_added_later_comes_to_cover_everything(
     encrypting = await open_store(data_converter=ENCRYPTING)
     check = await plain_content(encrypting)
     assert check.status == "failed"
-    assert f" {copies} copies" in check.detail
+    errors = await sql.value(
+        "SELECT count(*) FROM (SELECT error FROM stepstore._run UNION ALL "
+        "SELECT error FROM stepstore._thread) ended WHERE strpos(error, $1) > 0",
+        SECRET,
+    )
+    assert errors == 2, "That of a run, and that of a thread."
+    assert f" {copies + errors} copies" in check.detail
 
     assert (await encrypting.rekey()).copies == copies
 

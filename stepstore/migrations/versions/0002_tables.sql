@@ -157,6 +157,7 @@ CREATE TABLE _pruned_label (
     session bigint PRIMARY KEY REFERENCES _scope ON UPDATE CASCADE ON DELETE CASCADE,
     labels jsonb NOT NULL
 );
+CREATE INDEX ON _pruned_label USING gin (labels jsonb_path_ops) WITH (fastupdate = off);
 
 ALTER TABLE _attempt ADD messages jsonb, ADD message_copies jsonb;
 
