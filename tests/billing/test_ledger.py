@@ -14,6 +14,7 @@ from langgraph.graph import MessagesState
 from langgraph.types import RetryPolicy
 
 from stepstore.errors import ConfigurationError
+from stepstore.history_sink.billing import results
 from stepstore.history_sink.billing.prices import list_price
 from stepstore.history_sink.billing.usage import Usage
 from tests.billing.cases import CLAUDE, GPT, HELLO, claude, gpt
@@ -69,6 +70,18 @@ def test_list_prices_follow_the_tier_the_cache_and_the_length_of_the_prompt():
     assert price(CLAUDE, **writes) == Decimal("0.225") + Decimal("0.24") + Decimal("0.15")
     assert price(CLAUDE, tokens=300_000) == Decimal("1.8") + Decimal("0.225")
     assert price("no such model") is None
+
+
+def test_a_response_with_no_id_is_compared_with_few_old_messages(monkeypatch):
+    def reply(n):
+        return {"role": "assistant", "content": "ok", "usage": {"input_tokens": n}}
+
+    read, fields_of = [], results.fields_of
+    monkeypatch.setattr(results, "fields_of", lambda value: read.append(1) or fields_of(value))
+    state = {"messages": [reply(n) for n in range(1, 5000)]}
+    old = [reply(1), state["messages"][2000], reply(4999)]
+    assert results.new_responses({"messages": [*old, reply(7000)]}, [state]) == [reply(7000)]
+    assert len(read) < 50
 
 
 async def test_own_prices_and_currencies(store, namespace, providers, sql, database_url):

@@ -2,8 +2,9 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 from stepstore.history_sink.billing.usage import (
@@ -40,10 +41,10 @@ def new_responses(result: Any, given: Any, known_ids: Collection[str] = ()) -> l
     if not (found := [(id, each) for id, each in found if id not in known_ids]):
         return []
     clues = {clue for id, each in found for clue in (id, each.get("content")) if type(clue) is str}
-    # So that a step's work does not grow with its state. The session's rows know any older id.
-    last = len(in_result.visited) + 8 if all(id for id, _ in found) else 0
+    # The session's rows know an older id. A response with none is known by being the same object.
+    wanted = in_result.visited if not all(id for id, _ in found) else ()
     old_ids, old_without_id = set[str](), Counter[str]()
-    for each in _Search(last, clues).responses(given):
+    for each in _Search(len(in_result.visited) + 8, wanted, clues).responses(given):
         if id := response_id(each):
             old_ids.add(id)
         else:
@@ -70,7 +71,9 @@ def _fingerprint(response: Response) -> str:
 @dataclass(slots=True)
 class _Search:
     last: int = 0
-    """Unless this is 0, only so many items at the end of each list are looked at."""
+    """Unless this is 0, only so many items at the end of each list are read, and two at its start."""
+    wanted: Collection[int] = ()
+    """The identities of items that are read wherever they are."""
     clues: Collection[str] | None = None
     """If set, a message of plain text is passed over unless its id or its text is among these."""
     visited: set[int] = field(default_factory=set)
@@ -80,7 +83,7 @@ class _Search:
             return
         self.visited.add(id(value))
         if isinstance(value, list | tuple):
-            yield from self._among(value[-self.last :], depth)
+            yield from self._among(self._worth_reading(value), depth)
             return
         fields = fields_of(value)
         is_message = "content" in fields and ("role" in fields or "type" in fields)
@@ -96,6 +99,12 @@ class _Search:
             yield from self._among(
                 [fields.get("artifact")] if is_message else fields.values(), depth
             )
+
+    def _worth_reading(self, items: Sequence[Any]) -> Sequence[Any]:
+        if not self.last or len(items) <= self.last + 2:
+            return items
+        same = compress(items, map(self.wanted.__contains__, map(id, items))) if self.wanted else ()
+        return [*items[:2], *same, *items[-self.last :]]
 
     def _among(self, children: Iterable[Any], depth: int) -> Iterator[Response]:
         for child in children:
