@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, timedelta
 from typing import Any, cast, get_args
 
 from stepstore._util.concurrency import chunks
@@ -32,6 +32,9 @@ from stepstore.sessions.records import SessionRef, SessionStatus
 from stepstore.sessions.registry import unknown_session
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.reader import BlobReader
+
+Moment = datetime | date | timedelta | str
+"""A time, the start of a day in UTC, a duration ago, or any of those as text."""
 
 STEP_STATUSES = get_args(StepStatus)
 SESSION_STATUSES = get_args(SessionStatus)
@@ -64,8 +67,8 @@ class History(ExactValues):
         namespace: str | None = None,
         search: str | None = None,
         labels: Mapping[str, Any] | None = None,
-        since: datetime | str | None = None,
-        until: datetime | str | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
         status: str | None = None,
         graph: str | None = None,
         has_failed_step: bool = False,
@@ -224,8 +227,8 @@ class History(ExactValues):
         labels: Mapping[str, Any] | None = None,
         graph: str | None = None,
         status: str | None = None,
-        since: datetime | str | None = None,
-        until: datetime | str | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
     ) -> AsyncIterator[Step]:
         """Every matching step of one session or of all, in bounded memory.
 
@@ -249,8 +252,8 @@ class History(ExactValues):
         *,
         namespace: str | None = None,
         labels: Mapping[str, Any] | None = None,
-        since: datetime | str | None = None,
-        until: datetime | str | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
     ) -> Stats:
         """Totals of nodes, tokens and storage.
 
@@ -268,8 +271,8 @@ class History(ExactValues):
         label: str | None = None,
         namespace: str | None = None,
         labels: Mapping[str, Any] | None = None,
-        since: datetime | str | None = None,
-        until: datetime | str | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
         limit: int | None = None,
     ) -> list[dict[str, Any]]:
         """Sums of model calls, under the names that `token_usage` has.
@@ -307,8 +310,8 @@ class History(ExactValues):
         self,
         namespace: str | None,
         labels: Mapping[str, Any] | None,
-        since: datetime | str | None,
-        until: datetime | str | None,
+        since: Moment | None,
+        until: Moment | None,
     ) -> Selection:
         namespace = self._namespace_or_default(namespace)
         return Selection(namespace, checked(labels or {}), _moment(since), _moment(until))
@@ -348,7 +351,9 @@ class History(ExactValues):
             yield session
 
 
-def _moment(given: datetime | str | None) -> datetime | None:
-    if isinstance(given, str):
-        return parse_time(given)
-    return given.replace(tzinfo=UTC) if given and not given.tzinfo else given
+def _moment(given: Moment | None) -> datetime | None:
+    if isinstance(given, timedelta):
+        return datetime.now(UTC) - given
+    if isinstance(given, datetime):
+        return given if given.tzinfo else given.replace(tzinfo=UTC)
+    return None if given is None else parse_time(str(given))

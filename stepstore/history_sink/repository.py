@@ -102,10 +102,11 @@ async def recorded_messages(
     found = await db.fetch(
         """
         WITH earlier AS (
-            SELECT messages, ended_at, checkpoint_id FROM $_message_row
+            SELECT messages, ended_at, checkpoint_id, checkpoint_ns FROM $_message_row
             WHERE session = :session AND ended_at <= :at
         )
-        SELECT entry ->> 'p', entry ->> 'i', ended_at, checkpoint_id, ended_at = newest
+        SELECT entry ->> 'p', entry ->> 'i', ended_at, checkpoint_id, ended_at = newest,
+            checkpoint_ns IS NOT NULL
         FROM (SELECT max(ended_at) AS newest FROM earlier) latest LEFT JOIN (
             SELECT * FROM earlier, jsonb_array_elements(messages) each (entry)
             WHERE entry ->> 'p' IN (SELECT unnest(CAST(:prints AS text[])))

@@ -73,6 +73,7 @@ class RecordedMessage:
     at: datetime
     checkpoint_id: UUID | None
     is_newest: bool
+    in_subgraph: bool
 
 
 @dataclass(frozen=True, slots=True)

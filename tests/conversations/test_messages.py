@@ -198,6 +198,43 @@ async def test_a_subagent_is_listed_but_not_exported(run, store, sql):
     assert [each["role"] for each in exported] == ["user", "assistant", "tool", "assistant"]
 
 
+@pytest.mark.parametrize("prompt", [str, HumanMessage, lambda text: [user(text)]])
+async def test_a_subagent_may_be_told_the_same_again(prompt, store, sql):
+    researcher = create_agent(model("Found", "Found"))
+
+    @tool
+    async def research(topic: str):
+        """Asks the subagent."""
+        await researcher.ainvoke({"messages": prompt(topic)})
+        return "Sent"
+
+    replies = [each for _ in range(2) for each in (calling("research", topic="Owls"), "Done")]
+    agent = create_agent(model(*replies), [research], checkpointer=store.checkpointer())
+    for _ in range(2):
+        await agent.ainvoke({"messages": [user("Owls")]}, thread("t"))
+    turn = ["Owls", "", "Owls", "Found", "Sent", "Done"]
+    assert [text for _, text in await said(sql, "t")] == turn * 2
+
+
+async def test_images_and_files_are_exported(store):
+    inline = "data:image/png;base64,QQ=="
+    image = {"type": "image_url", "image_url": {"url": inline}}
+    forms = [
+        image,
+        {"type": "image", "base64": "QQ==", "mime_type": "image/png"},
+        {"type": "image", "url": inline},
+        {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "QQ=="}},
+        {"type": "input_image", "image_url": inline},
+    ]
+    document = {"type": "file", "base64": "QQ==", "mime_type": "application/pdf"}
+    await chat(store, "t", user(["See", *forms, document, {"type": ["odd"]}, 5]))
+    assert to_openai(await store.history.messages("t"))[0]["content"] == [
+        {"type": "text", "text": "See"},
+        *[image] * len(forms),
+        {"type": "file", "file": {"file_data": "data:application/pdf;base64,QQ=="}},
+    ]
+
+
 async def test_a_subgraph_and_an_entrypoint_pass_on_messages_with_no_id(store, sql):
     outer = StateGraph(Replaced)
     outer.add_node("inner", chain(graphs.whole_list, state=Replaced).compile())

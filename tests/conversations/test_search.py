@@ -2,7 +2,7 @@
 
 import csv
 import json
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from tests.conversations.graphs import assistant, chat, rows, user
@@ -48,8 +48,13 @@ async def test_search(store, sql):
     assert await found("3668", since=middle) == ["order-2"]
     for since in ("1h", middle.replace(tzinfo=None)):
         assert "other" in {step.session_id async for step in store.history.stream(since=since)}
+    assert len(await found(since=middle.date() - timedelta(days=1))) == 3
+    assert len(await found(since=timedelta(hours=1))) == 3
+    assert await found(until=timedelta(hours=1)) == []
     (session,) = await store.history.sessions(search="alice")
     assert session.preview == "I am mia_li_3668. Refund, please!"
+    await chat(store, "long", user("Filler " * 3000 + "HXDUBJ Jm01mg 1234567"))
+    assert await found("hxdubj JM01MG 1234567") == ["long"]
     assert await store.history.searches_messages()
     assert await rows(sql, "SELECT FROM pg_extension WHERE extname <> 'plpgsql'") == []
 

@@ -42,8 +42,8 @@ _USUAL_PLACE = "0.0.0"
 _MOST_INLINE = 4 * 1024 * 1024
 _MOST_CODES = 256
 _SEARCHED_FOR_CODES = 1024 * 1024
-_CODE = re.compile(rb"(?=\d*[a-z])(?=[a-z]*\d)[a-z\d]{5,40}|\d{6,40}")
-_WORDS_ONLY = bytes(byte if bytes([byte]).isalnum() else 32 for byte in range(256)).lower()
+_CODE = re.compile(rb"(?=\d*[a-zA-Z])(?=[a-zA-Z]*\d)\w{5,40}|\d{6,40}|[A-Z]{6,40}")
+_WORDS_ONLY = bytes(byte if bytes([byte]).isalnum() else 32 for byte in range(256))
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,7 +174,9 @@ def _parts(new: NewMessage, item: Any, copied: Any, path: Path) -> Entry:
 def _codes(text: str) -> str:
     """An index of every word in long texts would be larger than the rest of the store."""
     words = dict.fromkeys(to_bytes(text).translate(_WORDS_ONLY).split())
-    codes = [word for word in words if not word.isalpha() and _CODE.fullmatch(word)]
+    codes = [
+        word for word in words if (word.isupper() or not word.isalpha()) and _CODE.fullmatch(word)
+    ]
     return b" ".join(codes[:_MOST_CODES]).decode()
 
 

@@ -45,10 +45,32 @@ def _without_subagents(messages: Sequence[Message]) -> Iterator[Message]:
 def _content(message: Message) -> Any:
     given = message.value.get("content") if isinstance(message.value, dict) else None
     if isinstance(given, list) and message.role == "user":
-        kinds = [block.get("type") if isinstance(block, dict) else None for block in given]
-        if "image_url" in kinds and all(kind in ("text", "image_url") for kind in kinds):
-            return given
+        parts = list(filter(None, map(_part, given)))
+        if any(part["type"] != "text" for part in parts):
+            return parts
     return message.text or (None if message.tool_calls else "")
+
+
+def _part(block: Any) -> dict[str, Any] | None:
+    """A block of OpenAI's, LangChain's or Anthropic's as a part of a user's message."""
+    if not isinstance(block, dict):
+        return {"type": "text", "text": block} if isinstance(block, str) else None
+    kind = block.get("type")
+    if kind in ("text", "input_text"):
+        return {"type": "text", "text": block.get("text")}
+    if kind in ("image_url", "input_audio", "file") and kind in block:
+        return block
+    source = block["source"] if isinstance(block.get("source"), dict) else block
+    media_type = source.get("mime_type") or source.get("media_type")
+    data = media_type and (source.get("base64") or source.get("data"))
+    inline = data and source.get("type") != "text" and f"data:{media_type};base64,{data}"
+    if kind in ("image", "input_image") and (
+        url := inline or source.get("url") or source.get("image_url")
+    ):
+        return {"type": "image_url", "image_url": {"url": url}}
+    if kind in ("file", "document") and inline:
+        return {"type": "file", "file": {"file_data": inline}}
+    return None
 
 
 def _call(call: ToolCall, source: Any) -> dict[str, Any]:

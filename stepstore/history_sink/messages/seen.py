@@ -68,8 +68,8 @@ class _Tail:
 @dataclass(frozen=True, slots=True)
 class Unseen:
     selection: Selection
-    known: list[int]
-    """For each new message, how many with its fingerprint are on record before it."""
+    known: list[int | None]
+    """For each new message, how many alike are on record before it. None if it is surely new."""
     endings: list[str]
     """The fingerprint of each list's last message."""
     remember: Callable[[], None]
@@ -105,7 +105,8 @@ class SeenMessages:
         doubtful = [
             item for tail in tails for item in tail.items if item.nth > memory.counts[_print(item)]
         ]
-        questions = [tail for tail in tails if _may_ask_again(tail, memory, opens)]
+        starts_subgraph = row.kind == "carried" and bool(row.checkpoint_ns)
+        questions = [tail for tail in tails if _may_ask_again(tail, memory, opens, starts_subgraph)]
         asked = [*doubtful, *(item for tail in questions for item in tail.ending)]
         recorded: dict[str, list[RecordedMessage]] = defaultdict(list)
         if asked:
@@ -135,18 +136,28 @@ class SeenMessages:
             )
             if answers and answers[-1].at > last.at:
                 return True
+            if starts_subgraph and before is None:
+                # A subagent's prompt, unless it may be the parent's own message, which had no id.
+                # The call that led here may be in this very commit, so memory is asked too.
+                if last.in_subgraph:
+                    return not last.is_newest
+                return bool(last.id) and (bool(memory.newest) or not last.is_newest)
             return opens and not last.is_newest and last.checkpoint_id != row.checkpoint_id
 
-        selection, known = [], []
+        selection = []
+        known: list[int | None] = []
         for tail in tails:
             new = {item.index: item for item in tail.items if is_new(item)}
+            is_prompt = False
             if any(tail is each for each in questions):
                 *before, question = tail.ending
                 if is_asked_again(before[0] if before else None, question):
                     new.setdefault(question.index, question)
+                    is_prompt = starts_subgraph and not before
             selection.append((tail.listed, list(new)))
             for item in new.values():
-                known += [max(len(recorded[each]), item.nth - 1) for each in item.prints]
+                counts = (max(len(recorded[each]), item.nth - 1) for each in item.prints)
+                known += [None if is_prompt else count for count in counts]
         endings = [_print(tail.ending[-1]) for tail in tails if tail.ending]
         return Unseen(selection, known, endings, partial(self._remember, session, memory, tails))
 
@@ -197,7 +208,8 @@ def _tail(session: Scope, memory: _Memory, listed: MessageList) -> _Tail:
     return _Tail(listed, key, read, start, items, ending)
 
 
-def _may_ask_again(tail: _Tail, memory: _Memory, opens: bool) -> bool:
+def _may_ask_again(tail: _Tail, memory: _Memory, opens: bool, starts_subgraph: bool) -> bool:
     if not tail.ending or tail.ending[-1].message.role != "user":
         return False
-    return opens or (bool(tail.items) and _print(tail.ending[-1]) != memory.newest)
+    is_unread = bool(tail.items) or (starts_subgraph and len(tail.ending) == 1)
+    return opens or (is_unread and _print(tail.ending[-1]) != memory.newest)
