@@ -66,7 +66,7 @@ async def update(
     name: str,
     change: Change,
 ) -> NamespaceInfo:
-    if not name or sql_safe(name) != name:
+    if sql_safe(name) != name:
         raise ConfigurationError(f"{name!r} is not the name of a namespace.")
     known = await sessions.get_namespace(database, name)
     if False in (change.codec, change.redact) and not known:

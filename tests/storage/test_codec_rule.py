@@ -120,7 +120,7 @@ async def test_what_a_context_codec_encoded_cannot_be_decoded(open_store):
     ("change", "why"),
     [
         ({"namespace": "misspelt", "codec": False}, "no namespace 'misspelt'"),
-        ({"namespace": "", "export": False}, "not the name"),
+        ({"namespace": "", "export": False}, "is empty"),
         ({"codec": True}, "STEPSTORE_DATA_CONVERTER"),
         ({"decode": True}, "goes with --no-codec"),
         ({"unused": ["workflows"]}, "not one of schedules"),
