@@ -21,6 +21,7 @@ SUITES = {
     "long-replay": objects.long_replay,
     "tokens": graphs.tokens,
     "heavy": graphs.heavy,
+    "long-run": graphs.long_run,
     "shapes": shapes.shapes,
     "cache": shapes.cache,
     "neighbours": neighbours.neighbours,

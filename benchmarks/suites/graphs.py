@@ -1,7 +1,16 @@
 """What only `store.graphs` does: live tokens, and states and crowds beyond Temporal's plugin."""
 
+import time
+from contextlib import suppress
+
+from langgraph.errors import GraphRecursionError
+from langgraph.graph import END, START, StateGraph
+from temporalio.client import Client
+from temporalio.worker import Worker
+
 from benchmarks.lab import Lab
 from benchmarks.report import MB, at_least, at_most, figure, targets
+from stepstore import Stepstore
 
 
 async def tokens(lab: Lab) -> None:
@@ -38,3 +47,33 @@ async def heavy(lab: Lab) -> None:
             ),
         ],
     )
+
+
+async def long_run(lab: Lab) -> None:
+    """20,000 steps through store.remote, stopped once by the recursion limit"""
+    steps = lab.scaled(20_000)
+    limit, thread = steps - 10, {"configurable": {"thread_id": "long"}}
+
+    async def count(state: int) -> int:
+        return state + 1
+
+    async def again(state: int) -> str:
+        return "count" if state < steps else END
+
+    graph = StateGraph(int).add_node(count).add_edge(START, "count")
+    graph.add_conditional_edges("count", again)
+    async with lab.arena("stepstore") as arena, Stepstore(arena.url) as store:
+        client = await Client.connect(lab.servers.stack.temporal_address, plugins=[store.plugin()])
+        async with Worker(client, task_queue=arena.name, plugins=[store.graphs({"count": graph})]):
+            app, began = store.remote("count", client, task_queue=arena.name), time.perf_counter()
+            with suppress(GraphRecursionError):
+                await app.ainvoke(0, thread | {"recursion_limit": limit})
+            stopped = (await app.aget_state(thread)).values
+            finished = await app.ainvoke(None, thread)
+            seconds = time.perf_counter() - began
+        session = await store.history.session("long")
+    if (stopped, finished, session.steps) != (limit, steps, steps):
+        raise RuntimeError(
+            f"It stopped at {stopped}, ended at {finished}, in {session.steps} steps."
+        )
+    targets(f"{steps:,} steps", [figure("Time", seconds, "s"), figure("Runs", session.runs)])
