@@ -103,12 +103,13 @@ def test_sends_of_any_shape_shrink_and_come_back(argument, copies):
 
 @pytest.mark.parametrize("style", ["async", "sync", "workflow"])
 async def test_quick_nodes_stay_near_a_slow_store(store, client, monkeypatch, style):
-    write, made, ahead = ThreadWriter.write, [], []
+    write, made, stored, ahead = ThreadWriter.write, [], [], []
 
     async def slowly(self, namespace, changes, *args):
         await asyncio.sleep(0.02)
-        if any(isinstance(change, Put) for change in changes):
-            ahead.append(len(made) - len(ahead))
+        if puts := [change for change in changes if isinstance(change, Put)]:
+            ahead.append(len(made) - len(stored))
+            stored.extend(puts)
         await write(self, namespace, changes, *args)
 
     def step(state):
