@@ -93,7 +93,11 @@ class Outliner:
         for call, (_, node) in zip(calls, arguments, strict=False):
             parts.append(("call", Node("call", call.name[:_PREVIEW], [(call.id or "", node)])))
         if others := _other_fields(value, only_content=isinstance(message, Message)):
-            parts.append(("others", self._group("object", others.items(), len(others), inner)))
+            group = self._group("object", others.items(), len(others), inner)
+            # Otherwise a message of one image would look empty.
+            kinds = (str(block.get("type", ""))[:40] for block in others.get("content", ())[:10])
+            group.text = ", ".join(filter(None, dict.fromkeys(kinds)))
+            parts.append(("others", group))
         left_out = len(calls) - len(arguments)
         return Node("message", children=parts, left_out=left_out, message=message)
 

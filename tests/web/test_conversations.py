@@ -11,6 +11,7 @@ from langgraph.types import Command, interrupt
 from playwright.async_api import expect
 
 from stepstore.web import create_app, pages, session_page
+from tests.conversations.graphs import chat, user
 from tests.support.agents import chain
 from tests.support.codecs import ENCRYPTING
 from tests.support.servers import eventually
@@ -208,6 +209,12 @@ async def test_a_steps_link_outlasts_its_number(store, ask):
     await run
     assert (first.number, (await store.history.step("t", first.key)).number) == (1, 2)
     assert "<h1>reply</h1>" in (await http.get(link)).text
+
+
+async def test_a_message_names_its_attachments(store, ask):
+    await chat(store, "t", user([{"type": "image", "url": "x"}, {"type": "<i>"}]))
+    shown = await (await ask(store)).get("/session?id=t")
+    assert "<summary>Details: image, &lt;i&gt;</summary>" in shown.text
 
 
 async def test_encoded_messages_are_shown_but_not_searched(open_store, ask):
