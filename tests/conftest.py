@@ -1,6 +1,7 @@
 """Real servers for the whole run; a fresh database, namespace and bucket for each test."""
 
 import asyncio
+import os
 import shutil
 import tempfile
 from contextlib import AsyncExitStack
@@ -19,6 +20,7 @@ from tests.support.servers import Sql, create_namespace, isolate_environment, wi
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 isolate_environment()
+os.environ["STEPSTORE_TEMPORAL_RATE"] = "1000"  # No other caller shares these servers.
 
 
 @pytest.fixture(scope="session")

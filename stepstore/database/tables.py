@@ -199,6 +199,7 @@ pruned_label = _table(
     "_pruned_label",
     _key("session", BigInteger, _to_scope("CASCADE")),
     _required("labels", JSONB),
+    _required("label_sources", JSONB),
     _index("labels", postgresql_ops={"labels": "jsonb_path_ops"}, **_GIN),
 )
 """The labels of a pruned session, so that erase can find its blobs and workflows."""

@@ -83,8 +83,7 @@ async def rekey(
                     await checkpoints.clear_error(database, session.id)
                     progress(f"Cleared {report.copies:,} copies")
         for name in (*encoded, *redacted):
-            async for session in sessions.sessions_in(database, name):
-                await sessions.drop_default_labels(database, session.id, named_labels)
+            await sessions.drop_default_labels(database, name, named_labels)
         async for scope in scopes_in(database, encoded):
             report.bodies += await rewriter.store_again(scope, encoded=True)
             report.keys += 1

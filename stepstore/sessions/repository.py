@@ -350,11 +350,12 @@ async def delete_session(connection: Connection, removed: SessionRef) -> None:
     await connection.fetch(
         """
         WITH runs AS (DELETE FROM $_run WHERE session = :session AND NOT only_loaded),
-            own AS (DELETE FROM $_session WHERE id = :session RETURNING id, labels),
+            own AS (DELETE FROM $_session WHERE id = :session RETURNING *),
             labelled AS (
-                INSERT INTO $_pruned_label AS old (session, labels)
-                SELECT id, labels FROM own WHERE labels <> '{}'
-                ON CONFLICT (session) DO UPDATE SET labels = old.labels || excluded.labels)
+                INSERT INTO $_pruned_label AS old (session, labels, label_sources)
+                SELECT id, labels, label_sources FROM own WHERE labels <> '{}'
+                ON CONFLICT (session) DO UPDATE SET labels = old.labels || excluded.labels,
+                    label_sources = old.label_sources || excluded.label_sources)
         INSERT INTO $_tombstone (digest, removed_at) VALUES (:digest, clock_timestamp())
         ON CONFLICT (digest) DO UPDATE SET removed_at = excluded.removed_at
         """,
@@ -459,16 +460,19 @@ async def labelled(
     return list(map(session_ref, rows))
 
 
-async def drop_default_labels(db: Executor, session_id: int, named: Sequence[str]) -> None:
-    """Keep only those that a user has named or set."""
+async def drop_default_labels(db: Executor, namespace: str, named: Sequence[str]) -> None:
+    """Keep only those that a user has named or set, also of pruned sessions."""
+    kept = """labels = labels - ARRAY(
+        SELECT key FROM jsonb_each_text(label_sources) WHERE value = 'default' AND key <> ALL (:named))
+    """
     await db.fetch(
-        """
-        UPDATE $_session SET labels = labels - ARRAY(
-            SELECT key FROM jsonb_each_text(label_sources)
-            WHERE value = 'default' AND key <> ALL (:named))
-        WHERE id = :session AND labels <> '{}'
+        f"""
+        WITH pruned AS (
+            UPDATE $_pruned_label SET {kept}
+            WHERE session IN (SELECT id FROM $_scope WHERE namespace = :namespace))
+        UPDATE $_session SET {kept} WHERE namespace = :namespace AND labels <> '{{}}'
         """,
-        session=session_id,
+        namespace=namespace,
         named=named,
     )
 

@@ -102,6 +102,8 @@ async def test_deleting_a_thread_deletes_its_messages_and_inputs(store, sql):
 
 async def test_rekey_clears_plain_messages_and_unnamed_labels(open_store, sql):
     before = await open_store(labels=["tenant_id"])
+    await chat(before, "pruned", user("hi"), user_id="plain-user")
+    await before.prune(older_than="0s", apply=True)
     await chat(before, "t", user("plain words"), user_id="plain-user", tenant_id="acme")
     store = await open_store(data_converter=ENCRYPTING)
     await store.rekey()

@@ -155,7 +155,8 @@ CREATE INDEX ON _session USING gin (labels jsonb_path_ops) WITH (fastupdate = of
 
 CREATE TABLE _pruned_label (
     session bigint PRIMARY KEY REFERENCES _scope ON UPDATE CASCADE ON DELETE CASCADE,
-    labels jsonb NOT NULL
+    labels jsonb NOT NULL,
+    label_sources jsonb NOT NULL
 );
 CREATE INDEX ON _pruned_label USING gin (labels jsonb_path_ops) WITH (fastupdate = off);
 
