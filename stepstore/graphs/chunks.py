@@ -15,10 +15,12 @@ from stepstore.errors import UnsendableError
 from stepstore.graphs.catalog import RegisteredGraph
 from stepstore.graphs.records import Audience
 from stepstore.graphs.values import Values
+from stepstore.history_sink.values import Typed
 from stepstore.streams.records import PackedChunk
 from stepstore.upstream import pregel
 
 _BETWEEN_WRITES = 0.02
+_WITH_ERRORS = ("tasks", "debug")
 
 Append = Callable[[UUID, int, list[PackedChunk]], Awaitable[None]]
 """Stores an attempt's chunks in a stream, as its batch of that number."""
@@ -26,6 +28,8 @@ Append = Callable[[UUID, int, list[PackedChunk]], Awaitable[None]]
 
 def pack_chunk(values: Values, graph: Any, version: str, chunk: pregel.Chunk) -> PackedChunk:
     ns, mode, data = chunk
+    if mode in _WITH_ERRORS:
+        data = _with_error(data, BaseException, values.dump_error)
 
     def pack(data: Any) -> PackedChunk:
         if version == "v2":  # That takes the interrupts out of the dict which it is given.
@@ -38,6 +42,19 @@ def pack_chunk(values: Values, graph: Any, version: str, chunk: pregel.Chunk) ->
         if mode in ("custom", "updates", "values"):
             raise
         return pack(_without_objects(values, data))
+
+
+def load_chunk(values: Values, mode: str, typed: Typed) -> Any:
+    data = values.load(typed)
+    return _with_error(data, tuple, values.load_error) if mode in _WITH_ERRORS else data
+
+
+def _with_error(data: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    """A task's result holds its exception, which as a mere value would become its `repr`."""
+    for envelope in ("data", "payload"):
+        if envelope in data:
+            return data | {envelope: _with_error(data[envelope], kind, convert)}
+    return data | {"error": convert(data["error"])} if isinstance(data.get("error"), kind) else data
 
 
 def _without_objects(values: Values, data: Any) -> Any:

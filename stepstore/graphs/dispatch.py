@@ -14,7 +14,7 @@ from stepstore.checkpoints import sends
 from stepstore.errors import NodeLostError, StepstoreError, TooLargeError, UnsendableError
 from stepstore.graphs import options
 from stepstore.graphs.catalog import Target
-from stepstore.graphs.chunks import message_ids
+from stepstore.graphs.chunks import load_chunk, message_ids
 from stepstore.graphs.records import SharedValue
 from stepstore.history_sink.graph_payloads import TaskInput, TaskResult
 from stepstore.history_sink.nodes import path_text
@@ -179,7 +179,7 @@ def _apply(loop: "WorkflowLoop", task: PregelExecutableTask, result: TaskResult)
     call.resume.settle(task, was_taken=bool(effects.get("took_resume")))
     call.note_streamed(effects.get("streamed", ()))
     for ns, mode, data in result.chunks or ():
-        call.emit((tuple(ns), mode, load(data)))
+        call.emit((tuple(ns), mode, load_chunk(call.values, mode, data)))
     if visited := effects.get("visited"):
         pregel.visited_by(configurable[pregel.REPLAY_STATE]).update(visited)
     if reason := effects.get("drain"):

@@ -28,6 +28,9 @@ from stepstore.upstream import temporal as upstream
 # A cancellation comes in the answer to a heartbeat, and the SDK would send few.
 _SDK_THROTTLE, _THROTTLE = timedelta(seconds=60), timedelta(seconds=2)
 _THREADS = 256
+# Reviving or reducing 50,000 messages cannot be split, and takes most of the 2 seconds that the SDK
+# allows between two waits. This still ends a deadlock before Temporal's 10 seconds end its task.
+_LONGEST_COMPUTATION = 8
 _RETRY_IMPORTS = ("httpx", "requests")
 """LangGraph's default retry policy imports these when it is first asked."""
 
@@ -75,6 +78,7 @@ class GraphsPlugin(worker.Plugin):
         loop = asyncio.get_running_loop()
         if upstream.has_builtin_executor(loop):
             loop.set_default_executor(ThreadPoolExecutor(_THREADS, "stepstore"))
+        upstream.let_workflows_compute(worker, _LONGEST_COMPUTATION)
         interceptors = worker.config(active_config=True)["interceptors"]
         own = (each for each in interceptors if isinstance(each, _Heartbeats))
         (heartbeats,) = (each for each in own if each.plugin is self)

@@ -27,7 +27,7 @@ from stepstore.streams.reader import StreamReader
 _MEMO = "stepstore"
 _LONGEST_ID = 200
 _MODES = (*MODES, "retries")
-_OPTIONS = {"context", "interrupt_before", "interrupt_after", "output_keys", "durability"}
+_OPTIONS = {"context", "debug", "durability", "interrupt_after", "interrupt_before", "output_keys"}
 
 
 class RemoteGraph(GraphMethods):

@@ -16,6 +16,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from stepstore import errors
 from stepstore._util.concurrency import compute
+from stepstore.graphs.chunks import load_chunk
 from stepstore.graphs.values import Values
 from stepstore.history_sink.graph_payloads import Answer
 from stepstore.streams.reader import StreamReader
@@ -132,7 +133,9 @@ class RunStream:
                 async for at, chunks in batches:
                     for count, (ns, mode, data) in enumerate(chunks, 1):
                         if (at, count) > (position, skipped) and shape.wants(ns, mode):
-                            value = await compute(len(data[1]), self._values.load, data)
+                            value = await compute(
+                                len(data[1]), load_chunk, self._values, mode, data
+                            )
                             self.cursor = f"{stream.hex}.{at}.{count}"
                             yield shape.of(tuple(ns), mode, value)
             await output

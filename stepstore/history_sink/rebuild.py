@@ -164,11 +164,16 @@ class Rebuilder:
             None,
             requested_model(step),
         )
+        argument = await compute(
+            given.ByteSize(), payload_value, given, converter.payload_converter
+        )
+        try:
+            argument = await self._exact.opened(argument)
+        except (BlobError, ConfigurationError):
+            return  # Without the input, old responses would pass for new ones.
 
         def read() -> Meter:
-            meter = Meter(
-                origin, [payload_value(given, converter.payload_converter)], lambda _: None
-            )
+            meter = Meter(origin, [argument], lambda _: None)
             value = payload_value(result, converter.payload_converter)
             meter.read_result(outcome_of(value)[1] if is_graph_node(step) else value)
             meter.end(failed=False)

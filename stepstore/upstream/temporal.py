@@ -26,6 +26,11 @@ PRIVATE_NAMES = {
         "asyncio:BaseEventLoop()._default_executor",
         "concurrent.futures.thread:ThreadPoolExecutor()._thread_name_prefix",
     ),
+    # Without these, a large state can set off Temporal's deadlock detector.
+    "longer activations": (
+        "temporalio.worker:Worker()._workflow_worker",
+        "temporalio.worker._workflow:_WorkflowWorker()._deadlock_timeout_seconds",
+    ),
     "workflow saver": (
         "temporalio.activity:Info._workflow_task",
         "temporalio.workflow:_Runtime.current",
@@ -72,6 +77,13 @@ def fail_workflow_task(error: Exception) -> None:
 def heartbeat_from_thread(worker: Any, task_token: bytes) -> None:
     """A heartbeat without details. Unlike `activity.heartbeat`, it needs no event loop."""
     worker._bridge_worker.record_activity_heartbeat(ActivityHeartbeat(task_token=task_token))
+
+
+def let_workflows_compute(worker: Any, seconds: float) -> None:
+    """The deadlock detector waits at least this long. In debug mode it stays off."""
+    inner: Any = getattr(worker, "_workflow_worker", None)
+    if limit := getattr(inner, "_deadlock_timeout_seconds", None):
+        inner._deadlock_timeout_seconds = max(limit, seconds)
 
 
 def join_workflow(loop: asyncio.AbstractEventLoop) -> None:

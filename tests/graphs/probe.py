@@ -14,7 +14,6 @@ calls = defaultdict(Counter)
 
 _IDS = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|\b[0-9a-f]{32}\b")
 _TIMES = ("timestamp", "created_at", "modified_at")
-_METADATA = ("langgraph_node", "langgraph_step", "langgraph_checkpoint_ns", "tags", "user")
 
 
 def pattern(build):
@@ -120,8 +119,6 @@ def _plain(value):
         shown = value.model_dump(exclude={"id", "response_metadata"})
         return type(value).__name__, _plain(shown), bool(value.id)
     if isinstance(value, dict):
-        if "langgraph_node" in value:
-            value = {key: value.get(key) for key in _METADATA}
         if "counters_since_delta_snapshot" in value:
             counters = value["counters_since_delta_snapshot"].items()
             value = value | {"counters_since_delta_snapshot": {k: list(v) for k, v in counters}}

@@ -10,7 +10,7 @@ from langchain_core.messages import AIMessage
 from langgraph.func import entrypoint
 from langgraph.graph import MessagesState
 from langgraph.types import Command, Send, interrupt
-from temporalio import workflow
+from temporalio import activity, workflow
 from temporalio.api.common.v1 import Payload
 from temporalio.converter import DataConverter
 from temporalio.langgraph import LangGraphPlugin
@@ -21,6 +21,7 @@ import stepstore
 from stepstore.checkpoints.serde import StrictSerializer
 from stepstore.graphs.lists import RevivedLists
 from stepstore.history_sink.attempt import RunningAttempt
+from stepstore.history_sink.billing.meter import Meter
 from stepstore.history_sink.graph_payloads import MAGIC
 from tests.graphs.patterns.functional import double
 from tests.graphs.patterns.parts import EMPTY, chain, says
@@ -89,6 +90,31 @@ async def test_steps_have_their_exact_values_after_checkpoints_are_gone(
         *[("calculate", "completed")] * 2,
         *[("inner", "completed"), ("inner", "interrupted")],
     ]
+
+
+async def test_a_rebuilt_step_counts_only_the_responses_that_it_was_not_given(
+    serve, sql, monkeypatch
+):
+    def reply(tokens):
+        usage = {"input_tokens": tokens, "output_tokens": 1, "total_tokens": tokens + 1}
+        return AIMessage(LARGE, id=f"reply-{tokens}", usage_metadata=usage)
+
+    def answer(state):
+        return {"messages": [*state["messages"], reply(len(state["messages"]) + 1)]}
+
+    async def write_nothing(*args):
+        return False
+
+    def read_only_in_the_reconciler(meter, result, read=Meter.read_result):
+        return activity.in_activity() or read(meter, result)
+
+    monkeypatch.setattr(RunningAttempt, "_write", write_nothing)
+    monkeypatch.setattr(Meter, "read_result", read_only_in_the_reconciler)
+    async with serve(chain(MessagesState, a=answer, b=answer)) as served:
+        await served.remote().ainvoke({"messages": [reply(100)]}, THREAD)
+    await served.store.reconcile(served.client)
+    counted = "SELECT array_agg(node || input_tokens ORDER BY node) FROM stepstore.model_calls"
+    assert await sql.value(counted) == ["a2", "b3"]
 
 
 async def test_history_and_steps_each_keep_the_blobs_that_an_input_names(serve, open_store, sql):

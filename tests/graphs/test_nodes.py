@@ -5,11 +5,13 @@ import sys
 import threading
 import time
 from datetime import timedelta
+from typing import Annotated, TypedDict
 
 import pytest
 from langchain_core.callbacks import BaseCallbackHandler
 from langgraph.func import entrypoint, task
-from langgraph.types import Command, interrupt
+from langgraph.graph import START, StateGraph
+from langgraph.types import Command, Send, interrupt
 from langgraph.types import RetryPolicy as GraphRetryPolicy
 from temporalio import activity, workflow
 from temporalio.common import RetryPolicy
@@ -19,7 +21,7 @@ import stepstore
 from stepstore.errors import NodeLostError, RunCancelledError
 from stepstore.graphs import options
 from tests.graphs import doomed
-from tests.graphs.patterns.parts import EMPTY, chain, says
+from tests.graphs.patterns.parts import EMPTY, Log, chain, says
 from tests.graphs.support import THREAD, events
 from tests.support.commands import ROOT
 from tests.support.servers import eventually
@@ -148,9 +150,23 @@ async def test_heartbeats_go_on_while_a_node_blocks(serve):
 
 async def test_synchronous_nodes_do_not_wait_for_threads(serve):
     barrier = threading.Barrier(40, timeout=60)
-    async with serve(chain(meet=lambda state: {"log": [barrier.wait()]})) as served:
-        states = await asyncio.gather(*(served.remote().ainvoke(EMPTY) for _ in range(40)))
-    assert sorted(state["log"][0] for state in states) == list(range(40))
+    graph = StateGraph(Log).add_node("meet", lambda sent: {"log": [barrier.wait()]})
+    graph.add_conditional_edges(START, lambda state: [Send("meet", n) for n in range(40)])
+    async with serve(graph) as served:
+        assert sorted((await served.remote().ainvoke(EMPTY))["log"]) == list(range(40))
+
+
+async def test_a_reducer_may_take_as_long_as_a_large_state_needs(serve):
+    def slowly(old, new):
+        time.sleep(2.5 if new else 0)
+        return old + new
+
+    class State(TypedDict):
+        log: Annotated[list, slowly]
+
+    async with serve(chain(State, a=says("a"))) as served, asyncio.timeout(60):
+        assert await served.remote().ainvoke(EMPTY, THREAD) == {"log": ["a"]}
+        assert not events(await served.history(), "workflow_task_failed")
 
 
 async def test_a_cancellation_reaches_the_node_and_the_thread_goes_on(serve):

@@ -42,6 +42,20 @@ def an_exception_and_a_second_try():
 
 
 @pattern
+def an_exception_in_the_tasks_and_debug_streams():
+    inner = chain(pay=fails(9, Declined("1234", code=51))).compile()
+
+    async def outer(state):
+        return await inner.ainvoke(state)
+
+    async def script(probe):
+        await probe.run(EMPTY, modes=["tasks", "debug"], debug=True)
+        await probe.run(EMPTY, modes=["tasks"], version="v2")
+
+    return chain(outer=outer), script
+
+
+@pattern
 def exceptions_of_many_kinds():
     class Number(BaseModel):
         value: int
