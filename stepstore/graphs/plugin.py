@@ -38,6 +38,9 @@ _RETRY_IMPORTS = ("httpx", "requests")
 class GraphsPlugin(worker.Plugin):
     """Gives a worker the activities of some graphs, and the workflow that `store.remote` starts."""
 
+    runs_graphs = True
+    """Asks `store.plugin()` for its local activity, even if no graph has a node or a task."""
+
     def __init__(
         self,
         graphs: Mapping[str, RegisteredGraph],

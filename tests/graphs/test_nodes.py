@@ -266,3 +266,12 @@ async def test_bound_callbacks_run_only_in_activities(serve):
     async with serve(graph) as served:
         await served.remote().ainvoke(EMPTY)
     assert started == [("a", True), ("x", True), ("x", True)]
+
+
+async def test_a_worker_may_have_only_an_entrypoint_with_no_tasks(serve):
+    @entrypoint()
+    async def total(number, *, previous=None):
+        return number + (previous or 0)
+
+    async with serve(total) as served:
+        assert [await served.remote().ainvoke(2, THREAD) for _ in range(2)] == [2, 4]
