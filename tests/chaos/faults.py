@@ -140,7 +140,8 @@ class Faults:
     async def _trap(self, trap):
         worker = self.rng.choice(self.workers)
         worker.trap.value = trap
-        await until(lambda: worker.trap.value == Trap.NONE)
+        await until(lambda: worker.trap.value == Trap.NONE or not worker.process.is_alive())
+        assert worker.trap.value == Trap.NONE, "A worker has crashed: see workers.log."
         return worker
 
     async def _kill(self, trap):

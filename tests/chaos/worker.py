@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import time
+from contextlib import suppress
 from contextvars import ContextVar
 from datetime import timedelta
 
@@ -51,8 +52,17 @@ def main(environment, journal, trap, without):
     asyncio.run(_serve(_set_probes(journal)))
 
 
+async def _opened_store():
+    """A store refuses to open in an outage. A supervisor would then start its worker again."""
+    while True:
+        with suppress(UnavailableError):
+            await (store := open_store()).open()
+            return store
+        await asyncio.sleep(0.5)
+
+
 async def _serve(probe):
-    async with open_store() as store:
+    async with await _opened_store() as store:
         client = await Client.connect(os.environ["TEMPORAL_ADDRESS"], plugins=[store.plugin()])
         await Worker(
             client,
