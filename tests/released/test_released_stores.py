@@ -1,9 +1,12 @@
 """What any release has stored opens whole in this one."""
 
 import base64
+import json
 from datetime import timedelta
+from itertools import product
 
 import pytest
+from langgraph.types import Command
 from temporalio.client import WorkflowHistory
 from temporalio.converter import DataConverter
 from temporalio.langgraph import LangGraphPlugin
@@ -11,13 +14,14 @@ from temporalio.worker import Replayer
 
 from stepstore import Stepstore
 from stepstore.storage_driver import diff
+from tests.released import approval
 from tests.released.samples import read_sample, run_psql
 from tests.support.agents import Agent, chat_graph
 from tests.support.codecs import ENCRYPTING
 
 
-@pytest.mark.parametrize("version", ["0.1"])
-async def test_a_released_store_opens_whole(version, new_database, open_store, bucket, stack):
+async def restore(version, new_database, stack):
+    """The URL of a sample's migrated database, and its namespaces."""
     released = read_sample(f"store-{version}")
     url = await new_database("template0")
     run_psql(url, released["dump"])
@@ -27,8 +31,13 @@ async def test_a_released_store_opens_whole(version, new_database, open_store, b
         s3.put_object(Bucket="stepstore", Key=key, Body=base64.b64decode(body))
     assert "postgres:" in released["dump"]
     await Stepstore(url).migrate()
+    return url, released["namespaces"]
 
-    for namespace in released["namespaces"]:
+
+@pytest.mark.parametrize("version", ["0.1", "0.2"])
+async def test_a_released_store_opens_whole(version, new_database, open_store, bucket, stack):
+    url, namespaces = await restore(version, new_database, stack)
+    for namespace in namespaces:
         converter = ENCRYPTING if namespace["encrypted"] else DataConverter.default
         store, messages = await open_store(url, data_converter=converter), namespace["messages"]
         steps = await store.history.steps("thread", namespace=namespace["name"])
@@ -40,9 +49,11 @@ async def test_a_released_store_opens_whole(version, new_database, open_store, b
             assert (await store.state_at(step))["messages"] == messages[: count + 1]
 
         where = {"namespace": namespace["name"]}
-        assert await store.history.messages("thread", **where) == []
         before = await store.history.session("thread", **where)
-        assert [(await store.backfill(**where)).sessions for _ in range(2)] == [1, 0]
+        if version == "0.1":
+            assert await store.history.messages("thread", **where) == []
+            assert (await store.backfill(**where)).sessions == 1
+        assert (await store.backfill(**where)).sessions == 0
         listed = await store.history.messages("thread", **where)
         assert [(m.value, m.step_number) for m in listed] == list(
             zip(messages, range(1, 7), strict=True)
@@ -63,6 +74,44 @@ async def test_a_released_store_opens_whole(version, new_database, open_store, b
         langgraph = LangGraphPlugin({"agent": chat_graph()}, default_activity_options=options)
         replayer = Replayer(workflows=[Agent], plugins=[store.plugin(), langgraph])
         await replayer.replay_workflow(history)
+
+
+@pytest.mark.parametrize("version", ["0.2"])
+async def test_released_agents_go_on_after_approval(
+    version, new_database, open_store, bucket, stack, monkeypatch
+):
+    url, namespaces = await restore(version, new_database, stack)
+    for namespace, thread in product(namespaces, approval.THREADS):
+        monkeypatch.setenv("TEMPORAL_NAMESPACE", namespace["name"])
+        converter = ENCRYPTING if namespace["encrypted"] else DataConverter.default
+        store = await open_store(url, data_converter=converter)
+        session = await store.history.session(thread)
+        assert session.status == "waiting"
+        assert session.labels == ({} if namespace["encrypted"] else {"user_id": "ann"})
+        model, *_ = await store.history.steps(thread)
+        assert (await store.state_at(model))["messages"][0]["content"] == approval.QUESTION
+
+        approved = Command(resume={"decisions": [{"type": "approve"}]})
+        config = {"configurable": {"thread_id": thread}}
+        state = await approval.agent(store.checkpointer()).ainvoke(approved, config)
+        texts = [approval.QUESTION, "", "3", "it says 3"]
+        assert [message.text.strip() for message in state["messages"]] == [t.strip() for t in texts]
+        assert [message.text for message in await store.history.messages(thread)] == texts
+
+
+def test_a_released_body_with_an_escaped_prefix_decodes():
+    base = b"".join(b'line %d says "hello"\n' % number for number in range(200))
+    content = json.dumps(base.decode()).encode()
+    assert (
+        diff.decode(
+            bytes.fromhex(
+                "4a28b52ffd601c1245010008220c0032e231d783da78004e6a40df1ae0a606735283fbd6603735b0931a9650806f001e215c01"
+            ),
+            [base],
+            len(content),
+        )
+        == content
+    )
 
 
 def test_a_released_body_that_shares_its_start_decodes():

@@ -11,17 +11,31 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from temporalio.client import Client
 from temporalio.converter import DataConverter
+from temporalio.worker import Worker
 
 from stepstore import Stepstore
 from stepstore.local import LocalStack, programs
 from stepstore.storage_driver import bodies, postgres
+from tests.released import approval
 from tests.support.agents import chat, chat_graph, run_agent
 from tests.support.codecs import ENCRYPTING
 from tests.support.servers import bucket_contents, create_namespace, isolate_environment
+
+
+async def leave_agents_waiting(store, client):
+    async with Worker(client, task_queue="agents", plugins=[store.graphs({"a": approval.agent()})]):
+        remote = store.remote("a", client, task_queue="agents")
+        plain = approval.agent(store.checkpointer())
+        for thread, app in zip(approval.THREADS, (remote, plain), strict=True):
+            config = {"configurable": {"thread_id": thread, "user_id": "ann"}}
+            async for _ in app.astream({"messages": approval.QUESTION}, config):
+                pass
+    await store.reconcile(client)
 
 
 async def write(stack, path):
@@ -42,6 +56,7 @@ async def write(stack, path):
                 job = chat(steps, 5000, thread="thread", saver="workflow")
                 result = await run_agent(client, chat_graph(), job, workflow_id)
             history = await client.get_workflow_handle("second").fetch_history()
+            await leave_agents_waiting(store, client)
         namespaces.append(
             {
                 "name": name,
@@ -69,6 +84,7 @@ if __name__ == "__main__":
             local.start_postgres()
             local.start_temporal()
             local.start_s3()
+            time.sleep(20)  # SeaweedFS holds up the writes of its first seconds.
             os.environ.update(local.aws_environment)
             # So that a small store holds bodies of every kind. Reading does not depend on it.
             bodies.PIECE_SIZE = postgres.PIECE_SIZE = 400
