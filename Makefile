@@ -15,7 +15,7 @@ demo: .venv/.installed
 test: .venv/.installed
 	tests/install-system-packages
 	$(BIN)/python -m compileall -q stepstore tests
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

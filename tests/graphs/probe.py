@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from langchain_core.messages import BaseMessage
 from langgraph.config import get_config
 from langgraph.types import StateSnapshot
+from pydantic import ValidationError
 
 PATTERNS = {}
 """For each name, a function that returns a graph and the script to run on it."""
@@ -101,7 +102,10 @@ class Probe:
 
     async def follow(self, script):
         await script(self)
-        await self.history()
+        try:
+            await self.history()
+        except ValidationError as error:  # LangGraph cannot show a state that its schema refuses.
+            self.note("history", error)
         return self.notes
 
 
