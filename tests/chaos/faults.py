@@ -40,6 +40,8 @@ class Faults:
     retention: asyncio.Lock
     """Held while gc and prune must not run."""
     fan_outs: list[WorkflowHandle] = field(default_factory=list)
+    admission: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Held while no new agent may start."""
     lost_times: list[tuple[float, float]] = field(default_factory=list)
     """From each backup of Temporal to its restore."""
 
@@ -72,7 +74,9 @@ class Faults:
             FanOut.run, str(folder), id=folder.name, task_queue=QUEUE, task_timeout=PATIENCE / 6
         )
         self.fan_outs.append(handle)
-        await until(lambda: len(list(folder.iterdir())) == BRANCHES)
+        # A saturated Temporal can keep some of a large fan-out back for minutes.
+        async with self.admission:
+            await until(lambda: len(list(folder.iterdir())) == BRANCHES)
         hit = await self._without_postgres(5, (folder / "go").touch)
         with suppress(WorkflowFailureError):  # The oracle reports it.
             await handle.result()

@@ -132,7 +132,8 @@ class ChaosRun:
     async def _agents(self):
         """Runs one agent after another."""
         while not self._enough.is_set():
-            number = len(self.tasks)
+            async with self.faults.admission:
+                number = len(self.tasks)
             rng = Random(f"{self.options.seed}/{number}")
             graph, turns, remote = _AGENTS[number % len(_AGENTS)]
             question = rng.randbytes(rng.choice([100, 2500])).hex()
