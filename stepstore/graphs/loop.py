@@ -103,6 +103,8 @@ class WorkflowLoop(pregel.HostedLoop):
             return super().tick()
         finally:
             self.is_muted = False
+            if self.call.resume.asked and (asked := self.pending_interrupts()):
+                self.call.resume.forget_if_dropped(asked, self.tasks)
 
     def after_tick(self) -> None:
         for task_id, *_ in self.checkpoint_pending_writes if self.call.resume.asked else ():

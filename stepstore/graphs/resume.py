@@ -1,5 +1,6 @@
 """Decides which activity gets the value of a `Command(resume=...)` that names no interrupt."""
 
+from collections.abc import Collection
 from typing import Any
 
 from langgraph.types import PregelExecutableTask
@@ -25,6 +26,11 @@ class ResumeValue:
             return None
         self._lent_to = task.id
         return value
+
+    def forget_if_dropped(self, asked: Collection[str], scheduled: Collection[str]) -> None:
+        """A `goto` beside the resume may replace the tasks that asked. Another then takes it."""
+        if not any(task_id in scheduled for task_id in asked):
+            self.asked = {key: ids for key, ids in self.asked.items() if key not in asked}
 
     def settle(self, task: PregelExecutableTask, was_taken: bool) -> None:
         if was_taken:

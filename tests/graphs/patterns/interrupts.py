@@ -149,3 +149,10 @@ def answering_again_from_an_old_checkpoint():
         await probe.run(Command(resume="second"))
 
     return chain(a=says("a"), ask=asks("ok?")), script
+
+
+@pattern
+def a_resume_that_replaces_the_send_which_asked():
+    builder = StateGraph(Log).add_node("ask", lambda sent: {"log": [sent, interrupt("go on?")]})
+    builder.add_conditional_edges(START, lambda state: [Send("ask", "first")])
+    return builder, runs(EMPTY, Command(resume="yes", goto=[Send("ask", "second")]))
