@@ -33,6 +33,7 @@ from stepstore.errors import NotFoundError
 from stepstore.history_sink.content import describe_error
 from stepstore.history_sink.nodes import Node, as_uuid, entrypoint_of, path_text
 from stepstore.history_sink.records import StepKind
+from stepstore.history_sink.rows import distinct_key
 from stepstore.history_sink.values import Typed, typed_value
 from stepstore.upstream import saver_hooks
 
@@ -358,7 +359,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
             note.error = describe_error(error)
         elif _INTERRUPT in writes:
             # As with activities, asking and going on with the answer are two steps.
-            note.status, note.key = "interrupted", f"{task_id}\x1f{now.timestamp()}"
+            note.status, note.key = "interrupted", distinct_key(task_id, now.timestamp())
         return note
 
     def _update_steps(self, put: Put, step: int | None) -> list[StepNote]:

@@ -16,6 +16,7 @@ from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import LONG, Database
 from stepstore.errors import ConfigurationError, ErasedError, RefusedError, TooLargeError
 from stepstore.history_sink.nodes import Node, as_uuid
+from stepstore.history_sink.rows import distinct_key
 from stepstore.history_sink.values import typed_value
 from stepstore.storage_driver.repository import bytes_in_s3
 from stepstore.storage_driver.writer import check_size
@@ -144,7 +145,7 @@ def _step(saved: Saved, task: TaskWrites, at: datetime) -> StepNote | None:
     special = dict(writes)
     if not set(special) - {"__error__", "__interrupt__", "__resume__"}:
         if "__interrupt__" in special:
-            note.status, note.key = "interrupted", f"{task_id}\x1fimported"
+            note.status, note.key = "interrupted", distinct_key(task_id, "imported")
         elif "__error__" in special:
             note.status, note.error = "failed", ("Error", str(typed_value(special["__error__"])))
     elif "__interrupt__" in special or "__error__" in special:

@@ -10,7 +10,7 @@ from stepstore.history_sink import queries
 from stepstore.history_sink.exact import ExactValues
 from stepstore.history_sink.messages.entries import NewMessage, locate, part_of
 from stepstore.history_sink.records import Message, step_key
-from stepstore.history_sink.rows import AttemptKey, ListedMessage
+from stepstore.history_sink.rows import AttemptKey, ListedMessage, id_in_key
 from stepstore.sessions.records import SessionRef
 
 _PAGE = 200
@@ -58,7 +58,7 @@ def _message(
         edited=listed.edited,
         created_at=listed.ended_at,
         run_id=listed.run_id,
-        activity_id=listed.key.partition("\x1f")[0] if listed.is_step else None,
+        activity_id=id_in_key(listed.key) if listed.is_step else None,
         node=listed.node,
         step=listed.step if listed.is_step else None,
         step_number=numbers.get((listed.run, listed.key)),

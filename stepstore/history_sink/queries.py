@@ -21,7 +21,7 @@ from stepstore.history_sink.records import (
     Step,
     step_key,
 )
-from stepstore.history_sink.rows import AttemptKey, ListedMessage
+from stepstore.history_sink.rows import AttemptKey, ListedMessage, id_in_key
 from stepstore.sessions.labels import Labels
 from stepstore.sessions.records import SessionRef
 from stepstore.storage_driver.repository import exact_name
@@ -227,7 +227,7 @@ def _step(session: SessionRef, row: Row) -> Step:
         session_id=session.name,
         workflow_id=exact_name(row) if row["workflow"] else None,
         run_id=str(row["run"]) if row["workflow"] else None,
-        activity_id=row["key"].partition("\x1f")[0],
+        activity_id=id_in_key(row["key"]),
         status=row["shown_status"],
         task_path=row["path"] or "",
         checkpoint_ns=row["checkpoint_ns"] or "",

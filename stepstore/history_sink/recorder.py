@@ -10,7 +10,7 @@ from stepstore.history_sink.copy_policy import CopyPolicy, contained
 from stepstore.history_sink.messages.held import Held
 from stepstore.history_sink.messages.seen import SeenMessages
 from stepstore.history_sink.records import InputKind
-from stepstore.history_sink.rows import AttemptRow
+from stepstore.history_sink.rows import AttemptRow, distinct_key
 from stepstore.sessions import repository as sessions
 from stepstore.sessions.labels import LabelKeys, Labels
 from stepstore.storage_driver.records import Scope
@@ -79,4 +79,4 @@ def input_row(at: AttemptRow, kind: InputKind) -> AttemptRow:
 
 
 def input_key(kind: str, *parts: str) -> str:
-    return f"{kind}\x1f{name_digest(*parts).hex[:16]}"
+    return distinct_key(kind, name_digest(*parts).hex[:16])

@@ -111,4 +111,13 @@ def activity_key(activity_id: str, scheduled_at: datetime) -> str:
     """The SDK numbers activities, but an id that the user chose can be used again in a run."""
     if activity_id.isdecimal():
         return activity_id
-    return f"{sql_safe(activity_id)}\x1f{scheduled_at:%Y%m%d%H%M%S%f}"[:-3]
+    return distinct_key(sql_safe(activity_id), f"{scheduled_at:%Y%m%d%H%M%S%f}"[:-3])
+
+
+def distinct_key(activity_id: str, suffix: object) -> str:
+    """For one of several rows that show the same id. The views split a key as `id_in_key` does."""
+    return f"{activity_id}\x1f{suffix}"
+
+
+def id_in_key(key: str) -> str:
+    return key.partition("\x1f")[0]
