@@ -93,8 +93,9 @@ class Scenarios:
         state = await self.client.get_workflow_handle(self.name).result()
         _check(state, Task(self.steps))
 
-    async def leave_open(self) -> None:
-        handle = await self._start(Task(self.steps, stay_open=True), self.name)
+    async def leave_open(self, task_seconds: int = 10) -> None:
+        task, timeout = Task(self.steps, stay_open=True), timedelta(seconds=task_seconds)
+        handle = await self._start(task, self.name, task_timeout=timeout)
         await handle.execute_update(Agent.finished)
 
     async def replay(self) -> dict:
@@ -108,12 +109,12 @@ class Scenarios:
         ].count(TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE)
         return {"seconds": seconds, "timeouts": timeouts}
 
-    async def _start(self, task: Task, workflow_id: str | None) -> WorkflowHandle:
+    async def _start(self, task: Task, workflow_id: str | None, **options) -> WorkflowHandle:
         workflow_id = workflow_id or uuid4().hex
         thread = task.thread or (f"thread-{workflow_id}" if self.saver else None)
         task = replace(task, thread=thread, shape=self.shape, compiled=self.compiled)
         return await self.client.start_workflow(
-            Agent.run, task, id=workflow_id, task_queue=self.name
+            Agent.run, task, id=workflow_id, task_queue=self.name, **options
         )
 
     async def _complete(self, task: Task, workflow_id: str | None = None) -> None:
