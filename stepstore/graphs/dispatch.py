@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from langgraph.errors import GraphInterrupt, ParentCommand
+from langgraph.errors import GraphInterrupt, NodeError, ParentCommand
 from langgraph.types import PregelExecutableTask
 from temporalio import exceptions, workflow
 
@@ -16,6 +16,7 @@ from stepstore.graphs import options
 from stepstore.graphs.catalog import Target
 from stepstore.graphs.chunks import load_chunk, message_ids
 from stepstore.graphs.records import SharedValue
+from stepstore.graphs.values import Values
 from stepstore.history_sink.graph_payloads import TaskInput, TaskResult
 from stepstore.history_sink.nodes import path_text
 from stepstore.storage_driver.writer import check_size
@@ -161,12 +162,18 @@ def _setting(
         "unsaved": loop.checkpointer is None,
         "may_have_run": not (loop.made_checkpoint or loop.is_replaying),
         "private": call.saver.private and call.saver.private[1],
-        "failure": failure and (failure.node, call.values.dump_error(failure.error)),
+        "failure": failure and _failure(call.values, failure),
         "replay": replay and (replay.checkpoint_id, sorted(pregel.visited_by(replay))),
         "audience": audience.modes
         and (audience.modes, audience.subgraphs, audience.stream, audience.version),
     }
     return {key: value for key, value in setting.items() if value is not None}
+
+
+def _failure(values: Values, failure: NodeError) -> tuple[str, Any]:
+    """For an error handler. After a resume, the error is the text that its checkpoint kept."""
+    error: Any = failure.error
+    return failure.node, error if isinstance(error, str) else values.dump_error(error)
 
 
 def _not_bound(given: Mapping[str, Any], bound: Mapping[str, Any]) -> dict[str, Any]:

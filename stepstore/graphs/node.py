@@ -1,6 +1,7 @@
 """Runs one node, or one Functional API task, in its activity, as LangGraph's loop would have."""
 
 from collections import deque
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -120,7 +121,7 @@ class NodeRun:
         return PregelExecutableTask(
             name=given.node,
             input=argument,
-            proc=_Retry(runnable, self._info) if self._info.attempt > 1 else runnable,  # type: ignore[arg-type]
+            proc=_Attempt(runnable, self._info),  # type: ignore[arg-type]
             writes=self._writes,
             config=config,
             triggers=config["metadata"]["langgraph_triggers"],
@@ -152,7 +153,9 @@ class NodeRun:
         }
         if "failure" in setting:
             failed, error = setting["failure"]
-            configurable[pregel.NODE_ERROR] = NodeError(failed, self._values.load_error(error))
+            if not isinstance(error, str):
+                error = self._values.load_error(error)
+            configurable[pregel.NODE_ERROR] = NodeError(failed, error)
         if self._audience.subgraphs:
             configurable[pregel.STREAM] = pregel.stream_of(self._chunks.put, self._audience.modes)
         config |= {"run_name": self._given.node, "callbacks": [*level.callbacks, *self._handlers()]}
@@ -242,7 +245,9 @@ class NodeRun:
         writes = list(self._writes)[self._own_writes_from :]
         writes = [write for write in writes if write[0] not in (pregel.ERROR, pregel.NO_WRITES)]
         # Ids that are drawn here are in history, and so in the step's row and in every replay.
-        pregel.ensure_message_ids(specs, writes)
+        # A message that LangGraph rejects is no failure of the node: the workflow raises that.
+        with suppress(Exception):
+            pregel.ensure_message_ids(specs, writes)
 
         def packed(name: str, value: Any) -> Typed:
             part = {sends.CHANNEL: "A Send", pregel.RETURN: "The result"}.get(name)
@@ -270,8 +275,8 @@ class NodeRun:
         return result
 
 
-class _Retry:
-    """Gives a node the number of Temporal's attempt, where LangGraph would count from one."""
+class _Attempt:
+    """Gives a node Temporal's attempt and first time, where LangGraph would begin anew."""
 
     def __init__(self, runnable: Any, info: activity.Info) -> None:
         self._runnable = runnable

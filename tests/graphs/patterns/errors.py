@@ -4,7 +4,7 @@ import asyncio
 import json
 
 from langgraph.errors import NodeError
-from langgraph.graph import START, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.runtime import Runtime
 from langgraph.types import Command, RetryPolicy, Send, TimeoutPolicy
 from pydantic import BaseModel
@@ -190,3 +190,33 @@ def a_node_that_cancels_itself():
 @pattern
 def no_input_on_an_empty_thread():
     return chain(a=says("a")), runs(None)
+
+
+@pattern
+def an_error_handler_that_fails_and_is_resumed():
+    def handle(state, error: NodeError):
+        if count("handle") == 1:
+            raise RuntimeError("the handler failed")
+        return {"log": [error.node, str(error.error)]}
+
+    return chain(pay=(fails(1, ValueError("no")), {"error_handler": handle})), runs(EMPTY, None)
+
+
+@pattern
+def a_message_that_its_reducer_rejects():
+    graph = chain(MessagesState, a=lambda state: {"messages": [{"role": "tool", "content": "x"}]})
+    return graph, runs({"messages": "hello"})
+
+
+@pattern
+def retries_share_their_first_time():
+    first_times = {}
+
+    def node(state, runtime: Runtime):
+        info = runtime.execution_info
+        first = first_times.setdefault(info.task_id, info.node_first_attempt_time)
+        if info.node_attempt == 1:
+            raise ConnectionError
+        return {"log": [first == info.node_first_attempt_time]}
+
+    return chain(a=(node, {"retry_policy": RetryPolicy(**QUICK)})), runs(EMPTY)

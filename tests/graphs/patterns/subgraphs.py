@@ -3,6 +3,7 @@
 import time
 from typing import TypedDict
 
+from langchain_core.messages import AIMessage
 from langgraph.config import get_stream_writer
 from langgraph.errors import NodeError
 from langgraph.graph import END, START, MessagesState, StateGraph
@@ -212,3 +213,14 @@ def streams_from_inside_subgraphs():
             await probe.run(given, modes=["messages", "custom"], subgraphs=subgraphs, parallel=True)
 
     return chain(MessagesState, inner=inner, called=called, talk=talk), script
+
+
+@pattern
+def a_resumed_subgraph_streams_no_message_twice():
+    inner = chain(
+        MessagesState,
+        propose=lambda state: {"messages": [AIMessage("a plan")]},
+        ask=lambda state: {"messages": [interrupt("agreed?")]},
+    )
+    graph = chain(MessagesState, inner=inner.compile())
+    return graph, runs({"messages": "plan"}, Command(resume="yes"), modes=["messages"])
