@@ -1,5 +1,6 @@
 """What only `store.graphs` does: live tokens, and states and crowds beyond Temporal's plugin."""
 
+import asyncio
 import time
 from contextlib import suppress
 
@@ -33,13 +34,22 @@ async def heavy(lab: Lab) -> None:
     large = await lab.measure("stepstore-graphs", steps=5, size=lab.scaled(20) * MB, **work)
     crowd = work | {"steps": 8, "size": MB, "agents": lab.scaled(100)}
     ours = await lab.measure("stepstore-graphs", waves=3, **crowd)
-    theirs = await lab.measure("s3-driver", **crowd)
+    # The peer's rate is at most this, since it may never finish.
+    steps, patience = 2, 120
+    theirs = {"rate": crowd["agents"] * steps / patience}
+    async with lab.arena("s3-driver") as arena:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None) as limit, arena.beside(**crowd | {"steps": steps}) as ran:
+                limit.reschedule(asyncio.get_running_loop().time() + patience)
+            theirs = ran
     targets(
         "Large states",
         [
             figure("20 MB: a step", 1 / large["rate"], "s"),
             at_most("20 MB: workflow tasks that failed", large["failed_tasks"], 0),
             figure("100 agents: steps a second", ours["rate"]),
+            figure("100 agents: workflow tasks that failed", ours["failed_tasks"]),
+            figure(f"S3 driver: steps a second{'' if 'memory' in theirs else ', at most'}", theirs["rate"]),
             at_least("100 agents: over the S3 driver", ours["rate"] / theirs["rate"], 2),
             *(
                 figure(f"Memory, wave {n}", each / MB, "MB")

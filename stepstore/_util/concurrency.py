@@ -1,7 +1,11 @@
 """Long work: in batches, a few items at a time, and with progress."""
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from functools import cache, partial
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -10,13 +14,29 @@ Progress = Callable[[str], None]
 
 LARGE = 512 * 1024
 """Work on more bytes than this leaves the event loop."""
+_THREADS = 2
 
 
 async def compute(size: int, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Run `work` here if it handles few bytes, and otherwise in a thread."""
     if size > LARGE:
-        return await asyncio.to_thread(work, *args, **kwargs)
+        return await in_thread(work, *args, **kwargs)
     return work(*args, **kwargs)
+
+
+async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Run `work`, which only computes, in its turn.
+
+    Each busy thread takes its share of the GIL, so many would starve the event loop.
+    """
+    call = partial(copy_context().run, partial(work, *args, **kwargs))
+    return await asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), call)
+
+
+@cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """By `process`, since a fork has none of its parent's threads."""
+    return ThreadPoolExecutor(_THREADS, "stepstore-compute")
 
 
 def silent(message: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, TypeVar
 
+from stepstore._util.concurrency import in_thread
 from stepstore.checkpoints.fence import SupersededError
 from stepstore.checkpoints.records import Fence, Put, Query, Saved, Writes
 from stepstore.checkpoints.run_checkpoints import RunCheckpoints
@@ -124,7 +125,7 @@ class Outbox:
             value = await work(fence)
             if not what:
                 return Answer(value and self._values.dump(value, what)).pack()
-            return Answer(await asyncio.to_thread(self._values.dump, value, what)).pack()
+            return Answer(await in_thread(self._values.dump, value, what)).pack()
         except (UnavailableError, SupersededError):
             raise
         except Exception as error:

@@ -28,6 +28,9 @@ from stepstore.upstream import temporal as upstream
 # A cancellation comes in the answer to a heartbeat, and the SDK would send few.
 _SDK_THROTTLE, _THROTTLE = timedelta(seconds=60), timedelta(seconds=2)
 _THREADS = 256
+# Workflow tasks share the GIL. With the SDK's 100 at once, large states make all of them, and the
+# activities' heartbeats, time out together. Beyond this number they wait in Temporal.
+_WORKFLOW_TASKS = 8
 # Reviving or reducing 50,000 messages cannot be split, and takes most of the 2 seconds that the SDK
 # allows between two waits. This still ends a deadlock before Temporal's 10 seconds end its task.
 _LONGEST_COMPUTATION = 8
@@ -71,6 +74,8 @@ class GraphsPlugin(worker.Plugin):
         config["interceptors"] = [*config["interceptors"], _Heartbeats(self, self._names)]
         if config.get("max_heartbeat_throttle_interval") == _SDK_THROTTLE:
             config["max_heartbeat_throttle_interval"] = _THROTTLE
+        if not (config.get("tuner") or config.get("max_concurrent_workflow_tasks")):
+            config["max_concurrent_workflow_tasks"] = _WORKFLOW_TASKS
         self._with_checkpoints(config)
         return config
 

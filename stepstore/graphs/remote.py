@@ -1,6 +1,5 @@
 """`store.remote`: a graph that runs on Temporal's workers, called from a backend."""
 
-import asyncio
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -12,6 +11,7 @@ from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExec
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
+from stepstore._util.concurrency import in_thread
 from stepstore._util.text import escape_id, name_digest
 from stepstore.checkpoints.serde import AllowedTypes, StrictSerializer
 from stepstore.errors import ConfigurationError, NotFoundError, ThreadBusyError
@@ -193,9 +193,7 @@ class RemoteGraph(GraphMethods):
         workflow_id = workflow_id_of(arguments["config"])
         if method not in ("run", "update_state"):
             workflow_id += f"/read/{uuid4()}"
-        typed = await asyncio.to_thread(
-            self._serialized.dump, arguments, f"The call of {self.name!r}"
-        )
+        typed = await in_thread(self._serialized.dump, arguments, f"The call of {self.name!r}")
         try:
             handle = await self._client.start_workflow(
                 WORKFLOW_TYPE,

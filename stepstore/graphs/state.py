@@ -1,11 +1,11 @@
 """Reads and updates a thread for a graph, outside the workflow, with LangGraph's own methods."""
 
-import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 from langgraph.types import StateSnapshot
 
+from stepstore._util.concurrency import in_thread
 from stepstore.checkpoints.records import Fence
 from stepstore.errors import ConfigurationError
 from stepstore.graphs.catalog import Graph, RegisteredGraph, without_callbacks
@@ -62,7 +62,7 @@ async def _page(
         async for each in graph.aget_state_history(
             config, filter=filter, before=before, limit=wanted
         ):
-            page.append(await asyncio.to_thread(values.dump, each, "The thread's state"))
+            page.append(await in_thread(values.dump, each, "The thread's state"))
             before, size = each.config, size + len(page[-1][1])
             if size > _PAGE_SIZE:
                 return {"snapshots": page, "more": True}

@@ -1,6 +1,5 @@
 """The worker's side of a graph's storage."""
 
-import asyncio
 import copy
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -11,6 +10,7 @@ from uuid import UUID
 
 from temporalio import activity
 
+from stepstore._util.concurrency import in_thread
 from stepstore._util.text import name_digest
 from stepstore.checkpoints.records import Fence
 from stepstore.checkpoints.saver import Checkpointer
@@ -89,7 +89,7 @@ class GraphStorage:
     ) -> tuple[str, list[bytes | None]] | None:
         """If any of the flush's values is large, gives the store's id and each value's blob."""
         if flush.changes:
-            changes = await asyncio.to_thread(lambda: [change() for change in flush.changes])
+            changes = await in_thread(lambda: [change() for change in flush.changes])
             await self._threads.write(activity.info().namespace, changes, fence.run, fence)
         blobs = await self._store_values(flush.values, thread, values)
         if audience.stream and flush.opens_stream:
@@ -124,7 +124,7 @@ class GraphStorage:
             document = documents[each.checkpoint]
             version, stored = (document and document.channels.get(each.name)) or (None, None)
             if not (stored and version == each.version):
-                stored = await asyncio.to_thread(values.dump, each.value, f"The key {each.name!r}")
+                stored = await in_thread(values.dump, each.value, f"The key {each.name!r}")
                 if len(stored[1]) > _LARGEST_INLINE:
                     # Like a claim's blob it belongs to the workflow, which gc knows to be busy.
                     scope = (await self._enter(thread)).workflow

@@ -275,3 +275,11 @@ async def test_a_worker_may_have_only_an_entrypoint_with_no_tasks(serve):
 
     async with serve(total) as served:
         assert [await served.remote().ainvoke(2, THREAD) for _ in range(2)] == [2, 4]
+
+
+async def test_a_worker_takes_few_workflow_tasks_unless_told_otherwise(store, client):
+    plugins = [store.graphs({"app": chain(a=says("a"))})]
+    tuner = WorkerTuner.create_fixed(workflow_slots=50)
+    for options, most in [({}, 8), ({"max_concurrent_workflow_tasks": 30}, 30), ({"tuner": tuner}, None)]:
+        async with Worker(client, task_queue=str(most), plugins=plugins, **options) as worker:
+            assert worker.config(active_config=True)["max_concurrent_workflow_tasks"] == most
