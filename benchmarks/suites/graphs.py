@@ -39,7 +39,10 @@ async def heavy(lab: Lab) -> None:
     theirs = {"rate": crowd["agents"] * steps / patience}
     async with lab.arena("s3-driver") as arena:
         with suppress(TimeoutError):
-            async with asyncio.timeout(None) as limit, arena.beside(**crowd | {"steps": steps}) as ran:
+            async with (
+                asyncio.timeout(None) as limit,
+                arena.beside(**crowd | {"steps": steps}) as ran,
+            ):
                 limit.reschedule(asyncio.get_running_loop().time() + patience)
             theirs = ran
     targets(
@@ -49,7 +52,10 @@ async def heavy(lab: Lab) -> None:
             at_most("20 MB: workflow tasks that failed", large["failed_tasks"], 0),
             figure("100 agents: steps a second", ours["rate"]),
             figure("100 agents: workflow tasks that failed", ours["failed_tasks"]),
-            figure(f"S3 driver: steps a second{'' if 'memory' in theirs else ', at most'}", theirs["rate"]),
+            figure(
+                f"S3 driver: steps a second{'' if 'memory' in theirs else ', at most'}",
+                theirs["rate"],
+            ),
             at_least("100 agents: over the S3 driver", ours["rate"] / theirs["rate"], 2),
             *(
                 figure(f"Memory, wave {n}", each / MB, "MB")

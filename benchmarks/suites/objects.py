@@ -58,8 +58,8 @@ async def long_replay(lab: Lab) -> None:
     async with AsyncExitStack() as cleanup:
         arenas = [await cleanup.enter_async_context(lab.arena(name)) for name in names]
         for arena in arenas:
-            # Under Temporal's plugin, such a replay can outlast the usual 10 seconds of a task.
-            seconds = 10 if arena.contender == "stepstore-graphs" else 120
+            # The peers' replays outlast the usual 10 seconds of a workflow task.
+            seconds = 10 if arena.contender.startswith("stepstore") else 120
             await arena.run(scenario="leave_open", task_seconds=seconds, **work)
             cleanup.push_async_callback(client.get_workflow_handle(arena.name).terminate)
         count = "SELECT count(*) FROM stepstore._blob"
@@ -77,6 +77,6 @@ async def long_replay(lab: Lab) -> None:
             at_most("Plugin over inline", median(ratios(plugin, inline)), 1.2),
             at_most("store.graphs over the S3 driver", median(ratios(compiled, s3)), 0.25),
             at_most("Blobs written", sum(after) - sum(before), 0),
-            at_most("store.graphs: tasks timed out", compiled[-1]["timeouts"], 0),
+            at_most("Tasks timed out", plugin[-1]["timeouts"] + compiled[-1]["timeouts"], 0),
         ],
     )

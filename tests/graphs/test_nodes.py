@@ -16,6 +16,7 @@ from langgraph.types import RetryPolicy as GraphRetryPolicy
 from temporalio import activity, workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
+from temporalio.worker import Worker, WorkerTuner
 
 import stepstore
 from stepstore.errors import NodeLostError, RunCancelledError
@@ -280,6 +281,10 @@ async def test_a_worker_may_have_only_an_entrypoint_with_no_tasks(serve):
 async def test_a_worker_takes_few_workflow_tasks_unless_told_otherwise(store, client):
     plugins = [store.graphs({"app": chain(a=says("a"))})]
     tuner = WorkerTuner.create_fixed(workflow_slots=50)
-    for options, most in [({}, 8), ({"max_concurrent_workflow_tasks": 30}, 30), ({"tuner": tuner}, None)]:
-        async with Worker(client, task_queue=str(most), plugins=plugins, **options) as worker:
+    for given, most in [
+        ({}, 8),
+        ({"max_concurrent_workflow_tasks": 30}, 30),
+        ({"tuner": tuner}, None),
+    ]:
+        async with Worker(client, task_queue=str(most), plugins=plugins, **given) as worker:
             assert worker.config(active_config=True)["max_concurrent_workflow_tasks"] == most
