@@ -15,7 +15,7 @@ Destination = tuple[str, str, RunRef | None, Fence | None]
 
 _MOST_IN_A_COMMIT = 64
 # A superstep whose nodes wait for nothing takes fewer turns of the event loop than this.
-_QUIET_TURNS = 12
+_QUIET_TURNS = 8
 
 
 @dataclass
