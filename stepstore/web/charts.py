@@ -1,5 +1,6 @@
 """Reads the figures of a time range, and turns them into the lengths of bars."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -47,10 +48,20 @@ async def read(
     history: History, since: datetime | None, until: datetime | None, label: str, within: Link
 ) -> tuple[dict[str, str], list[Chart]]:
     """The totals and the charts. `within` is the range as the list of sessions takes it."""
-    stats = await history.stats(since=since, until=until)
+    by_hour = since and (until or datetime.now(UTC)) - since <= timedelta(hours=25)
+    period = "hour" if by_hour else "day"
 
-    async def costs(*by: str, **options: Any) -> list[Figures]:
-        return await history.costs(by, since=since, until=until, **options)
+    async def costs(*by: str, limit: int | None = _ROWS + 1, **options: Any) -> list[Figures]:
+        return await history.costs(by, since=since, until=until, limit=limit, **options)
+
+    stats, periods, models, nodes, labels, sessions = await asyncio.gather(
+        history.stats(since=since, until=until),
+        costs(period, limit=None),
+        costs("model"),
+        costs("graph", "node"),
+        costs(label=label),
+        costs("session_id"),
+    )
 
     def chart(
         name: str,
@@ -71,16 +82,12 @@ async def read(
     def of_node(row: Figures) -> tuple[str, Link | None]:
         return _node_name(row, stats), _graph_link(row, within)
 
-    top = {"limit": _ROWS + 1}
-    by_hour = since and (until or datetime.now(UTC)) - since <= timedelta(hours=25)
-    period = "hour" if by_hour else "day"
-    periods = (await costs(period))[::-1]
     return _totals(stats), [
-        chart("periods", f"Cost by {period}", periods, _of_period, _PERIODS),
-        chart("models", "Cost by model", await costs("model", **top), _of_model),
-        chart("nodes", "Cost by node", await costs("graph", "node", **top), of_node),
-        chart("labels", f"Cost by {label}", await costs(label=label, **top), of_label),
-        chart("sessions", "Cost by session", await costs("session_id", **top), _of_session),
+        chart("periods", f"Cost by {period}", periods[::-1], _of_period, _PERIODS),
+        chart("models", "Cost by model", models, _of_model),
+        chart("nodes", "Cost by node", nodes, of_node),
+        chart("labels", f"Cost by {label}", labels, of_label),
+        chart("sessions", "Cost by session", sessions, _of_session),
         *_of_steps(stats, within),
     ]
 
