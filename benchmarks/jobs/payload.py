@@ -17,7 +17,7 @@ from temporalio.testing import ActivityEnvironment
 
 from benchmarks.contenders import open_store
 from benchmarks.jobs import protocol
-from stepstore.history_sink.attempt import Attempt
+from stepstore.history_sink.attempt import RunningAttempt
 from stepstore.history_sink.nodes import Node
 from tests.support.payloads import get, put, text_payload
 
@@ -67,12 +67,13 @@ async def record(store: Any, size: int, messages: int) -> dict:
         start_to_close_timeout=timedelta(minutes=1),
         schedule_to_close_timeout=None,
     )
-    attempt = Attempt(
+    attempt = RunningAttempt(
         store._database,
         store._sessions,
         store._new_content,
         store._metrics,
         store._calls,
+        store._ledger,
         info,
         Node("agent", "node"),
     )
