@@ -13,6 +13,7 @@ from temporalio import activity
 
 from stepstore.errors import UnsendableError
 from stepstore.graphs.catalog import RegisteredGraph
+from stepstore.graphs.channels import Channel
 from stepstore.graphs.records import Audience
 from stepstore.graphs.values import Values
 from stepstore.history_sink.values import Typed
@@ -74,6 +75,10 @@ def message_ids(values: Iterable[Any]) -> Iterator[str]:
         for each in value if isinstance(value, list | tuple) else [value]:
             if isinstance(each, BaseMessage) and each.id is not None:
                 yield each.id
+
+
+def held_message_ids(channels: Mapping[str, Channel]) -> Iterator[str]:
+    return message_ids(each.get() for each in channels.values() if each.is_available())
 
 
 class NodeChunks:

@@ -14,7 +14,7 @@ from stepstore.errors import ConfigurationError
 from stepstore.graphs import blocking
 from stepstore.graphs.catalog import Target
 from stepstore.graphs.channels import value_of, with_value
-from stepstore.graphs.chunks import message_ids
+from stepstore.graphs.chunks import held_message_ids
 from stepstore.graphs.dispatch import run_in_activity
 from stepstore.graphs.proxies import CacheProxy, StoreProxy
 from stepstore.graphs.records import SharedValue
@@ -77,8 +77,7 @@ class WorkflowLoop(pregel.HostedLoop):
         self.call.loops.append(self)
         if parent and self.call.audience.subgraphs and "messages" in self.call.audience.modes:
             # An earlier run streamed what a resumed subgraph holds. Only its activities meet that.
-            held = (each.get() for each in self.channels.values() if each.is_available())
-            self.call.note_streamed(message_ids(held))
+            self.call.note_streamed(held_message_ids(self.channels))
         return self
 
     async def __aexit__(self, kind: Any, error: Any, traceback: Any) -> bool | None:

@@ -19,7 +19,7 @@ from stepstore._util.text import from_bytes
 from stepstore.checkpoints import sends
 from stepstore.graphs.catalog import RegisteredGraph, Target
 from stepstore.graphs.channels import ReceivedChannels
-from stepstore.graphs.chunks import NodeChunks, message_ids
+from stepstore.graphs.chunks import NodeChunks, held_message_ids
 from stepstore.graphs.records import Audience
 from stepstore.graphs.storage import GraphStorage
 from stepstore.history_sink.attempt import current_attempt
@@ -187,8 +187,8 @@ class NodeRun:
         if "messages" in modes:
             handlers.append(pregel.StreamMessagesHandler(put, subgraphs, parent_ns=()))
             # In one process, the handler would have met these in earlier steps.
-            channels = self._channels.values() if self._is_heard else ()
-            handlers[0].seen.update(message_ids(c.get() for c in channels if c.is_available()))
+            if self._is_heard:
+                handlers[0].seen.update(held_message_ids(self._channels))
         if "tools" in modes:
             handlers.append(pregel.StreamToolCallHandler(put, subgraphs, parent_ns=()))
         return handlers
