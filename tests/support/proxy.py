@@ -50,8 +50,9 @@ class TcpProxy:
         if self._refusing:
             writer.transport.abort()
             return
+        self._writers.add(writer)  # Before the wait, or a cut during it would miss this one.
         far_reader, far_writer = await asyncio.open_connection(HOST, self.target)
-        self._writers |= {writer, far_writer}
+        self._writers.add(far_writer)
         await asyncio.gather(self._pump(reader, far_writer), self._pump(far_reader, writer))
 
     async def _pump(self, reader, writer):
