@@ -19,7 +19,7 @@ from stepstore.retention.namespaces import export_in_the_way
 from stepstore.retention.queries import count_plain
 from stepstore.retention.rekey import encoded_namespaces
 from stepstore.retention.survey import blind_spot
-from stepstore.sessions import identity
+from stepstore.sessions import identity, run_repository
 from stepstore.sessions import repository as sessions
 from stepstore.storage_driver.bodies import Bodies
 from stepstore.storage_driver.codecs import Converters, missing_codec
@@ -216,7 +216,7 @@ class Doctor:
         return ", ".join(f"{name} {version}" for name, version in installed.items())
 
     async def _lag(self) -> str:
-        lag = await sessions.reconcile_lag(self._database)
+        lag = await run_repository.reconcile_lag(self._database)
         if lag > self._max_lag:
             raise ConfigurationError(
                 f"A run has waited {human_duration(lag)} to be reconciled. "

@@ -67,7 +67,7 @@ def test_sql_stays_in_repository_modules():
     elsewhere = {
         str(path)
         for path in with_sql
-        if path.name not in ("repository.py", "queries.py") and path.parts[0] != "database"
+        if not path.name.endswith(("repository.py", "queries.py")) and path.parts[0] != "database"
     }
     # The demo only prints a query for the user to try.
     assert elsewhere == {

@@ -9,6 +9,7 @@ from stepstore.database import LONG, Connection, Database
 from stepstore.errors import RefusedError
 from stepstore.history_sink import repository as steps
 from stepstore.sessions import repository as sessions
+from stepstore.sessions import run_repository
 from stepstore.storage_driver.repository import find_scope, lock_scope
 from stepstore.streams.repository import delete_streams
 
@@ -17,7 +18,7 @@ async def delete_thread(database: Database, namespace: str, thread: str) -> None
     """Its checkpoints and its steps' content go. Timings and counts stay."""
 
     async def delete(connection: Connection, session: int) -> None:
-        await sessions.clear_run_errors(connection, session)
+        await run_repository.clear_run_errors(connection, session)
         await repository.delete_calls(connection, session)
         await delete_streams(connection, session)
         await repository.delete_checkpoints(connection, session)

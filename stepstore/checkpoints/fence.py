@@ -12,7 +12,7 @@ from stepstore.checkpoints.records import Fence
 from stepstore.database import Connection, Database
 from stepstore.errors import StepstoreError
 from stepstore.history_sink import repository as steps
-from stepstore.sessions import repository as sessions
+from stepstore.sessions import run_repository
 
 
 class SupersededError(StepstoreError):
@@ -40,7 +40,7 @@ async def rewind(database: Database, fence: Fence, *, refused: bool) -> bool:
         if fence.handover and await repository.cut_predecessor_short(connection, fence):
             await _undo_from(connection, fence.handover[0], fence.handover[1] + 1)
         if state.lost_runs:
-            await sessions.abandon_runs(connection, state.lost_runs)
+            await run_repository.abandon_runs(connection, state.lost_runs)
             await steps.delete_steps_of_runs(connection, state.lost_runs)
             await repository.drop_lost_runs(connection, state.lost_runs)
 

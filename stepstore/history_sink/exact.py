@@ -39,11 +39,6 @@ class ExactValues:
             given.held = Held(await task.received(self._read_blobs))
         return given
 
-    async def opened(self, argument: Any) -> Any:
-        """An activity's `argument`. That of a compiled graph's node gives way to the node's own."""
-        task = TaskInput.read(argument)
-        return await task.received(self._read_blobs) if task else argument
-
     async def argument(self, step: Step) -> Any:
         """The whole input of a `step`'s activity, with the config that Temporal's plugin adds."""
         return await self._value(step, step._location.input) if step._location.input else None

@@ -10,7 +10,7 @@ from stepstore._util.text import escape_id, unescape_id
 from stepstore._util.times import parse_time
 from stepstore.database import LONG, Database
 from stepstore.errors import ConfigurationError, NotFoundError
-from stepstore.history_sink import queries
+from stepstore.history_sink import queries, total_queries
 from stepstore.history_sink.exact import ExactValues
 from stepstore.history_sink.exact_messages import read_messages
 from stepstore.history_sink.records import (
@@ -140,9 +140,10 @@ class History(ExactValues):
 
     async def questions(self, session_id: object, *, namespace: str | None = None) -> list[Step]:
         """The interrupted steps that still wait for an answer. `interrupts` gives what each asked."""
-        if (await self.session(session_id, namespace=namespace)).status != "waiting":
-            return []
         session = await self._find(session_id, namespace)
+        summary = await queries.session(self._database, session)
+        if not summary or summary.status != "waiting":
+            return []
         unanswered = await queries.open_questions(self._database, session)
         order = await queries.step_order(self._database, session)
         return await queries.steps(
@@ -262,7 +263,7 @@ class History(ExactValues):
             until: Only steps and calls before then.
         """
         selection = self._selection(namespace, labels, since, until)
-        return await queries.stats(self._database.with_timeout(LONG), selection)
+        return await total_queries.stats(self._database.with_timeout(LONG), selection)
 
     async def costs(
         self,
@@ -286,12 +287,13 @@ class History(ExactValues):
             until: Only calls before then.
         """
         groups = [by] if isinstance(by, str) else list(by)
-        if unknown := [name for name in groups if name not in queries.COST_GROUPS]:
+        known = total_queries.COST_GROUPS
+        if unknown := [name for name in groups if name not in known]:
             raise ConfigurationError(
-                f"Cannot sum costs by {unknown[0]!r}. Use any of: {', '.join(queries.COST_GROUPS)}."
+                f"Cannot sum costs by {unknown[0]!r}. Use any of: {', '.join(known)}."
             )
         selection = self._selection(namespace, labels, since, until)
-        return await queries.costs(
+        return await total_queries.costs(
             self._database.with_timeout(LONG), selection, groups, label, limit
         )
 

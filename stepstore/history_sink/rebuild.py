@@ -13,6 +13,7 @@ from temporalio.common import RawValue
 from temporalio.converter import (
     ActivitySerializationContext,
     DataConverter,
+    PayloadConverter,
     WorkflowSerializationContext,
 )
 
@@ -35,6 +36,7 @@ from stepstore.history_sink.copy_policy import CopyPolicy, contained
 from stepstore.history_sink.events import Activity
 from stepstore.history_sink.exact import ExactValues
 from stepstore.history_sink.graph_payloads import TaskInput
+from stepstore.history_sink.messages.given import Given
 from stepstore.history_sink.nodes import Node, is_graph_node, node_of, outcome_of
 from stepstore.history_sink.records import StepStatus
 from stepstore.history_sink.rows import AttemptRow
@@ -121,67 +123,44 @@ class Rebuilder:
         work = UnitOfWork()
         context = self._context(run, activity)
         converter = self._converter().with_context(context)
+        values = converter.payload_converter
         content = self._new_content(row, run_context, context)
         await content.set_input(given, node)
         # The step is worth having even if its input cannot be read.
+        received = None
         with suppress(BlobError, ConfigurationError), contained():
-            argument = payload_value(given, converter.payload_converter)
-            await content.set_given(await self._exact.given(node, argument, self._label_keys))
+            argument = await compute(given.ByteSize(), payload_value, given, values)
+            received = await self._exact.given(node, argument, self._label_keys)
+            await content.set_given(received)
         if activity.status == "completed":
             for result in await _decode(converter, activity.ended.result.payloads[:1]):
                 size = len(result.data)
                 await content.set_result(result, size, is_graph_node(node))
-                if not row.inherited_from:
-                    await self._add_model_calls(
-                        work, row, step, run_context, converter, given, result
+                # Without the input, old responses would pass for new ones.
+                if received and not row.inherited_from and b"usage" in result.data:
+                    meter = await compute(
+                        size + given.ByteSize(), self._meter, row, step, received, result, values
                     )
+                    row.of(named_after_model(step, meter))
+                    await add_rebuilt_calls(work, meter, run_context)
         elif failure := getattr(activity.ended, "failure", None):
             await content.set_error(*await _describe(converter, failure))
         await content.commit(work)
         return row
 
-    async def _add_model_calls(
-        self,
-        work: UnitOfWork,
-        row: AttemptRow,
-        step: Node,
-        context: RunContext,
-        converter: DataConverter,
-        given: Payload,
-        result: Payload,
-    ) -> None:
-        """Those that the result shows. They count only if the worker has recorded none."""
-        if b"usage" not in (data := result.data):
-            return
-        at = row.ended_at or row.started_at
+    def _meter(
+        self, row: AttemptRow, step: Node, given: Given, result: Payload, values: PayloadConverter
+    ) -> Meter:
+        """The model calls that a result shows. They count only if the worker has recorded none."""
+        at, model = row.ended_at or row.started_at, requested_model(step)
         origin = Origin(
-            self._namespace,
-            step.graph,
-            step.name,
-            row.key,
-            row.attempt,
-            lambda: at,
-            None,
-            requested_model(step),
+            self._namespace, step.graph, step.name, row.key, row.attempt, lambda: at, None, model
         )
-        argument = await compute(
-            given.ByteSize(), payload_value, given, converter.payload_converter
-        )
-        try:
-            argument = await self._exact.opened(argument)
-        except (BlobError, ConfigurationError):
-            return  # Without the input, old responses would pass for new ones.
-
-        def read() -> Meter:
-            meter = Meter(origin, [argument], lambda _: None)
-            value = payload_value(result, converter.payload_converter)
-            meter.read_result(outcome_of(value)[1] if is_graph_node(step) else value)
-            meter.end(failed=False)
-            return meter
-
-        meter = await compute(len(data) + given.ByteSize(), read)
-        row.of(named_after_model(step, meter))
-        await add_rebuilt_calls(work, meter, context)
+        meter = Meter(origin, [given.held.state], lambda _: None)
+        value = payload_value(result, values)
+        meter.read_result(outcome_of(value)[1] if is_graph_node(step) else value)
+        meter.end(failed=False)
+        return meter
 
     async def missing(
         self, run: RunRef, activity: Activity, accepted: AttemptRow, recorded: Collection[int]

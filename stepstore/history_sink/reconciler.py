@@ -17,7 +17,7 @@ from stepstore.history_sink import repository
 from stepstore.history_sink.events import Activity, HistorySegment, read_segment, time_of
 from stepstore.history_sink.rebuild import Rebuilder, status_of
 from stepstore.history_sink.rows import RecordedAttempt, Verdicts
-from stepstore.sessions import identity
+from stepstore.sessions import identity, run_repository
 from stepstore.sessions import repository as runs
 from stepstore.sessions.records import RunProgress, RunRef, RunState
 from stepstore.sessions.registry import SessionRegistry
@@ -77,21 +77,25 @@ class Reconciler:
         done: set[str] = set()
         # A second round takes the runs that those of the first continued as.
         for _ in range(2):
-            found = await runs.open_runs(self._database, name)
+            found = await run_repository.open_runs(self._database, name)
             await self.reconcile_each([r for r in found if r.run_id not in done], report, progress)
             done.update(run.run_id for run in found)
         if not report.failures:
             await runs.note_backfill(self._database, name, started)
             # The next listing leaves out what has closed by then.
             closed_before = started - 2 * _VISIBILITY_LAG
-            await runs.expire_stepless_runs(self._database, closed_before, started - _LOOK_AGAIN)
+            await run_repository.expire_stepless_runs(
+                self._database, closed_before, started - _LOOK_AGAIN
+            )
         return report
 
     async def _worth_reading(
         self, unknown: Sequence[RunRef], listed: Sequence[WorkflowExecutionInfo]
     ) -> list[RunRef]:
         """Leave out those that had no steps, unless they have closed or opened since."""
-        was_closed = await runs.stepless_runs(self._database, [run.run_id for run in unknown])
+        was_closed = await run_repository.stepless_runs(
+            self._database, [run.run_id for run in unknown]
+        )
         is_closed = {info.execution.run_id: info.HasField("close_time") for info in listed}
         return [run for run in unknown if was_closed.get(run.run_id) != is_closed[run.run_id]]
 
@@ -104,7 +108,9 @@ class Reconciler:
         self, listed: Sequence[WorkflowExecutionInfo]
     ) -> tuple[list[RunRef], list[RunRef]]:
         """The runs that have no row, and those whose row has an end that Temporal does not list."""
-        ends = await runs.run_ends(self._database, [info.execution.run_id for info in listed])
+        ends = await run_repository.run_ends(
+            self._database, [info.execution.run_id for info in listed]
+        )
         missing, changed = [], []
         for info in listed:
             run = RunRef(info.execution.workflow_id, info.execution.run_id, info.type.name)
@@ -138,7 +144,7 @@ class Reconciler:
     async def _pass(self, run: RunRef, report: ReconcileReport) -> bool:
         """Returns whether the run has ended. It starts again whenever the run's row has changed."""
         while True:
-            known = await runs.get_run(self._database, run.run_id)
+            known = await run_repository.get_run(self._database, run.run_id)
             if known and known.due_at is None:
                 described = await self._temporal.describe_run(run.workflow_id, run.run_id)
                 if not described or _ended_at(described.workflow_execution_info, known.closed_at):
@@ -157,16 +163,16 @@ class Reconciler:
                 await identity.confirm(self._database, self._temporal)
                 segment = HistorySegment(status="unknown", closed_at=await self._database.now())
             elif known and (not events or events[-1].event_id <= known.reconciled_event):
-                await runs.postpone(self._database, known.id)
+                await run_repository.postpone(self._database, known.id)
                 return False
             else:
                 segment = read_segment(events)
             if not known:
                 if not await self._register(run, segment):
                     closed = segment.closed_at is not None
-                    await runs.note_stepless_run(self._database, run.run_id, closed)
+                    await run_repository.note_stepless_run(self._database, run.run_id, closed)
                     return closed
-                known = await runs.get_run(self._database, run.run_id)
+                known = await run_repository.get_run(self._database, run.run_id)
                 if not known or known.passes:
                     continue
             # Stray rows can be from before a restore, which only the whole history shows.
@@ -187,8 +193,8 @@ class Reconciler:
         """After a restore or a failover, no verdict on the run stands."""
 
         async def reopen(connection: Connection) -> None:
-            if await runs.lock_pass(connection, known):
-                await runs.reopen(connection, known.id)
+            if await run_repository.lock_pass(connection, known):
+                await run_repository.reopen(connection, known.id)
                 await repository.unsettle(connection, known)
 
         await self._database.transact(reopen)
@@ -265,16 +271,16 @@ class Reconciler:
         )
 
         async def settle(connection: Connection) -> bool:
-            if not await runs.lock_pass(connection, known):
+            if not await run_repository.lock_pass(connection, known):
                 return False
             # The whole history shows which rows are from a timeline that a restore has undone.
             # In an open run, such a row may instead be newer than the events that were read.
             if events and events[0].event_id == 1 and segment.closed_at:
                 await repository.delete_strays(connection, known, segment.keys)
             await repository.apply_verdicts(connection, known, verdicts, bool(segment.closed_at))
-            await runs.finish_pass(connection, known.id, progress)
+            await run_repository.finish_pass(connection, known.id, progress)
             if segment.closed_at:
-                await runs.note_questions(connection, known.id)
+                await run_repository.note_questions(connection, known.id)
             return True
 
         return await self._database.transact(settle)

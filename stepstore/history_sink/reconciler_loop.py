@@ -14,7 +14,7 @@ from stepstore._util.metrics import Metrics
 from stepstore.database import Database
 from stepstore.errors import StepstoreError
 from stepstore.history_sink.reconciler import Reconciler, ReconcileReport
-from stepstore.sessions import repository
+from stepstore.sessions import repository, run_repository
 from stepstore.sessions.records import RunRef
 
 logger = logging.getLogger("stepstore")
@@ -112,12 +112,12 @@ class ReconcilerLoop:
         """Reconcile runs that are due, whoever ran them. True if there may be more."""
         self._unconfirmed.intersection_update(self._watched)
         if self._unconfirmed:
-            confirmed = await repository.which_are_open(self._database, self._unconfirmed)
+            confirmed = await run_repository.which_are_open(self._database, self._unconfirmed)
             self._unconfirmed.difference_update(confirmed)
             await self._reconcile(
                 [self._watched[r] for r in self._unconfirmed if r in self._watched]
             )
-        due = await repository.take_due_runs(self._database, self._namespace, _BATCH)
+        due = await run_repository.take_due_runs(self._database, self._namespace, _BATCH)
         self._metrics.reconcile_lag.set(max(due.values(), default=timedelta(0)).total_seconds())
         await self._reconcile(list(due))
         await self._compare()

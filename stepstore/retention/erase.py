@@ -25,6 +25,7 @@ from stepstore.retention.relatives import Family
 from stepstore.retention.removal import delete_history
 from stepstore.retention.survey import Survey
 from stepstore.sessions import repository as sessions
+from stepstore.sessions import run_repository
 from stepstore.sessions.records import SessionRef
 from stepstore.sessions.registry import unknown_session
 from stepstore.storage_driver import repository as storage
@@ -291,7 +292,7 @@ class Erasure:
             or await sessions.holds(connection, erased.scopes)
         ):
             raise self._refusal("the session was used or held meanwhile")
-        await sessions.delete_loading_runs(connection, erased.scopes)
+        await run_repository.delete_loading_runs(connection, erased.scopes)
         # The workflows get tombstones too, since their ids stand in for sessions.
         for scope in self._scopes:
             await delete_history(connection, scope)

@@ -15,6 +15,7 @@ from stepstore.retention.log import logged
 from stepstore.retention.removal import delete_history
 from stepstore.retention.waiting import is_waiting
 from stepstore.sessions import repository as sessions
+from stepstore.sessions import run_repository
 from stepstore.sessions.labels import Labels
 from stepstore.storage_driver.reader import BlobReader
 from stepstore.storage_driver.repository import lock_scope
@@ -115,7 +116,7 @@ async def prune(
                 _count(plan, await judge(session, used_at))
                 progress(f"{plan.sessions:,} sessions")
             if apply and policy.removes_session and not policy.labels:
-                await sessions.expire_loading_runs(database, plan.namespaces, cutoff)
+                await run_repository.expire_loading_runs(database, plan.namespaces, cutoff)
         finally:
             details |= asdict(policy) | asdict(plan)
             details["labels"] = policy.labels and sorted(policy.labels)  # Values name people.
@@ -187,7 +188,7 @@ async def _expire(
         await checkpoints.delete_checkpoints(connection, session)
     if apply and policy.content_only:
         await clear_content(connection, session)
-        await sessions.clear_run_errors(connection, session)
+        await run_repository.clear_run_errors(connection, session)
         await checkpoints.clear_error(connection, session)
         await checkpoints.delete_calls(connection, session)
         await delete_streams(connection, session)

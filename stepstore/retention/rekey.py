@@ -12,6 +12,7 @@ from stepstore.retention.copies import Copies
 from stepstore.retention.lease import lease
 from stepstore.retention.log import logged
 from stepstore.sessions import repository as sessions
+from stepstore.sessions import run_repository
 from stepstore.sessions.namespaces import Namespaces
 from stepstore.storage_driver.bodies import Bodies
 from stepstore.storage_driver.codecs import CODEC_SETTING, Converters
@@ -79,7 +80,7 @@ async def rekey(
             for name in (*encoded, *redacted):
                 async for session in sessions.sessions_in(database, name):
                     report.copies += await copies.renew(session)
-                    await sessions.clear_run_errors(database, session.id)
+                    await run_repository.clear_run_errors(database, session.id)
                     await checkpoints.clear_error(database, session.id)
                     progress(f"Cleared {report.copies:,} copies")
         for name in (*encoded, *redacted):

@@ -4,6 +4,7 @@ from stepstore.checkpoints import repository as checkpoints
 from stepstore.database import Connection
 from stepstore.history_sink import repository as steps
 from stepstore.sessions import repository as sessions
+from stepstore.sessions import run_repository
 from stepstore.sessions.records import SessionRef
 from stepstore.streams.repository import delete_streams
 
@@ -11,7 +12,7 @@ from stepstore.streams.repository import delete_streams
 async def delete_history(connection: Connection, session: SessionRef) -> None:
     """This releases its pins, and leaves a tombstone. Its blobs stay."""
     await sessions.remember_workflows(connection, session.id)
-    await sessions.clear_run_errors(connection, session.id)
+    await run_repository.clear_run_errors(connection, session.id)
     await checkpoints.delete_calls(connection, session.id)
     await delete_streams(connection, session.id)
     await checkpoints.delete_checkpoints(connection, session.id)

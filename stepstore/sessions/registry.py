@@ -12,7 +12,7 @@ from cachetools import TTLCache
 from stepstore._util.text import escape_id, name_digest
 from stepstore.database import Database
 from stepstore.errors import ConfigurationError, ErasedError, NotFoundError, StepstoreError
-from stepstore.sessions import repository
+from stepstore.sessions import repository, run_repository
 from stepstore.sessions.hints import SessionHints
 from stepstore.sessions.labels import checked, checked_key
 from stepstore.sessions.records import RunContext, RunRef
@@ -121,7 +121,7 @@ class SessionRegistry:
         self._known.clear()
 
     async def _session_of(self, run: RunRef) -> str:
-        known = await repository.get_run(self._database, run.run_id)
+        known = await run_repository.get_run(self._database, run.run_id)
         return known.session if known else run.workflow_id
 
 
