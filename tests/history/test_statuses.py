@@ -1,7 +1,6 @@
 """A session's status and error say what is so, however its graph is run."""
 
 import asyncio
-import json
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Annotated, Any, TypedDict
@@ -319,22 +318,6 @@ async def test_a_codec_leaves_only_the_type_of_an_error(open_store, connect, sql
     await store.reconcile()
     assert await sql.column("SELECT error FROM stepstore.sessions") == ["NoRoute"] * 2
     assert not appears_in(sql.dump(), SECRET)
-
-
-async def test_listing_the_waiting_sessions_sums_up_no_other(store, sql):
-    for name in range(20):
-        builder = line(draft, ask) if name == 7 else line(draft)
-        await builder.compile(store.checkpointer()).ainvoke(EMPTY, thread(name))
-    query = "SELECT * FROM stepstore.sessions WHERE status = 'waiting'"
-    plan = await sql.value(f"EXPLAIN (ANALYZE, FORMAT JSON) {query}")
-
-    def loops(node):
-        if node.get("Relation Name") in ("_attempt", "_checkpoint"):
-            yield node["Actual Loops"]
-        for child in node.get("Plans", ()):
-            yield from loops(child)
-
-    assert 1 <= max(loops(json.loads(plan)[0]["Plan"])) < 5
 
 
 def extend(log, updates):

@@ -31,9 +31,10 @@ UNION SELECT session, run FROM _attempt
 UNION SELECT session, run FROM _checkpoint WHERE run IS NOT NULL;
 
 -- `is_final` picks the one attempt that stands for a step: the one that Temporal accepted or, until
--- that is known, the latest.
+-- that is known, the latest. A condition on `joined_run` keeps the planner from reading every run to
+-- find those of one session. It does not carry a list for `run` across the join.
 CREATE VIEW _attempt_status AS
-SELECT r.workflow, CASE WHEN r.workflow IS NOT NULL THEN r.id::text END AS run_id,
+SELECT r.id AS joined_run, r.workflow, CASE WHEN r.workflow IS NOT NULL THEN r.id::text END AS run_id,
     CASE WHEN a.pass = r.passes AND a.status IN ('completed', 'interrupted')
         THEN 'reported' ELSE a.status END AS shown_status,
     NOT a.rejected AND ((a.kind = 'activity' AND a.pass < r.passes) OR NOT EXISTS (
@@ -176,13 +177,15 @@ SELECT s.id, s.digest, own.active_at, own.loaded_at, s.exact_name, s.namespace, 
     r.runs, a.steps, a.failed_steps, c.checkpoints, c.forks,
     EXISTS (SELECT FROM _hold WHERE session = s.id) AS held, own.labels
 FROM _session own JOIN _scope s ON s.id = own.id LEFT JOIN _thread t ON t.session = own.id,
+LATERAL (SELECT ARRAY(SELECT run FROM _session_run WHERE session = s.id) AS runs OFFSET 0) served,
 LATERAL (
     SELECT count(*) AS steps,
         count(*) FILTER (WHERE status IN ('failed', 'timed_out')) AS failed_steps,
         bool_or(status = 'interrupted') AS interrupted, bool_or(status = 'running') AS running,
         array_agg(DISTINCT graph) FILTER (WHERE graph IS NOT NULL) AS graphs,
         min(started_at) AS first_at, max(coalesce(ended_at, started_at)) AS last_at
-    FROM _attempt_status WHERE session = s.id AND is_final AND inherited_from IS NULL
+    FROM _attempt_status
+    WHERE session = s.id AND joined_run = ANY (served.runs) AND is_final AND inherited_from IS NULL
 ) a,
 LATERAL (
     SELECT count(*) AS checkpoints, count(*) - count(DISTINCT (ns, parent_id)) AS forks,
@@ -194,9 +197,7 @@ LATERAL (
         (array_agg(status ORDER BY closed_at DESC))[1] AS last_status,
         (array_agg(error ORDER BY closed_at DESC, error))[1] AS last_error, max(started_at) AS newest_at,
         min(started_at) AS first_at, max(coalesce(closed_at, started_at)) AS last_at
-    FROM _run
-    WHERE id = ANY (ARRAY(SELECT run FROM _session_run WHERE session = s.id))
-        AND workflow IS NOT NULL
+    FROM _run WHERE id = ANY (served.runs) AND workflow IS NOT NULL
 ) r,
 LATERAL (
     -- The thread was last used outside Temporal.
@@ -330,8 +331,8 @@ COMMENT ON COLUMN storage_usage.labels IS 'The labels of its session.';
 
 -- The rows that list messages: final steps, and what graphs were given.
 CREATE VIEW _message_row AS
-SELECT session, run, key, attempt, kind, graph, node, step, path, checkpoint_ns, checkpoint_id,
-    started_at, ended_at, delta, messages, message_copies, true AS is_step
+SELECT session, joined_run AS run, key, attempt, kind, graph, node, step, path, checkpoint_ns,
+    checkpoint_id, started_at, ended_at, delta, messages, message_copies, true AS is_step
 FROM _attempt_status WHERE messages IS NOT NULL AND is_final AND inherited_from IS NULL
 UNION ALL
 SELECT session, run, key, attempt, kind, graph, node, step, path, checkpoint_ns, checkpoint_id,
@@ -348,6 +349,7 @@ SELECT own.id AS session, m.* FROM _session own, LATERAL (
             WHERE path IS NOT NULL AND node <> graph) OVER (PARTITION BY run, checkpoint_id), false
         ) AS is_caller
         FROM _message_row WHERE session = own.id
+            AND run = ANY (ARRAY(SELECT DISTINCT run FROM _attempt WHERE session = own.id))
     ), placed AS (
         -- Parallel tasks keep the order in which the state gets their writes.
         SELECT *, row_number() OVER superstep AS turn, max(ended_at) OVER superstep AS placed_at
