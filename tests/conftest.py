@@ -14,6 +14,7 @@ from hypothesis import settings
 
 from stepstore import Stepstore
 from stepstore.local import LocalStack
+from stepstore.local.stack import BUCKET
 from tests.support.proxy import TcpProxy
 from tests.support.servers import Sql, create_namespace, isolate_environment, with_database
 
@@ -74,10 +75,17 @@ def sql(database_url):
     return Sql(database_url)
 
 
-@pytest.fixture
-def bucket(stack, monkeypatch):
-    """The name of an empty bucket, with the AWS_* variables set to reach it."""
+@pytest.fixture(scope="session")
+def s3_server(stack):
     stack.start_s3()
+    # For its first 15 seconds, SeaweedFS 4.18 holds up every write after the first.
+    for key in ("first", "second"):
+        stack.s3_client().put_object(Bucket=BUCKET, Key=key, Body=bytes(4096))
+
+
+@pytest.fixture
+def bucket(stack, s3_server, monkeypatch):
+    """The name of an empty bucket, with the AWS_* variables set to reach it."""
     for name, value in stack.aws_environment.items():
         monkeypatch.setenv(name, value)
     name = f"test-{uuid4().hex}"

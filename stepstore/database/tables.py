@@ -151,7 +151,13 @@ blob_part = _table(
 )
 """The blobs that follow `base` in a body's zstd prefix."""
 
-trash = _table("storage_driver", "_trash", _key("url", Text), _required("size", Integer))
+trash = _table(
+    "storage_driver",
+    "_trash",
+    _key("url", Text),
+    _required("size", Integer),
+    Column("keep_until", _Time),  # Its upload was abandoned, and may yet arrive.
+)
 """An S3 object that nothing can point at any more."""
 
 # sessions: namespaces, sessions, runs, and what protects or has removed them.

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Collection, Sequence
 from uuid import UUID
 
-from sqlalchemy import delete, func, select, update
+from sqlalchemy import delete, func, or_, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from stepstore._util.text import from_bytes, name_digest, sql_safe, to_bytes
@@ -125,9 +125,10 @@ async def renumber_empty_scope(connection: Connection, old: int, new: int, key: 
 
 async def delete_scopes(db: Executor, ids: Collection[int]) -> None:
     """Delete scopes with all their blobs and objects."""
-    await db.fetch(delete(blob).where(among(blob.c.scope, ids)))
-    urls = await db.column(select(body_object.c.url).where(among(body_object.c.scope, ids)))
-    await trash_objects(db, urls)
+    deleted = delete(blob).where(among(blob.c.scope, ids)).returning(blob.c.object)
+    await trash_objects(db, list(filter(None, await db.column(deleted))))
+    orphans = await db.column(select(body_object.c.url).where(among(body_object.c.scope, ids)))
+    await trash_objects(db, orphans, may_arrive_late=True)
     await delete_empty_scopes(db, ids)
 
 
@@ -303,13 +304,23 @@ async def bytes_in_s3(db: Executor) -> int:
     return await db.value(select(func.sum(body_object.c.size)).where(body_object.c.in_s3)) or 0
 
 
-async def trash_objects(db: Executor, urls: Sequence[str | None]) -> None:
-    """Forget objects. Those in S3 wait in the trash, since pointers go before bytes."""
+async def trash_objects(
+    db: Executor, urls: Sequence[str | None], *, may_arrive_late: bool = False
+) -> None:
+    """Forget objects. Those in S3 wait in the trash, since pointers go before bytes.
+
+    S3 may finish an upload after its writer has given up, and after its key was deleted. So an
+    object that never got a blob stays for an hour from its start, and each sweep deletes it again.
+    """
     await db.fetch(
-        "WITH gone AS (DELETE FROM $_object WHERE url = ANY (:urls) RETURNING *) "
-        "INSERT INTO $_trash (url, size) SELECT url, size FROM gone WHERE in_s3 "
-        "ON CONFLICT DO NOTHING",
+        """
+        WITH gone AS (DELETE FROM $_object WHERE url = ANY (:urls) RETURNING *)
+        INSERT INTO $_trash (url, size, keep_until)
+        SELECT url, size, CASE WHEN :may_arrive_late THEN noted_at + interval '1 hour' END
+        FROM gone WHERE in_s3 ON CONFLICT DO NOTHING
+        """,
         urls=urls,
+        may_arrive_late=may_arrive_late,
     )
 
 
@@ -319,7 +330,7 @@ async def trash_orphans(urls: Sequence[str], connection: Connection) -> dict[str
     await connection.fetch(listed.with_for_update())
     used = set(await connection.column(select(blob.c.object).where(among(blob.c.object, urls))))
     orphans = {url: size for url, size in await connection.fetch(listed) if url not in used}
-    await trash_objects(connection, list(orphans))
+    await trash_objects(connection, list(orphans), may_arrive_late=True)
     return orphans
 
 
@@ -330,7 +341,8 @@ async def trashed(db: Executor) -> AsyncIterator[list[str]]:
 
 
 async def forget_trashed(db: Executor, urls: Sequence[str]) -> None:
-    await db.fetch(delete(trash).where(among(trash.c.url, urls)))
+    is_over = or_(trash.c.keep_until.is_(None), trash.c.keep_until < func.now())
+    await db.fetch(delete(trash).where(among(trash.c.url, urls), is_over))
 
 
 async def put_piece(db: Executor, url: str, start: int, data: bytes) -> None:

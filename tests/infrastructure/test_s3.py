@@ -44,11 +44,8 @@ class Bucket:
 
 
 @pytest.fixture
-async def s3(request, stack, minio_server, monkeypatch):
-    server = minio_server
-    if getattr(request, "param", None) == "seaweedfs":
-        stack.start_s3()
-        server = stack
+async def s3(request, stack, s3_server, minio_server, monkeypatch):
+    server = stack if getattr(request, "param", None) == "seaweedfs" else minio_server
     async with S3Proxy(server.aws_environment["AWS_ENDPOINT_URL_S3"]) as proxy:
         for name, value in (
             server.aws_environment | {"AWS_ENDPOINT_URL_S3": proxy.endpoint}

@@ -4,7 +4,7 @@ import json
 import pytest
 from temporalio.service import RPCError
 
-from stepstore.errors import NotFoundError, RefusedError, UnavailableError
+from stepstore.errors import ConfigurationError, NotFoundError, RefusedError, UnavailableError
 from stepstore.storage_driver.s3 import S3Bodies
 from tests.retention.support import (
     blob_ids,
@@ -196,6 +196,29 @@ async def test_erasing_again_finishes_after_an_s3_outage(open_store, in_s3, obje
     assert objects()
     await store.erase("one", also=["two"], apply=True)
     assert objects() == {}
+
+
+async def test_an_upload_that_s3_finishes_after_the_erase_goes_with_the_next_sweep(
+    client, open_store, in_s3, objects, sql, monkeypatch
+):
+    async def give_up(*arguments):
+        late.append(arguments)
+        raise ConfigurationError("No answer")
+
+    store, late = await open_store(**in_s3), []
+    await save(store, "thread", "Hello")
+    with monkeypatch.context() as slow, pytest.raises(ConfigurationError):
+        slow.setattr(S3Bodies, "put", give_up)
+        await save(store, "thread", TEXT)
+    await store.erase("thread", apply=True)
+    await S3Bodies.put(*late[0])
+    assert objects()
+    await sweep(store, 1, client=client)
+    assert objects() == {}
+
+    await sql("UPDATE stepstore._trash SET keep_until = now()")
+    await sweep(store, 1, client=client)
+    assert await sql("SELECT FROM stepstore._trash") == []
 
 
 async def test_old_versions_go_from_a_versioned_bucket(stack, open_store, bucket, in_s3):

@@ -46,7 +46,8 @@ async def test_all_of_a_sessions_bytes_go(open_store, connect, sql, in_s3, objec
     assert (await store.prune(older_than="0s", apply=True)).sessions == 1
     await sweep(store)
     assert objects() == {}
-    for table in ("blob", "object", "trash", "scope", "attempt", "checkpoint", "holder", "mark"):
+    assert await sql("SELECT FROM stepstore._trash WHERE keep_until IS NULL") == []
+    for table in ("blob", "object", "scope", "attempt", "checkpoint", "holder", "mark"):
         assert await sql.value(f"SELECT count(*) FROM stepstore._{table}") == 0, table
 
 

@@ -106,6 +106,8 @@ CREATE INDEX ON _call (session, name) WHERE session IS NOT NULL;
 
 ALTER TABLE _holder ADD read_event_stamp text, ADD is_idle boolean NOT NULL DEFAULT false;
 
+ALTER TABLE _trash ADD keep_until timestamptz;
+
 CREATE TABLE _stepless_run (
     id uuid PRIMARY KEY,
     seen_at timestamptz NOT NULL DEFAULT now(),
