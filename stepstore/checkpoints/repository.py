@@ -278,6 +278,14 @@ async def set_status(
     )
 
 
+async def confirm_running(db: Executor, namespace: str, thread: str) -> None:
+    await db.fetch(
+        f"UPDATE $_thread c SET changed_at = now() WHERE {_OF_THREAD} "
+        "AND status = 'running' AND run IS NULL",
+        thread=name_digest(namespace, thread),
+    )
+
+
 async def forget_status(db: Executor, session: int) -> None:
     await db.fetch(delete(tables.thread).where(tables.thread.c.session == session))
 

@@ -23,7 +23,7 @@ from langgraph.constants import START
 from langgraph.errors import GraphBubbleUp, ParentCommand
 from temporalio import activity
 
-from stepstore.checkpoints import deleting, statuses
+from stepstore.checkpoints import deleting, keep_alive, statuses
 from stepstore.checkpoints.base import RecordSaver, next_version
 from stepstore.checkpoints.call_records import CallRecords
 from stepstore.checkpoints.commit_queue import Change, CommitQueue, Destination
@@ -234,18 +234,28 @@ class Checkpointer(RecordSaver):
 
     async def agraph_started(self, loop: Any) -> None:
         await self._set_status(loop, statuses.at_start(loop))
+        self._keep_alive(loop)
 
     async def agraph_ended(self, loop: Any, error: BaseException | None) -> None:
+        keep_alive.stop(loop)
         await self._set_status(loop, statuses.at_end(loop, error))
 
     def graph_started(self, loop: Any) -> None:
         if change := statuses.at_start(loop):
             self._wait(self._set_status(loop, change))
+        self._keep_alive(loop)
 
     def graph_ended(self, loop: Any, error: BaseException | None) -> None:
+        keep_alive.stop(loop)
         if change := statuses.at_end(loop, error):
             with suppress(ConfigurationError):  # An abandoned stream is closed on any thread.
                 self._wait(self._set_status(loop, change))
+
+    def _keep_alive(self, loop: Any) -> None:
+        # Of a graph in an activity, Temporal tells whether it is still at work.
+        if not self._calling_run() and (events := self._loop() or running_loop()):
+            thread = self.thread_of(loop.checkpoint_config)[0]
+            keep_alive.start(loop, self._database, self._namespace(), thread, events)
 
     async def _set_status(self, loop: Any, change: StatusChange | None) -> None:
         if change is None:

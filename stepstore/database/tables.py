@@ -465,7 +465,7 @@ thread = _table(
     "checkpoints",
     "_thread",
     _key("session", BigInteger, ForeignKey("_session.id", onupdate="CASCADE", ondelete="CASCADE")),
-    _required("changed_at", _Time),
+    _required("changed_at", _Time),  # Outside Temporal, a running graph renews it.
     Column("run", Uuid),  # The workflow run that set the status.
     Column("write_sequence", Integer),
     _required("status", Text),

@@ -1,8 +1,10 @@
 """A session's status and error say what is so, however its graph is run."""
 
 import asyncio
+import threading
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, TypedDict
 
 import pytest
@@ -19,6 +21,7 @@ from temporalio.langgraph import graph
 from temporalio.worker import Worker
 
 from stepstore import StepstoreError
+from stepstore.checkpoints import keep_alive
 from tests.retention.test_waiting import PAUSES, ask, draft, fail, line, send
 from tests.retention.workflows import UNCACHED
 from tests.support.agents import Job, chain, config_for, saver_for, serving
@@ -318,6 +321,35 @@ async def test_a_codec_leaves_only_the_type_of_an_error(open_store, connect, sql
     await store.reconcile()
     assert await sql.column("SELECT error FROM stepstore.sessions") == ["NoRoute"] * 2
     assert not appears_in(sql.dump(), SECRET)
+
+
+@pytest.mark.parametrize("is_async", [True, False])
+@pytest.mark.parametrize("is_alive", [True, False])
+async def test_a_plain_graph_that_gives_no_sign_of_life_is_unknown(
+    store, sql, monkeypatch, is_async, is_alive
+):
+    async def status():
+        return await sql.value("SELECT min(status) FROM stepstore.sessions")
+
+    async def is_running():
+        return await status() == "running"
+
+    monkeypatch.setattr(keep_alive, "_SECONDS", 0.05 if is_alive else 3600)
+    release = threading.Event()
+    builder = StateGraph(MessagesState).add_node("work", lambda _: release.wait(60) and {})
+    app = builder.add_edge(START, "work").compile(store.checkpointer())
+    invoke = app.ainvoke if is_async else partial(asyncio.to_thread, app.invoke)
+    running = asyncio.create_task(invoke(EMPTY, thread("t")))
+    await eventually(is_running)
+    await sql("UPDATE stepstore._thread SET changed_at = now() - interval '6 minutes'")
+    if is_alive:
+        await eventually(is_running)
+    else:
+        assert await status() == "unknown"
+    release.set()
+    await running
+    assert await status() == "completed"
+    assert not [task for task in asyncio.all_tasks() if "keep_alive" in repr(task)]
 
 
 def extend(log, updates):

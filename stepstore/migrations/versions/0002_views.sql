@@ -154,6 +154,9 @@ UNION ALL SELECT session FROM _attempt WHERE status = 'interrupted' AND run = AN
 CREATE VIEW _session_summary AS
 SELECT s.id, s.digest, own.active_at, own.loaded_at, s.exact_name, s.namespace, s.name AS session_id,
     CASE
+        -- A graph outside Temporal renews its status each minute, unless it was killed.
+        WHEN t.status = 'running' AND graph.is_latest AND t.changed_at < now() - interval '5 minutes'
+            THEN 'unknown'
         WHEN t.status <> 'idle' AND graph.is_latest THEN t.status
         WHEN r.last_status IN ('failed', 'cancelled', 'terminated', 'timed_out') AND NOT r.open
             THEN r.last_status
