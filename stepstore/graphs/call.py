@@ -13,6 +13,7 @@ from temporalio import workflow
 from stepstore.errors import ConfigurationError, StepstoreError
 from stepstore.graphs import blocking, state
 from stepstore.graphs.catalog import Graph, without_callbacks
+from stepstore.graphs.config import config_of_run, config_of_thread, names_thread
 from stepstore.graphs.interceptor import current_graphs
 from stepstore.graphs.loop import CallSite, WorkflowLoop
 from stepstore.graphs.outbox import Outbox
@@ -55,9 +56,14 @@ class GraphCall:
 
     def bind(self, config: Any, carried: Mapping[str, Any] | None = None) -> tuple[Graph, Any]:
         """The graph to run, and its config."""
-        config = checked_config(config)
+        config = config_of_run(config)
         configurable = config["configurable"]
-        if configurable.get("thread_id") in (None, ""):
+        if not names_thread(configurable):
+            if names_thread(self.graph.root.configurable):
+                raise ConfigurationError(
+                    f"The graph {self.graph.name!r} has a thread_id from with_config, which only "
+                    "its worker knows. Give the thread_id in the config of each call."
+                )
             configurable.pop("thread_id", None)
             run = self._graphs.checkpoints
             prefix = carried["private"] if carried else f"call:{run.ids.random_id()}"
@@ -92,7 +98,7 @@ class GraphCall:
 
     async def ask(self, method: str, config: Any, arguments: Mapping[str, Any]) -> Answer:
         """Read or update a thread. That needs no node, so all of it is one local activity."""
-        config = state.config_of_thread(config)
+        config = config_of_thread(config)
         self._graphs.checkpoints.memory.forget(str(config["configurable"]["thread_id"]))
         work = partial(state.perform, self._graphs.storage, self.graph, method, config, arguments)
         return await self.outbox.ask(work, "The thread's state")
@@ -174,16 +180,3 @@ class GraphCall:
     async def _store(self, flush: Any, fence: Any) -> Any:
         storage = self._graphs.storage
         return await storage.store(flush, fence, self._thread, self.values, self.audience)
-
-
-def checked_config(config: Any) -> dict[str, Any]:
-    """A copy of a caller's config."""
-    if not isinstance(config, Mapping | None):
-        raise ConfigurationError(f"A graph's config is a dict, not a {type(config).__name__}.")
-    given = dict(config or {})
-    if given.pop("callbacks", None):
-        raise ConfigurationError(
-            "Callbacks cannot be passed to the nodes' activities. Bind them where the worker gets "
-            "the graph: store.graphs({name: app.with_config(callbacks=[...])})."
-        )
-    return given | {"configurable": dict(given.get("configurable") or {})}

@@ -15,10 +15,9 @@ from stepstore._util.concurrency import in_thread
 from stepstore._util.text import escape_id, name_digest
 from stepstore.checkpoints.serde import AllowedTypes, StrictSerializer
 from stepstore.errors import ConfigurationError, NotFoundError, ThreadBusyError
-from stepstore.graphs.call import checked_config
+from stepstore.graphs.config import config_of_run, config_of_thread, names_thread
 from stepstore.graphs.methods import MODES, GraphMethods, modes_of
 from stepstore.graphs.run_stream import Run, RunStream, outcome_of, wait_until_closed
-from stepstore.graphs.state import config_of_thread
 from stepstore.graphs.values import Values
 from stepstore.graphs.workflow import WORKFLOW_TYPE
 from stepstore.history_sink.graph_payloads import Request
@@ -98,7 +97,7 @@ class RemoteGraph(GraphMethods):
         stream = None if modes == () else uuid4()
         arguments = {
             "input": input,
-            "config": checked_config(config),
+            "config": config_of_run(config),
             "options": options,
             "invokes": invokes,
             "modes": modes,
@@ -213,10 +212,9 @@ class RemoteGraph(GraphMethods):
 
 def workflow_id_of(config: Any) -> str:
     """Temporal keeps a workflow id to one open run, and so a thread too."""
-    thread = config["configurable"].get("thread_id")
-    if thread in (None, ""):
+    if not names_thread(config["configurable"]):
         return f"stepstore-call/{uuid4()}"
-    name = str(thread)
+    name = str(config["configurable"]["thread_id"])
     if name.isprintable() and len(name.encode()) <= _LONGEST_ID:
         return f"stepstore-thread/{name}"
     return f"stepstore-thread#{name_digest(name).hex}"

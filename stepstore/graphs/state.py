@@ -16,16 +16,6 @@ _SNAPSHOTS_AT_ONCE = 16
 _PAGE_SIZE = 4 * 1024 * 1024
 
 
-def config_of_thread(config: Any) -> dict[str, Any]:
-    """A caller's config, which must name a thread."""
-    if not isinstance(config, Mapping) or (config.get("configurable") or {}).get("thread_id") in (
-        None,
-        "",
-    ):
-        raise ConfigurationError('This takes a thread: {"configurable": {"thread_id": ...}}.')
-    return {key: value for key, value in config.items() if key != "callbacks"}
-
-
 async def perform(
     storage: GraphStorage,
     registered: RegisteredGraph,

@@ -85,6 +85,7 @@ async def test_at_the_call(serve):
         state["log"].append(1)
 
     graphs = {"task": defines_a_task, "graph": builds_a_graph}
+    graphs["bound"] = GRAPH.compile().with_config(THREAD)
     async with serve(GRAPH, clash=side_by_side(a=appends, b=appends), **graphs) as served:
         app = served.remote()
         for call, message in [
@@ -93,6 +94,8 @@ async def test_at_the_call(serve):
             (lambda: served.remote("task").ainvoke(EMPTY), "Define the task outside"),
             (lambda: served.remote("graph").ainvoke(EMPTY), "Compile that graph once"),
             (lambda: served.remote("clash").ainvoke(EMPTY), "'log' in place"),
+            (lambda: served.remote("bound").ainvoke(EMPTY), "thread_id from with_config"),
+            (lambda: app.ainvoke(EMPTY, {"configurable": "thread"}), "a dict, not a str"),
             (lambda: app.ainvoke(EMPTY, {"callbacks": [BaseCallbackHandler()]}), "with_config"),
             (lambda: app.ainvoke(EMPTY, stream_mode="tokens"), "no stream mode 'tokens'"),
             (lambda: app.ainvoke(EMPTY, control=object()), "does not take 'control'"),

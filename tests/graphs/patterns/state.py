@@ -395,3 +395,16 @@ def a_graph_with_no_nodes_to_run():
     builder = StateGraph(Log).add_node("a", says("a"))
     builder.add_conditional_edges(START, lambda state: END, ["a", END])
     return builder, runs({"log": [1]}, None)
+
+
+@pattern
+def configurable_keys_at_the_top_of_a_config():
+    def reads(state, config: RunnableConfig):
+        return {"log": [config["configurable"]["user"]]}
+
+    async def script(probe):
+        for user in ("ann", "bob"):
+            config = {"thread_id": probe.thread, "user": user}
+            probe.note("result", await probe.app.ainvoke(EMPTY, config))
+
+    return chain(reads=reads), script
