@@ -109,6 +109,8 @@ class RegisteredGraph:
         self._named = named
         self._types: set[Any] = set()
         self.root = self._add_level(graph, None, (), for_all)
+        for activity in self.activity_names:
+            options.check_length(activity, f"The activity name that starts {activity[:60]!r}")
         self.types = [*self._types, *allowed_types]
         self.values = self.new_values()
 

@@ -9,8 +9,10 @@ from typing import Any
 
 from langgraph.types import RetryPolicy as GraphRetryPolicy
 from temporalio import workflow
+from temporalio.api.common.v1 import RetryPolicy as RetryPolicyMessage
 from temporalio.common import Priority, RetryPolicy
 
+from stepstore._util.text import to_bytes
 from stepstore.errors import ConfigurationError
 from stepstore.upstream import pregel
 
@@ -22,12 +24,17 @@ _DEFAULTS = {
     "start_to_close_timeout": timedelta(days=7),
     "heartbeat_timeout": timedelta(seconds=10),
 }
-_NOT_OPTIONS = {"activity", "arg", "args", "result_type"}
+# Each run of a node is a step of its own, so it cannot have a fixed id.
+_NOT_OPTIONS = {"activity", "activity_id", "arg", "args", "result_type"}
 _NAMES = {"execute_in", "summary_fn", *inspect.signature(workflow.execute_activity).parameters}
 _TYPES: dict[str, type] = {
     **{name: timedelta for name in _NAMES if name.endswith("_timeout")},
     **{"retry_policy": RetryPolicy, "task_queue": str, "summary": str, "priority": Priority},
+    "cancellation_type": workflow.ActivityCancellationType,
+    "versioning_intent": workflow.VersioningIntent,
 }
+_LONGEST_NAME = 1000
+_LONGEST_FAIRNESS_KEY = 64
 _COMMON_WORDS = ("priority", "summary")
 """In a node's metadata, a value of another type under these is the user's own."""
 
@@ -68,6 +75,29 @@ def _check(options: Options, owner: str) -> None:
             )
         if isinstance(value, timedelta) and value <= timedelta():
             raise ConfigurationError(f"{owner} has a {key} of {value}. It must be above zero.")
+        if key == "summary_fn" and not (value is None or callable(value)):
+            raise ConfigurationError(f"{owner} has a summary_fn that is no function.")
+    _check_for_temporal(options, owner)
+
+
+def _check_for_temporal(options: Options, owner: str) -> None:
+    """Temporal would reject these in each workflow task that starts the activity, for ever."""
+    check_length(options.get("task_queue") or "", f"{owner} has a task_queue that")
+    if priority := options.get("priority"):
+        key = priority.fairness_key or ""
+        check_length(key, f"{owner} has a fairness_key that", _LONGEST_FAIRNESS_KEY)
+    if policy := options.get("retry_policy"):
+        try:
+            policy.apply_to_proto(RetryPolicyMessage())
+        except (AttributeError, TypeError, ValueError) as error:
+            raise ConfigurationError(f"{owner} has an invalid retry_policy: {error}.") from error
+
+
+def check_length(name: str, what: str, longest: int = _LONGEST_NAME) -> None:
+    if (size := len(to_bytes(name))) > longest:
+        raise ConfigurationError(
+            f"{what} is {size:,} bytes long, and Temporal allows {longest:,}. Shorten it."
+        )
 
 
 def most_lost(options: Options) -> int:

@@ -15,6 +15,7 @@ from langgraph.channels.transcript import TranscriptChannel
 from langgraph.errors import GraphRecursionError
 from langgraph.func import entrypoint, task
 from langgraph.types import RetryPolicy, TimeoutPolicy
+from temporalio import common
 from temporalio.client import WorkflowFailureError
 from temporalio.worker import Worker
 
@@ -58,6 +59,13 @@ async def test_at_start_up(store, client, connect):
         (with_metadata(start_to_close_timeout=5), {}, "app.a.*timedelta"),
         (with_metadata(retry_policy=RetryPolicy()), {}, "Give a temporalio.common.RetryPolicy"),
         (with_metadata(execute_in="here"), {}, "activity or workflow"),
+        ({"app": GRAPH}, {"activity_id": "one"}, "unknown option 'activity_id'"),
+        ({"app": chain(**{"é" * 500: says("a")})}, {}, "name that starts 'app.é.*1,004 bytes"),
+        (with_metadata(task_queue="x" * 1001), {}, "task_queue that is 1,001 bytes"),
+        (with_metadata(priority=common.Priority(fairness_key="x" * 65)), {}, "fairness_key"),
+        (with_metadata(retry_policy=common.RetryPolicy(backoff_coefficient=0.5)), {}, "Backoff"),
+        (with_metadata(cancellation_type="abandon"), {}, "ActivityCancellationType"),
+        (with_metadata(summary_fn="text"), {}, "no function"),
     ]:
         with pytest.raises(ConfigurationError, match=message):
             store.graphs(graphs, activity_options=chosen)
