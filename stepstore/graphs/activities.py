@@ -11,13 +11,12 @@ from temporalio.exceptions import ApplicationError
 from stepstore.errors import NodeLostError, StepstoreError, UnavailableError, UnsendableError
 from stepstore.graphs import options
 from stepstore.graphs.catalog import RegisteredGraph, Target
+from stepstore.graphs.failures import as_message
 from stepstore.graphs.heartbeats import current_heartbeats
 from stepstore.graphs.node import NodeRun
 from stepstore.graphs.storage import GraphStorage
 from stepstore.history_sink.content import describe_error
 from stepstore.history_sink.graph_payloads import TaskInput, TaskResult
-
-_LONGEST_MESSAGE = 100_000
 
 
 class NodeActivities:
@@ -80,7 +79,7 @@ def _delay(target: Target, error: Exception, failures: int) -> timedelta | None:
 def _failure(error: Exception, result: TaskResult, delay: timedelta | None) -> ApplicationError:
     kind, message = describe_error(error)
     failure = ApplicationError(
-        message[:_LONGEST_MESSAGE].encode(errors="replace").decode(),
+        as_message(message),
         result.pack(),
         type=kind,
         non_retryable=delay is None,

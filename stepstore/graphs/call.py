@@ -10,23 +10,26 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langsmith.run_helpers import tracing_context
 from temporalio import workflow
 
-from stepstore.errors import ConfigurationError, StepstoreError
+from stepstore.errors import ConfigurationError, StepstoreError, TooLargeError
 from stepstore.graphs import blocking, state
 from stepstore.graphs.catalog import Graph, without_callbacks
 from stepstore.graphs.config import config_of_run, config_of_thread, names_thread
+from stepstore.graphs.failures import only_exceptions
 from stepstore.graphs.interceptor import current_graphs
 from stepstore.graphs.loop import CallSite, WorkflowLoop
 from stepstore.graphs.outbox import Outbox
 from stepstore.graphs.records import Audience
 from stepstore.graphs.resume import ResumeValue
 from stepstore.graphs.saver import GraphSaver
-from stepstore.history_sink.graph_payloads import Answer
+from stepstore.history_sink.graph_payloads import Answer, GraphPayload
+from stepstore.storage_driver.writer import check_size
 from stepstore.upstream import pregel
 
 T = TypeVar("T")
 
 # Temporal ends a run at 51,200 events, without a word to the workflow.
 _MOST_EVENTS = 48_000
+_ENVELOPE = 1024
 
 
 class GraphCall:
@@ -34,7 +37,6 @@ class GraphCall:
         self._graphs = current_graphs(name)
         self.graph, self.values = self._graphs.get(name)
         self.audience = audience
-        self.max_payload_size = self._graphs.storage.max_payload_size
         self.outbox = Outbox(self._graphs.checkpoints, self.values, self._store)
         self.saver = GraphSaver(name, self.outbox, self.values)
         self.resume = ResumeValue()
@@ -91,7 +93,7 @@ class GraphCall:
             pregel.loop_factory.set(CallSite(self))
             var_child_runnable_config.set(None)
             # A tracer would do I/O here, and again on each replay. The activities are traced.
-            with tracing_context(enabled=False):
+            with tracing_context(enabled=False), only_exceptions():
                 return await work
 
         return asyncio.create_task(hosted())
@@ -102,6 +104,15 @@ class GraphCall:
         self._graphs.checkpoints.memory.forget(str(config["configurable"]["thread_id"]))
         work = partial(state.perform, self._graphs.storage, self.graph, method, config, arguments)
         return await self.outbox.ask(work, "The thread's state")
+
+    def packed(self, payload: GraphPayload, what: str) -> bytes:
+        """The driver would refuse too large a payload only by failing the workflow task."""
+        data = payload.pack()
+        try:
+            check_size(len(data) + _ENVELOPE, self._graphs.storage.max_payload_size)
+        except TooLargeError as error:
+            raise TooLargeError(f"{what} is too large. {error}") from None
+        return data
 
     def untaken_resume(self) -> Any:
         """Only the outermost graph is given a Command."""

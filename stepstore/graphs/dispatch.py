@@ -19,14 +19,12 @@ from stepstore.graphs.records import SharedValue
 from stepstore.graphs.values import Values
 from stepstore.history_sink.graph_payloads import TaskInput, TaskResult
 from stepstore.history_sink.nodes import path_text
-from stepstore.storage_driver.writer import check_size
 from stepstore.upstream import pregel
 
 if TYPE_CHECKING:
     from stepstore.graphs.loop import WorkflowLoop
 
 _PASSED_ON = (pregel.RESUMING, pregel.RESUME_MAP, pregel.DURABILITY)
-_ENVELOPE = 1024
 _LONGEST_SUMMARY = 200
 
 
@@ -118,13 +116,10 @@ def _input(
         else:
             given.argument = call.values.dump(routes[0] if routes else task.input, what)
         given.setting = call.values.dump(_setting(loop, target, task, resume), what)
-        packed = given.pack()
-        check_size(len(packed) + _ENVELOPE, call.max_payload_size)
-        return packed
+        return call.packed(given, what)
     except StepstoreError as error:
         # Raised here, it would not be raised on replay. So the activity is told to fail with it.
-        refusal = TooLargeError(f"{what} is too large. {error}")
-        bare.refusal = call.values.dump_error(refusal if type(error) is TooLargeError else error)
+        bare.refusal = call.values.dump_error(error)
         return bare.pack()
 
 

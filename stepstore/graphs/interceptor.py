@@ -12,6 +12,7 @@ from temporalio.exceptions import ApplicationError, FailureError
 from stepstore.checkpoints.run_checkpoints import RunCheckpoints, current_run
 from stepstore.errors import ConfigurationError
 from stepstore.graphs.catalog import RegisteredGraph
+from stepstore.graphs.failures import as_failure
 from stepstore.graphs.storage import GraphStorage
 from stepstore.graphs.values import Values
 from stepstore.history_sink.graph_payloads import TaskInput
@@ -103,8 +104,8 @@ def _failing_the_workflow() -> Iterator[None]:
     except Exception as error:
         if isinstance(error, FailureError) or not _is_from_graph(error):
             raise
-        failure = ApplicationError(str(error), type=type(error).__name__)
-        raise failure.with_traceback(error.__traceback__) from error.__cause__
+        failure = as_failure(error)
+        raise failure from failure.__cause__
 
 
 def _is_from_graph(error: BaseException) -> bool:

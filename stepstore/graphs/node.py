@@ -20,6 +20,7 @@ from stepstore.checkpoints import sends
 from stepstore.graphs.catalog import RegisteredGraph, Target
 from stepstore.graphs.channels import ReceivedChannels
 from stepstore.graphs.chunks import NodeChunks, held_message_ids
+from stepstore.graphs.failures import only_exceptions
 from stepstore.graphs.records import Audience
 from stepstore.graphs.storage import GraphStorage
 from stepstore.history_sink.attempt import current_attempt
@@ -90,7 +91,8 @@ class NodeRun:
         raised: Exception | None = None
         async with self._chunks.flowing(self._given.node, task.config):
             try:
-                await pregel.run_task(task, partial(self._task_calls, task))
+                with only_exceptions():
+                    await pregel.run_task(task, partial(self._task_calls, task))
             except Exception as error:
                 raised = error
         if (attempt := current_attempt.get()) and attempt.node:

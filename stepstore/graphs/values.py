@@ -14,6 +14,7 @@ from stepstore._util.text import first_line
 from stepstore.checkpoints.classes import find_class, name_of
 from stepstore.checkpoints.serde import StrictSerializer
 from stepstore.errors import RemoteError, StepstoreError, UnlistedTypeError, UnsendableError
+from stepstore.graphs.failures import text_of
 from stepstore.history_sink.graph_payloads import Answer
 from stepstore.history_sink.values import Typed
 
@@ -81,7 +82,7 @@ class Values:
         return {
             "module": module,
             "name": name,
-            "message": _text_of(error),
+            "message": text_of(error),
             "arguments": self._try_dump(_arguments_of(error)),
             "attributes": {key: item for key, item in attributes.items() if item},
             "members": [self._describe(each, depth - 1) for each in members],
@@ -121,7 +122,7 @@ class Values:
         for key, item in described["attributes"].items():
             with suppress(StepstoreError):
                 vars(error)[key] = self.load(item)
-        if _text_of(error) != message and cls is not ValidationError:
+        if text_of(error) != message and cls is not ValidationError:
             # Its text is made from something that could not come along.
             members = {"__str__": lambda _: message, "__module__": cls.__module__}
             alike = _new_error(type(cls.__name__, (cls,), members), arguments)
@@ -159,12 +160,6 @@ def _arguments_of(error: BaseException) -> list[Any]:
         return [error.message]
     # Unlike `args`, this has an OSError's file name.
     return list(_builtin_base(type(error)).__reduce__(error)[1])
-
-
-def _text_of(error: BaseException) -> str | None:
-    with suppress(Exception):
-        return str(error)
-    return None
 
 
 def _is_traceback(error: BaseException | None) -> bool:

@@ -8,8 +8,10 @@ from langgraph.types import GraphOutput
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError
 
+from stepstore.errors import TooLargeError
 from stepstore.graphs.call import GraphCall
 from stepstore.graphs.chunks import pack_chunk
+from stepstore.graphs.failures import as_message
 from stepstore.graphs.records import Audience
 from stepstore.history_sink.graph_payloads import Answer, Request
 from stepstore.history_sink.values import typed_value
@@ -35,12 +37,15 @@ class GraphWorkflow:
                 answer = await call.ask(request.method, arguments.pop("config"), arguments)
         except Exception as error:
             answer = Answer(error=call.values.dump_error(error))
+        try:
+            packed = call.packed(answer, f"The graph's {'error' if answer.error else 'output'}")
+        except TooLargeError as error:
+            answer = Answer(error=call.values.dump_error(error))
+            packed = answer.pack()
         if answer.error:
             described = typed_value(answer.error)
-            raise ApplicationError(
-                described["message"] or "", answer.pack(), type=described["name"]
-            )
-        return answer.pack()
+            raise ApplicationError(as_message(described["message"]), packed, type=described["name"])
+        return packed
 
 
 class _Run:
@@ -128,4 +133,4 @@ class _Run:
         if not workflow.unsafe.is_replaying():
             arguments = self._arguments | {"carried": carried}
             request.arguments = self._call.values.dump(arguments, "The graph's state")
-        workflow.continue_as_new(request.pack())
+        workflow.continue_as_new(self._call.packed(request, "What the run hands to the next"))

@@ -207,15 +207,55 @@ async def test_a_value_that_cannot_cross_names_its_node_and_key(serve):
     assert tries == [1]
 
 
+async def test_an_error_of_any_length_or_kind_ends_the_run(serve):
+    class Abort(BaseException):
+        pass
+
+    long, tries = "x" * 3_000_000, []
+
+    def verbose(state):
+        raise ValueError(long) from KeyError(long)
+
+    def aborts(state):
+        tries.append(1)
+        raise Abort("enough")
+
+    @entrypoint()
+    async def body(given):
+        raise Abort("enough")
+
+    async with serve(chain(a=verbose), node=chain(a=aborts), body=body) as served:
+        with pytest.raises(ValueError, match="xxx") as raised:
+            await served.remote().ainvoke(EMPTY)
+        assert raised.value.args == (long,)
+        with pytest.raises(WorkflowFailureError) as failed:
+            await served.in_workflow(lambda: stepstore.graph("app").ainvoke(EMPTY))
+        assert (failed.value.cause.type, failed.value.cause.cause.type) == (
+            "ValueError",
+            "KeyError",
+        )
+        for name in ("node", "body"):
+            with pytest.raises(RemoteError, match="Abort: enough"):
+                await served.remote(name).ainvoke(EMPTY)
+    assert tries == [1]
+
+
 async def test_what_is_too_large_fails_once(serve):
+    class Halves(TypedDict):
+        a: str
+        b: str
+
     @entrypoint()
     async def passes(size):
         return await double("x" * size)
 
     graphs = {"returns": chain(a=(says("x" * 60_000), ALWAYS)), "passes": passes}
     grows = chain(a=says("x" * 30_000), b=says("y" * 30_000), c=says("c"))
+    graphs["output"] = chain(
+        Halves, a=lambda _: {"a": "x" * 30_000}, b=lambda _: {"b": "y" * 30_000}
+    )
     async with serve(grows, settings={"max_payload_size": 50_000}, **graphs) as served:
-        for name, given in {"returns": EMPTY, "passes": 60_000, "app": EMPTY}.items():
+        for name, given in {"returns": EMPTY, "passes": 60_000, "app": EMPTY, "output": {}}.items():
             with pytest.raises(TooLargeError, match="max_payload_size"):
                 await served.remote(name).ainvoke(given)
 
