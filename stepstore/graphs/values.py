@@ -4,6 +4,7 @@ import inspect
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from types import MemberDescriptorType
 from typing import Any
 
 import pydantic_core
@@ -78,7 +79,7 @@ class Values:
         cause = error.__cause__ if depth and not _is_traceback(error.__cause__) else None
         remote = next(filter(_is_traceback, (error.__cause__, error.__context__)), "")
         frames = str(remote) + "".join(traceback.format_tb(error.__traceback__))
-        attributes = {key: self._try_dump(item) for key, item in vars(error).items()}
+        attributes = {key: self._try_dump(item) for key, item in _attributes_of(error).items()}
         return {
             "module": module,
             "name": name,
@@ -118,16 +119,16 @@ class Values:
             arguments = self.load(described["arguments"]) if described["arguments"] else arguments
         if described["members"]:
             arguments = [arguments[0], [self._revive(each) for each in described["members"]]]
-        error = _new_error(cls, arguments)
+        attributes = {}
         for key, item in described["attributes"].items():
             with suppress(StepstoreError):
-                vars(error)[key] = self.load(item)
+                attributes[key] = self.load(item)
+        error = _with_attributes(_new_error(cls, arguments), attributes)
         if text_of(error) != message and cls is not ValidationError:
             # Its text is made from something that could not come along.
             members = {"__str__": lambda _: message, "__module__": cls.__module__}
             alike = _new_error(type(cls.__name__, (cls,), members), arguments)
-            vars(alike).update(vars(error), **{_DESCRIPTION: described})
-            return alike
+            return _with_attributes(alike, attributes | {_DESCRIPTION: described})
         return error
 
 
@@ -138,6 +139,36 @@ def _new_error(cls: type[Exception], arguments: list[Any]) -> Exception:
     base: Any = _builtin_base(cls)
     error: Exception = base.__new__(cls, *arguments)
     base.__init__(error, *arguments)
+    return error
+
+
+def _slots_of(cls: type) -> dict[str, MemberDescriptorType]:
+    """Of a built-in exception's, only those that its arguments do not set."""
+    return {
+        name: slot
+        for base in reversed(cls.__mro__)
+        for name, slot in vars(base).items()
+        if type(slot) is MemberDescriptorType
+        and (base.__module__ != "builtins" or name in ("name", "path"))
+    }
+
+
+def _attributes_of(error: BaseException) -> dict[str, Any]:
+    attributes = dict(vars(error))
+    for name, slot in _slots_of(type(error)).items():
+        with suppress(AttributeError):  # It was never set.
+            attributes[name] = slot.__get__(error)
+    return attributes
+
+
+def _with_attributes(error: Exception, attributes: dict[str, Any]) -> Exception:
+    slots = _slots_of(type(error))
+    for name, value in attributes.items():
+        if name in slots:
+            with suppress(AttributeError):  # An extension's slot may be read-only.
+                slots[name].__set__(error, value)
+        else:
+            vars(error)[name] = value
     return error
 
 

@@ -4,6 +4,7 @@ import asyncio
 import sys
 import threading
 import types
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Annotated, TypedDict
 
@@ -282,6 +283,16 @@ class Declined(Exception):
     elsewhere = values.load_error((typed[0], typed[1].replace(b"payments", b"tabnanny")))
     assert type(elsewhere) is RemoteError and "tabnanny" not in sys.modules
     assert str(elsewhere) == "tabnanny.Declined: declined by lock"
+
+
+def test_an_exception_keeps_the_attributes_in_its_slots():
+    @dataclass(slots=True)
+    class Refused(Exception):
+        status: int
+
+    values = Values(StrictSerializer(()))
+    assert values.load_error(values.dump_error(Refused(status=402))).status == 402
+    assert values.load_error(values.dump_error(ImportError("no", name="numpy"))).name == "numpy"
 
 
 def test_tasks_are_found_wherever_an_application_keeps_them():
