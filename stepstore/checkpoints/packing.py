@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 
 import ormsgpack
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-from langgraph.store.base import Item
+from langgraph.store.base import Item, SearchItem
 from langgraph.types import Send
 from ormsgpack import Ext
 
@@ -119,9 +119,9 @@ class Packer:
         elif isinstance(value, Send):
             timeout = [] if value.timeout is None else [value.timeout]
             return self._ext(values.ARGUMENTS, *name_of(Send), [value.node, value.arg, *timeout])
-        elif cls is Item:
-            fields = {name: getattr(value, name) for name in Item.__slots__}
-            return self._ext(values.KEYWORDS, *name_of(Item), fields)
+        elif cls is Item or cls is SearchItem:
+            fields = {name: getattr(value, name) for name in (*Item.__slots__, *cls.__slots__)}
+            return self._ext(values.KEYWORDS, *name_of(cls), fields)
         for base, plain in _BASES.items():
             if isinstance(value, base):
                 return Ext(PACKED, self.pack(plain(value)))

@@ -19,7 +19,7 @@ import ormsgpack
 from langchain_core import documents, messages
 from langgraph import types
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-from langgraph.store.base import GetOp, Item
+from langgraph.store.base import GetOp, Item, SearchItem
 from pydantic import BaseModel, SecretBytes, SecretStr
 
 from stepstore._util.text import printable
@@ -37,7 +37,7 @@ _SAFE_TYPES: tuple[Any, ...] = (
     *(getattr(ipaddress, f"IPv{v}{k}") for v in "46" for k in ("Address", "Interface", "Network")),
     *(pathlib.Path, pathlib.PosixPath, pathlib.WindowsPath, SecretStr, SecretBytes),
     *(getattr(messages, f"{role}Message{end}") for role in _MESSAGES for end in ("", "Chunk")),
-    *(messages.RemoveMessage, documents.Document, Item, GetOp),
+    *(messages.RemoveMessage, documents.Document, Item, SearchItem, GetOp),
     *(types.Send, types.TimeoutPolicy, types.Interrupt, types.Command, types.Overwrite),
     *(types.StateSnapshot, types.PregelTask),
 )

@@ -408,3 +408,21 @@ def configurable_keys_at_the_top_of_a_config():
             probe.note("result", await probe.app.ainvoke(EMPTY, config))
 
     return chain(reads=reads), script
+
+
+@pattern
+def search_results_in_the_state():
+    memories = InMemoryStore()
+    memories.put(("users", "ann"), "drink", {"likes": "tea"})
+
+    def recalls(state, store: BaseStore):
+        return {"log": store.search(("users",))}
+
+    def uses(state):
+        (found,) = state["log"]
+        return {"log": [type(found).__name__, found.namespace[-1], found.value, found.score]}
+
+    async def script(probe):
+        probe.note("result", (await probe.app.ainvoke(EMPTY, probe.config))["log"][1:])
+
+    return chain(recalls=recalls, uses=uses).compile(store=memories), script
