@@ -1,6 +1,8 @@
 """A channel's value on its way to an activity, and the channel that is made from it there."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from langgraph.channels.base import BaseChannel
@@ -26,6 +28,15 @@ def with_value(spec: Channel, value: Any) -> Channel:
     return channel
 
 
+def repeat_reads(channel: Channel, updates: list[Any], times: int) -> None:
+    """Do what the fresh reads of a task's routers did.
+
+    LangGraph reduces a shallow copy for them, so a reducer that works in place changes the channel.
+    """
+    for _ in range(times):
+        channel.copy().update(updates)
+
+
 class ReceivedChannels(Mapping[str, Channel]):
     """The state in an activity. A value is revived only if something reads it."""
 
@@ -45,6 +56,7 @@ class ReceivedChannels(Mapping[str, Channel]):
         self._borrowed: dict[str, RevivedList] = {}
         self._channels: dict[str, Channel] = {}
         self._revived: dict[str, Any] = {}
+        self.fresh_reads: Counter[str] = Counter()
         self.size = sum(len(data) for _, data in given.values())
 
     def __getitem__(self, name: str) -> Channel:
@@ -84,6 +96,21 @@ class ReceivedChannels(Mapping[str, Channel]):
         for name in unchanged:
             self._lists.give_back((self._thread, name), self._borrowed.pop(name))
         return changed
+
+    def only_reduced(
+        self, mutated: dict[str, Typed], writes: list[tuple[str, Any]]
+    ) -> dict[str, int]:
+        """The fresh reads of each of those values that nothing but its reducer has changed."""
+        reduced = {}
+        for name, now in mutated.items():
+            updates = [value for key, value in writes if key == name]
+            if updates and (times := self.fresh_reads[name]):
+                value = self._values.load(self._given[name])
+                with suppress(Exception):
+                    repeat_reads(with_value(self._specs[name], value), updates, times)
+                    if self._values.dump(value, name) == now:
+                        reduced[name] = times
+        return reduced
 
     def _revive(self, name: str) -> Any:
         given, load = self._given[name], self._values.load

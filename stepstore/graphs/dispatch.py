@@ -186,13 +186,17 @@ def _apply(loop: "WorkflowLoop", task: PregelExecutableTask, result: TaskResult)
         pregel.visited_by(configurable[pregel.REPLAY_STATE]).update(visited)
     if reason := effects.get("drain"):
         configurable[pregel.RUNTIME].control.request_drain(reason)
-    for name, value in (result.mutated or {}).items():
-        loop.mutate(name, load(value))
     sent = sends.load_each([value for name, value in result.writes if name == sends.CHANNEL], load)
     task.writes.extend(
         (name, next(sent) if name == sends.CHANNEL else load(value))
         for name, value in result.writes
     )
+    for name, value in (result.mutated or {}).items():
+        if times := effects.get("reduced", {}).get(name):
+            updates = [update for key, update in task.writes if key == name]
+            loop.reduce_in_place(name, value, updates, times)
+        else:
+            loop.mutate(name, load(value))
     if result.error:
         raise call.values.load_error(result.error)
     if result.parent_command:

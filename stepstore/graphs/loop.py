@@ -13,11 +13,12 @@ from stepstore.checkpoints.records import Address
 from stepstore.errors import ConfigurationError
 from stepstore.graphs import blocking
 from stepstore.graphs.catalog import Target
-from stepstore.graphs.channels import value_of, with_value
+from stepstore.graphs.channels import repeat_reads, value_of, with_value
 from stepstore.graphs.chunks import held_message_ids
 from stepstore.graphs.dispatch import run_in_activity
 from stepstore.graphs.proxies import CacheProxy, StoreProxy
 from stepstore.graphs.records import SharedValue
+from stepstore.history_sink.values import Typed
 from stepstore.upstream import pregel
 
 if TYPE_CHECKING:
@@ -54,8 +55,10 @@ class WorkflowLoop(pregel.HostedLoop):
         super().__init__(input, store=store, cache=cache, **options)
         self.ns: str = self.config["configurable"].get("checkpoint_ns") or ""
         self._shared: dict[str, SharedValue] = {}
-        self._mutated: dict[str, tuple[Any, int]] = {}
-        """For each channel that a node changed in place, its version then and the step."""
+        self._mutated: dict[str, Any] = {}
+        """For each channel that was changed in place, its version then."""
+        self._mutated_by_nodes: set[str] = set()
+        """Those that a node's own code has changed in this superstep."""
         self._has_failed_task = False
         self._results_reused = 0
 
@@ -114,6 +117,7 @@ class WorkflowLoop(pregel.HostedLoop):
         for task_id, *_ in self.checkpoint_pending_writes if self.call.resume.asked else ():
             self.call.resume.asked.pop(task_id, None)
         self._has_failed_task = False
+        self._mutated_by_nodes.clear()
         super().after_tick()
 
     async def aaccept_push(self, task: Any, write_idx: int, call: Any = None) -> Any:
@@ -190,12 +194,21 @@ class WorkflowLoop(pregel.HostedLoop):
         return shared
 
     def mutate(self, name: str, value: Any) -> None:
-        if name in self._mutated and self._mutated[name][1] == self.step:
+        if name in self._mutated_by_nodes:
             raise ConfigurationError(
                 f"Two nodes of one superstep changed the key {name!r} in place, and each had its "
                 "own copy. Return the change as an update, and give the key a reducer."
             )
-        self._set(name, value, self.step)
+        self._mutated_by_nodes.add(name)
+        self._set(name, value)
+
+    def reduce_in_place(self, name: str, result: Typed, updates: list[Any], times: int) -> None:
+        """A reducer made `result` in an activity. Unlike a node's change, that can be repeated."""
+        if self._is_mutated(name):
+            repeat_reads(self.channels[name], updates, times)
+            self._shared.pop(name, None)
+        else:
+            self._set(name, self.call.values.load(result))
 
     @property
     def can_continue(self) -> bool:
@@ -232,7 +245,7 @@ class WorkflowLoop(pregel.HostedLoop):
         self.config["configurable"][pregel.RESUMING] = True
         proceed()
         for name, value in carried["values"].items():
-            self._set(name, value, -1)
+            self._set(name, value)
         configurable = self.config["configurable"]
         # Only an entrypoint runs again what it had begun, and must find its graphs where they were.
         configurable[pregel.RESUMING] = carried["resuming"] or pregel.PREVIOUS in self.channels
@@ -245,16 +258,16 @@ class WorkflowLoop(pregel.HostedLoop):
     def _replay_state(self) -> pregel.ReplayState | None:
         return self.config["configurable"].get(pregel.REPLAY_STATE)
 
-    def _set(self, name: str, value: Any, step: int) -> None:
+    def _set(self, name: str, value: Any) -> None:
         self.channels[name] = with_value(self.channels[name], value)  # type: ignore[index]
-        self._mutated[name] = self._version(name), step
+        self._mutated[name] = self._version(name)
         self._shared.pop(name, None)
 
     def _version(self, name: str) -> Any:
         return self.checkpoint["channel_versions"].get(name)
 
     def _is_mutated(self, name: str) -> bool:
-        return name in self._mutated and self._mutated[name][0] == self._version(name)
+        return name in self._mutated and self._mutated[name] == self._version(name)
 
     def _has(self, kind: type) -> bool:
         return any(isinstance(channel, kind) for channel in self.channels.values())

@@ -145,7 +145,9 @@ class NodeRun:
         configurable |= {
             pregel.TASK_ID: self._given.task_id,
             pregel.SEND: self._writes.extend,
-            pregel.READ: pregel.reader(self._channels, self._managed, self._pad, self._writes),
+            pregel.READ: pregel.reader(
+                self._channels, self._managed, self._pad, self._writes, self._channels.fresh_reads
+            ),
             pregel.READ_STATE: self._read_state if is_sent else None,
             pregel.CHECKPOINTER: self._saver,
             pregel.SCRATCHPAD: self._pad,
@@ -266,14 +268,16 @@ class NodeRun:
         elif raised:
             result.error = self._values.dump_error(raised)
         result.chunks = self._chunks.kept() or None
+        overwritten = {name for name, _ in writes if type(specs.get(name)) is LastValue}
+        mutated = self._channels.mutated(set() if raised else overwritten, node)
+        result.mutated = mutated or None
         effects = self._effects | {
+            "reduced": self._channels.only_reduced(mutated, list(self._writes)),
             "streamed": list(self._chunks.message_ids),
             "visited": self._replay and sorted(pregel.visited_by(self._replay)),
             "drain": self._control.drain_reason,
         }
         result.effects = {key: value for key, value in effects.items() if value} or None
-        overwritten = {name for name, _ in writes if type(specs.get(name)) is LastValue}
-        result.mutated = self._channels.mutated(set() if raised else overwritten, node) or None
         return result
 
 

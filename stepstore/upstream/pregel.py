@@ -8,7 +8,7 @@ import asyncio
 import itertools
 import threading
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from functools import cache, partial, wraps
@@ -307,12 +307,22 @@ def node_input(node: PregelNode, channels: Any, managed: Any, pad: PregelScratch
     )
 
 
-def reader(channels: Any, managed: Any, pad: PregelScratchpad, writes: deque[Any]) -> Any:
-    """The function under READ. It touches only the channels that it is asked for."""
+def reader(
+    channels: Any,
+    managed: Any,
+    pad: PregelScratchpad,
+    writes: deque[Any],
+    fresh_reads: Counter[str],
+) -> Any:
+    """The function under READ. It touches only the channels that it is asked for.
+
+    `fresh_reads` counts how often the writes were applied to a copy of each, as for a router.
+    """
 
     def read(select: list[str] | str, fresh: bool = False) -> Any:
         names = [select] if isinstance(select, str) else select
         chosen = {name: channels[name] for name in names if name in channels}
+        fresh_reads.update(list(chosen) if fresh else ())
         task = _algo.PregelTaskWrites((), "", writes, ())
         return _algo.local_read(pad, chosen, managed, task, select, fresh)
 

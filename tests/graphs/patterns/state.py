@@ -346,6 +346,24 @@ def reducer_that_works_in_place():
 
 
 @pattern
+def reducers_that_work_in_place_before_parallel_routers():
+    class State(TypedDict):
+        found: Annotated[dict, operator.ior]
+        log: Annotated[list, operator.iadd]
+
+    def finds(name):
+        return lambda state: {"found": {name: True}, "log": ["found"]}
+
+    async def script(probe):
+        await probe.invoke({"found": {"in": True}, "log": ["in"]}, durability="sync")
+
+    builder = side_by_side(State, a=finds("a"), b=finds("b"), c=finds("c"))
+    for name in "abc":
+        builder.add_conditional_edges(name, lambda state: "last")
+    return builder.add_node("last", lambda state: {"log": [len(state["found"])]}), script
+
+
+@pattern
 def parallel_writes_to_a_plain_key():
     class State(TypedDict):
         value: int
