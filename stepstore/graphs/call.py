@@ -11,7 +11,7 @@ from langsmith.run_helpers import tracing_context
 from temporalio import workflow
 
 from stepstore.errors import ConfigurationError, StepstoreError, TooLargeError
-from stepstore.graphs import blocking, state
+from stepstore.graphs import blocking, state, uuids
 from stepstore.graphs.catalog import Graph, without_callbacks
 from stepstore.graphs.config import config_of_run, config_of_thread, names_thread
 from stepstore.graphs.failures import only_exceptions
@@ -91,6 +91,7 @@ class GraphCall:
         async def hosted() -> T:
             blocking.prepare_event_loop()
             pregel.loop_factory.set(CallSite(self))
+            uuids.source.set(self._graphs.uuid_source)
             var_child_runnable_config.set(None)
             # A tracer would do I/O here, and again on each replay. The activities are traced.
             with tracing_context(enabled=False), only_exceptions():

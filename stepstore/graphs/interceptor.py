@@ -4,6 +4,8 @@ import asyncio
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
+from random import Random
 from typing import Any
 
 from temporalio import worker, workflow
@@ -11,6 +13,7 @@ from temporalio.exceptions import ApplicationError, FailureError
 
 from stepstore.checkpoints.run_checkpoints import RunCheckpoints, current_run
 from stepstore.errors import ConfigurationError
+from stepstore.graphs import uuids
 from stepstore.graphs.catalog import RegisteredGraph
 from stepstore.graphs.failures import as_failure
 from stepstore.graphs.storage import GraphStorage
@@ -54,6 +57,10 @@ class RunGraphs(worker.WorkflowOutboundInterceptor):
             raise GraphUseError("A Replayer needs store.plugin() as well as store.graphs(...).")
         run.has_stable_ids = True
         return run
+
+    @cached_property
+    def uuid_source(self) -> Random:
+        return workflow.new_random("stepstore uuids")
 
     def get(self, name: str) -> tuple[RegisteredGraph, Values]:
         if name not in self._values:
@@ -115,6 +122,7 @@ def _is_from_graph(error: BaseException) -> bool:
 
 class WorkflowInterceptor(worker.Interceptor):
     def __init__(self, graphs: Mapping[str, RegisteredGraph], storage: GraphStorage) -> None:
+        uuids.install()
         self.graphs = graphs
         self._storage = storage
 

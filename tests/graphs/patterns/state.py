@@ -6,7 +6,7 @@ from datetime import date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
 from typing import Annotated, NotRequired, TypedDict
-from uuid import UUID
+from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
 from langchain_core.documents import Document
@@ -361,6 +361,24 @@ def reducers_that_work_in_place_before_parallel_routers():
     for name in "abc":
         builder.add_conditional_edges(name, lambda state: "last")
     return builder.add_node("last", lambda state: {"log": [len(state["found"])]}), script
+
+
+@pattern
+def a_reducer_that_draws_ids():
+    def with_ids(held, added):
+        return held + [{"id": str(uuid4()), "text": text} for text in added]
+
+    class State(Log):
+        notes: Annotated[list, with_ids]
+        chosen: str
+
+    def chooses(state):
+        return {"chosen": state["notes"][-1]["id"]}
+
+    def reads(state):
+        return {"log": [note["text"] for note in state["notes"] if note["id"] == state["chosen"]]}
+
+    return chain(State, chooses=chooses, reads=reads), runs({"notes": ["a", "b"]}, {"notes": ["c"]})
 
 
 @pattern
