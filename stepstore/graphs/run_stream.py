@@ -83,6 +83,7 @@ class RunStream:
             raise errors.ConfigurationError("`after` takes the `cursor` of an earlier reader.")
         self.cursor, self.expired = after, False
         self._find = find
+        self._finding = asyncio.Lock()
         self._run: Run | None = None
         self._streams = streams
         self._values = values
@@ -104,10 +105,12 @@ class RunStream:
         await self._chunks.aclose()
 
     async def _found(self) -> Run:
-        if self._run is None:
-            self._run = await self._find()
-            self.expired = self._run.has_expired
-        return self._run
+        # One task may await this while another iterates, and finding a new run starts it.
+        async with self._finding:
+            if self._run is None:
+                self._run = await self._find()
+                self.expired = self._run.has_expired
+            return self._run
 
     async def _output(self) -> Any:
         return await (await self._found()).output()

@@ -72,6 +72,13 @@ async def test_a_run_outlives_its_caller_and_a_reader_goes_on_from_its_cursor(
         assert await collect(elsewhere.join(THREAD)) == [state]
 
 
+async def test_awaiting_a_stream_while_it_is_read_starts_one_run(serve):
+    async with serve(chain(a=says("a"))) as served:
+        chunks = served.remote().astream(EMPTY, THREAD)
+        update = {"log": ["a"]}
+        assert await asyncio.gather(collect(chunks), chunks) == [[{"a": update}], update]
+
+
 async def test_a_reply_of_200_tokens_adds_no_events_and_resumes_at_any_token(serve):
     model = GenericFakeChatModel(messages=itertools.repeat(" ".join(WORDS) + " "))
     graph = chain(MessagesState, reply=lambda state: {"messages": model.invoke(state["messages"])})
