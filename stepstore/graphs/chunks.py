@@ -16,7 +16,7 @@ from stepstore.graphs.catalog import RegisteredGraph
 from stepstore.graphs.channels import Channel
 from stepstore.graphs.records import Audience
 from stepstore.graphs.values import Values
-from stepstore.history_sink.values import Typed
+from stepstore.history_sink.values import Typed, typed_value
 from stepstore.streams.records import PackedChunk
 from stepstore.upstream import pregel
 
@@ -48,6 +48,19 @@ def pack_chunk(values: Values, graph: Any, version: str, chunk: pregel.Chunk) ->
 def load_chunk(values: Values, mode: str, typed: Typed) -> Any:
     data = values.load(typed)
     return _with_error(data, tuple, values.load_error) if mode in _WITH_ERRORS else data
+
+
+def is_interrupt(chunk: PackedChunk, version: str) -> bool:
+    """Whether it tells of a question or a breakpoint. This needs none of the graph's classes."""
+    _, mode, typed = chunk
+    if mode not in ("updates", "values"):
+        return False
+    data = typed_value(typed)
+    if version == "v2":
+        if data.get("interrupts"):
+            return True
+        data = data["data"]
+    return isinstance(data, dict) and pregel.INTERRUPT in data
 
 
 def _with_error(data: Any, kind: type, convert: Callable[[Any], Any]) -> Any:

@@ -15,6 +15,7 @@ from stepstore._util.concurrency import in_thread
 from stepstore._util.text import escape_id, name_digest
 from stepstore.checkpoints.serde import AllowedTypes, StrictSerializer
 from stepstore.errors import ConfigurationError, NotFoundError, ThreadBusyError
+from stepstore.graphs.chunks import is_interrupt
 from stepstore.graphs.config import config_of_run, config_of_thread, names_thread
 from stepstore.graphs.methods import MODES, GraphMethods, modes_of
 from stepstore.graphs.run_stream import Run, RunStream, outcome_of, wait_until_closed
@@ -193,14 +194,24 @@ class RemoteGraph(GraphMethods):
         if method not in ("run", "update_state"):
             workflow_id += f"/read/{uuid4()}"
         typed = await in_thread(self._serialized.dump, arguments, f"The call of {self.name!r}")
+        start = partial(
+            self._client.start_workflow,
+            WORKFLOW_TYPE,
+            Request(self.name, method, typed).pack(),
+            id=workflow_id,
+            task_queue=self._task_queue,
+            memo={_MEMO: {"v": 1, "graph": self.name, "method": method, **memo}},
+        )
         try:
-            handle = await self._client.start_workflow(
-                WORKFLOW_TYPE,
-                Request(self.name, method, typed).pack(),
-                id=workflow_id,
-                task_queue=self._task_queue,
-                memo={_MEMO: {"v": 1, "graph": self.name, "method": method, **memo}},
-            )
+            try:
+                handle = await start()
+            except WorkflowAlreadyStartedError as busy:
+                # A chunk reaches its reader before the run has closed, and the answer may too.
+                earlier = self._client.get_workflow_handle(workflow_id, run_id=busy.run_id)
+                if not await self._has_streamed_interrupt(await earlier.describe()):
+                    raise
+                await wait_until_closed(earlier)
+                handle = await start()
         except WorkflowAlreadyStartedError:
             thread = escape_id(str(arguments["config"]["configurable"]["thread_id"]))
             raise ThreadBusyError(
@@ -208,6 +219,14 @@ class RemoteGraph(GraphMethods):
                 "cancel(config)."
             ) from None
         return self._client.get_workflow_handle(workflow_id, run_id=handle.result_run_id)
+
+    async def _has_streamed_interrupt(self, run: WorkflowExecutionDescription) -> bool:
+        """If so, it ends with its current superstep."""
+        memo = await run.memo_value(_MEMO, {})
+        if not memo.get("stream"):
+            return False
+        chunks = await self._streams.latest(Run.stream_of(memo))
+        return await in_thread(lambda: any(is_interrupt(each, memo["version"]) for each in chunks))
 
 
 def workflow_id_of(config: Any) -> str:

@@ -30,6 +30,16 @@ class StreamReader:
         counts = partial(repository.counts, self._database, stream)
         return await self._database.with_retries(counts) is not None
 
+    async def latest(self, stream: UUID) -> list[PackedChunk]:
+        """The chunks of its last few batches."""
+
+        async def read() -> list[PackedChunk]:
+            last = (await repository.last_positions(self._database, [stream]))[stream]
+            batches = await self._read(stream, last - _BATCHES_AT_ONCE + 1)
+            return [chunk for _, chunks in batches for chunk in chunks]
+
+        return await self._database.with_retries(read)
+
     async def follow(
         self, stream: UUID, position: int, ended: asyncio.Future[Any]
     ) -> AsyncIterator[tuple[int, list[PackedChunk]]]:

@@ -18,9 +18,10 @@ from stepstore.errors import (
     NotFoundError,
     ThreadBusyError,
 )
-from stepstore.graphs import interceptor
+from stepstore.graphs import interceptor, remote
+from stepstore.graphs.run_stream import wait_until_closed
 from stepstore.streams.writer import StreamWriter
-from tests.graphs.patterns.parts import EMPTY, Log, chain, says
+from tests.graphs.patterns.parts import EMPTY, Log, chain, says, side_by_side
 from tests.graphs.support import THREAD, collect, events, repeating
 from tests.infrastructure.conftest import home, pooled_url  # noqa: F401
 from tests.retention.support import listed
@@ -77,6 +78,30 @@ async def test_awaiting_a_stream_while_it_is_read_starts_one_run(serve):
         chunks = served.remote().astream(EMPTY, THREAD)
         update = {"log": ["a"]}
         assert await asyncio.gather(collect(chunks), chunks) == [[{"a": update}], update]
+
+
+@pytest.mark.parametrize(("mode", "version"), [("updates", "v1"), ("values", "v2")])
+async def test_an_answer_waits_for_the_end_of_the_run_that_asked(serve, monkeypatch, mode, version):
+    gate = asyncio.Event()
+
+    async def slow(state):
+        await gate.wait()
+        return {"log": ["slow"]}
+
+    async def open_the_gate(handle):
+        gate.set()
+        await wait_until_closed(handle)
+
+    monkeypatch.setattr(remote, "wait_until_closed", open_the_gate)
+    graph = side_by_side(ask=lambda state: {"log": [interrupt("sure?")]}, slow=slow)
+    async with serve(graph) as served:
+        app = served.remote()
+        async with aclosing(
+            app.astream(EMPTY, THREAD, stream_mode=mode, version=version)
+        ) as chunks:
+            while "sure?" not in repr(await anext(chunks)):
+                pass
+        assert await app.ainvoke(Command(resume="yes"), THREAD) == {"log": ["yes", "slow"]}
 
 
 async def test_a_reply_of_200_tokens_adds_no_events_and_resumes_at_any_token(serve):
