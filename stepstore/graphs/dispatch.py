@@ -33,8 +33,8 @@ async def run_in_activity(
     target: Target,
     task: PregelExecutableTask,
     routes: list[Any] | None = None,
-) -> None:
-    """Add the activity's writes to the task's, and raise what it raised.
+) -> Any:
+    """Add the activity's writes to the task's, and return or raise what it did.
 
     Given `routes`, which holds the node's output, it runs only the node's conditional edges.
     """
@@ -56,6 +56,9 @@ async def run_in_activity(
             call.resume.settle(task, was_taken=False)
             raise
     _apply(loop, task, result)
+    # The caller may change what it gets before the writes are serialized, so it has its own copy.
+    returned = (call.values.load(value) for name, value in result.writes if name == pregel.RETURN)
+    return next(returned, None)
 
 
 async def _execute(

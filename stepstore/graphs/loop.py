@@ -142,8 +142,7 @@ class WorkflowLoop(pregel.HostedLoop):
                 return await self._run_in_workflow(target, task, configurable, run_here)
             task.writes.clear()
             self.call.saver.in_activities.add(task.id)
-            await run_in_activity(self, target, task)
-            return next((value for name, value in task.writes if name == pregel.RETURN), None)
+            return await run_in_activity(self, target, task)
         except BaseException:
             self._has_failed_task = True
             raise

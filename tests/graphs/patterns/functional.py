@@ -208,3 +208,22 @@ def an_entrypoint_with_a_store():
         return [missing, store.get(place, key).value, [list(each) for each in sorted(found)]]
 
     return main, runs("a", "b")
+
+
+@pattern
+def an_entrypoint_that_adds_to_a_result():
+    @task
+    async def draft():
+        return ["draft"]
+
+    @entrypoint()
+    async def review(given):
+        lines = await draft()
+        lines.append("footer")
+        return [*lines, interrupt("send?")]
+
+    async def script(probe):
+        await probe.invoke("go")
+        await probe.invoke(Command(resume="yes"))
+
+    return review, script
