@@ -11,11 +11,15 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from temporalio import workflow
+
 from stepstore.errors import ConfigurationError
 from stepstore.upstream import pregel
 from stepstore.upstream.temporal import join_workflow
 
 T = TypeVar("T")
+
+_NETWORK = ("getaddrinfo", "create_connection", "sock_connect")
 
 
 def prepare_event_loop() -> None:
@@ -32,6 +36,18 @@ def prepare_event_loop() -> None:
 
     loop.run_in_executor = run_in_executor
     loop.call_soon_threadsafe = loop.call_soon
+    for name in _NETWORK:
+        setattr(loop, name, partial(_refuse_network, getattr(loop, name)))
+
+
+def _refuse_network(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Temporal's loop would raise a NotImplementedError with no message."""
+    if not pregel.loop_factory.get():
+        return original(*args, **options)
+    raise ConfigurationError(
+        "This code runs in the workflow, where it cannot use the network. Make the call in a "
+        "@task or a node, or give the entrypoint the activity option execute_in='activity'."
+    )
 
 
 async def _run(function: Callable[[], T]) -> T:
@@ -77,6 +93,11 @@ def either_way(call: Callable[..., asyncio.Future[Any]]) -> Callable[..., Any]:
     """Wrap LangGraph's function that starts a task, so that synchronous code can use it too."""
 
     def start(*args: Any, **options: Any) -> Any:
+        if not workflow.in_workflow():
+            raise ConfigurationError(
+                "An entrypoint's body runs in the workflow, and cannot call a task from another "
+                "thread. Tasks run in parallel as it is: call them all, and then wait for each."
+            )
         if not (wait := current_wait()):
             return call(*args, **options)
 

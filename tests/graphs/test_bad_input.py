@@ -1,6 +1,7 @@
 """What cannot work fails at start-up or at the call, and says why."""
 
 import asyncio
+import socket
 import sys
 import threading
 import types
@@ -11,6 +12,7 @@ from typing import Annotated, TypedDict
 import pytest
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import RunnableLambda
+from langchain_core.runnables.config import ContextThreadPoolExecutor
 from langgraph.channels import UntrackedValue
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.errors import GraphRecursionError
@@ -90,10 +92,21 @@ async def test_at_the_call(serve):
     async def builds_a_graph(given):
         return await GRAPH.compile().ainvoke(given)
 
+    @entrypoint()
+    def uses_threads(given):
+        with ContextThreadPoolExecutor(1) as pool:
+            return pool.submit(lambda: double(1).result(timeout=5)).result()
+
+    @entrypoint()
+    async def connects(given):
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            await asyncio.open_connection(*server.getsockname())
+
     def appends(state):
         state["log"].append(1)
 
     graphs = {"task": defines_a_task, "graph": builds_a_graph}
+    graphs |= {"threads": uses_threads, "connects": connects}
     graphs["bound"] = GRAPH.compile().with_config(THREAD)
     async with serve(GRAPH, clash=side_by_side(a=appends, b=appends), **graphs) as served:
         app = served.remote()
@@ -102,6 +115,8 @@ async def test_at_the_call(serve):
             (lambda: served.remote("nothing").aget_state(THREAD), "no graph 'nothing', only"),
             (lambda: served.remote("task").ainvoke(EMPTY), "Define the task outside"),
             (lambda: served.remote("graph").ainvoke(EMPTY), "Compile that graph once"),
+            (lambda: served.remote("threads").ainvoke(EMPTY), "from another thread"),
+            (lambda: served.remote("connects").ainvoke(EMPTY), "cannot use the network"),
             (lambda: served.remote("clash").ainvoke(EMPTY), "'log' in place"),
             (lambda: served.remote("bound").ainvoke(EMPTY), "thread_id from with_config"),
             (lambda: app.ainvoke(EMPTY, {"configurable": "thread"}), "a dict, not a str"),
