@@ -11,9 +11,11 @@ from stepstore._util.concurrency import compute
 from stepstore._util.json_text import to_json
 from stepstore._util.text import sql_safe
 from stepstore.errors import StepstoreError
+from stepstore.history_sink.messages.approvals import with_edited_calls
 from stepstore.history_sink.messages.entries import (
     NewMessage,
     copies_of,
+    copies_of_resume,
     list_messages,
     locate,
     new_messages,
@@ -73,8 +75,8 @@ class CopyPolicy:
                 return True
             kept, found = update, []
             with contained():
-                is_input = row.kind == "input"
-                selection = held.select(update, is_input=is_input) if row.kind != "resume" else ()
+                is_input, edited = row.kind == "input", with_edited_calls(update)
+                selection = held.select(edited, is_input=is_input) if row.kind != "resume" else ()
                 found = list_messages(row, session, update, selection)
                 if size > _LARGEST_REPEATING and plain:
                     kept = held.leave_out(update, selection)
@@ -102,7 +104,7 @@ class CopyPolicy:
             paths = {each.path for each in listed}
             selection = [
                 (each, [index for index in range(len(each.items)) if each.path_of(index) in paths])
-                for each in message_lists(exact)
+                for each in message_lists(with_edited_calls(exact))
             ]
             reduced = {(each.path, each.part): each for each in new_messages(selection)}
             found = [reduced[each.path, each.part] for each in listed]
@@ -111,7 +113,7 @@ class CopyPolicy:
 
     async def copy_messages(self, row: AttemptRow, session: Scope, update: Any, held: Held) -> None:
         """List the messages of a stored step, whose delta stays as it is."""
-        found = list_messages(row, session, update, held.select(update))
+        found = list_messages(row, session, update, held.select(with_edited_calls(update)))
         if not found or row.delta is None:
             return
         if await self.is_plain(session.namespace):
@@ -146,7 +148,9 @@ class CopyPolicy:
             row.delta, row.delta_complete = made.value, made.complete and unedited
             exact = made.exact and shown is value
         with contained():
-            if found or row.kind == "resume":
+            if row.kind == "resume":
+                row.message_copies = copies_of_resume(shown, row.delta)
+            elif found:
                 redact = self._shown if self._redact else None
                 row.message_copies = copies_of(found, redact, kept, shown, row.delta)
         return exact and row.delta is not None

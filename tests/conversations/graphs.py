@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypedDict
 from temporalio import workflow
 
 with workflow.unsafe.imports_passed_through():
+    from langchain_core.language_models import GenericFakeChatModel
     from langchain_core.messages import AIMessage, RemoveMessage, ToolMessage, convert_to_messages
     from langgraph.checkpoint.memory import InMemorySaver
     from langgraph.graph import END, START, StateGraph, add_messages
@@ -38,6 +39,19 @@ def user(text):
 
 def assistant(text):
     return {"role": "assistant", "content": text}
+
+
+class Scripted(GenericFakeChatModel):
+    def bind_tools(self, *args, **kwargs):
+        return self
+
+
+def model(*replies):
+    return Scripted(messages=iter(replies))
+
+
+def calling(name, **arguments):
+    return AIMessage("", tool_calls=[{"id": f"call-{name}", "name": name, "args": arguments}])
 
 
 async def say_ok(state):

@@ -1,37 +1,32 @@
 """Messages of every form and graphs of every shape, on a plain graph."""
 
 import json
-from contextlib import AsyncExitStack
 from typing import TypedDict
 
 import pytest
 from langchain.agents import create_agent
-from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.tools import tool
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command
 from langgraph_swarm import create_handoff_tool, create_swarm
-from temporalio.worker import Worker
 
 from stepstore.history_sink.messages.openai_format import to_openai
 from tests.conversations import graphs
-from tests.conversations.graphs import Merged, Replaced, assistant, chat, rows, said, thread, user
+from tests.conversations.graphs import (
+    Merged,
+    Replaced,
+    assistant,
+    calling,
+    chat,
+    model,
+    rows,
+    said,
+    thread,
+    user,
+)
 from tests.support.agents import chain, prose
-
-
-class Scripted(GenericFakeChatModel):
-    def bind_tools(self, *args, **kwargs):
-        return self
-
-
-def model(*replies):
-    return Scripted(messages=iter(replies))
-
-
-def calling(name, **arguments):
-    return AIMessage("", tool_calls=[{"id": f"call-{name}", "name": name, "args": arguments}])
 
 
 async def nothing(state):
@@ -138,21 +133,6 @@ async def test_messages_beyond_the_cut_of_a_large_delta_keep_their_text(store, s
     texts = [f"{number} {prose(number, 1000)}" for number in range(300)]
     await chat(store, "t", *map(user, texts), node=nothing)
     assert [text for _, text in await said(sql, "t")] == texts
-
-
-@pytest.fixture(params=["plain", "graphs"])
-async def run(request, store, connect):
-    """Gives a graph that is ready to call, in either way that takes any graph."""
-    async with AsyncExitStack() as workers:
-
-        async def start(graph):
-            if request.param == "plain":
-                return graph.copy({"checkpointer": store.checkpointer()})
-            client, plugin = await connect(store), store.graphs({"app": graph})
-            await workers.enter_async_context(Worker(client, task_queue="q", plugins=[plugin]))
-            return store.remote("app", client, task_queue="q")
-
-        yield start
 
 
 async def test_a_swarm_lists_each_call_once(run, sql):

@@ -5,7 +5,10 @@ import json
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
-from tests.conversations.graphs import assistant, chat, rows, user
+from langgraph.types import Command
+
+from tests.conversations.graphs import Merged, ask, assistant, chat, rows, thread, user
+from tests.support.agents import chain, prose
 from tests.support.codecs import ENCRYPTING
 from tests.support.commands import stepstore_command
 
@@ -57,6 +60,45 @@ async def test_search(store, sql):
     assert await found("hxdubj JM01MG 1234567") == ["long"]
     assert await store.history.searches_messages()
     assert await rows(sql, "SELECT FROM pg_extension WHERE extname <> 'plpgsql'") == []
+
+
+async def test_every_word_that_people_and_models_write_is_found(open_store):
+    def redact(value):
+        return json.loads(json.dumps(value).replace("secret", "[gone]"))
+
+    def long(words):
+        return f"{prose(1, 20_000)} {words} secret {prose(2, 2000)}"
+
+    store = await open_store(redact=redact)
+    writing = {"name": "write", "arguments": json.dumps({"text": long("one\nlemur")})}
+    blocks = [{"type": "text", "text": text} for text in (long("") + " okapi", "tapir")]
+    many = " ".join(map(str, range(100_000, 150_000)))
+    sessions = {
+        "email": [user(long("(Mia.Li@example.org), ÉTÉ\0 予約を変更 wombat."))],
+        "blocks": [{"role": "system", "content": blocks}],
+        "call": [assistant(None) | {"tool_calls": [CALL | {"function": writing}]}],
+        "result": [RESULT | {"content": long("wombat HXDUBJ")}],
+        "huge": [assistant(f"{'x' * 5_000_000} {many} ibex"), user("quokka")],
+    }
+    for name, messages in sessions.items():
+        await chat(store, name, *messages)
+    app = chain(ask, state=Merged).compile(checkpointer=store.checkpointer())
+    for given in ({"messages": []}, Command(resume={"verdict": "no", "why": long("gecko")})):
+        await app.ainvoke(given, thread("answer"))
+
+    expected = {
+        **{word: ["email"] for word in ("mia.li@example.org", "été", "予約", "WOMBAT")},
+        "li.mia": [],
+        "okapi tapir": ["blocks"],
+        "lemur": ["call"],
+        "hxdubj": ["result"],
+        "ibex quokka": ["huge"],
+        "gecko": ["answer"],
+        "secret": [],
+    }
+    for search, names in expected.items():
+        assert [s.session_id for s in await store.history.sessions(search=search)] == names, search
+    assert (await store.rekey()).copies == 0
 
 
 async def test_commands(store, open_store, database_url):

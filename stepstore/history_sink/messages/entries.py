@@ -19,7 +19,7 @@ There is an entry for each message, so keys are one letter and usual values are 
     c   the paths of its tool calls, unless they are the items of `tool_calls`
     f   its `id`, `name` and `tool_call_id`, where its own keys do not give them
     x   set if the copy is not the exact message: true if its text differs, and otherwise false
-    w   codes in the part of the text that was cut, for search
+    w   for search, the words of what was cut; of a tool's result, only the codes
 """
 
 import json
@@ -30,20 +30,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepstore._util.text import sql_safe, to_bytes
+from stepstore.history_sink.messages.approvals import with_edited_calls
 from stepstore.history_sink.messages.forms import Parsed, Path, read, takes_shorthand
 from stepstore.history_sink.messages.held import Selection
+from stepstore.history_sink.messages.search_words import Vocabulary, codes_in
 from stepstore.history_sink.rows import AttemptRow
-from stepstore.history_sink.sql_copy import PREVIEW, copy_for_sql
+from stepstore.history_sink.sql_copy import copy_for_sql
 from stepstore.storage_driver.records import Scope
 
 Entry = dict[str, Any]
 
 _USUAL_PLACE = "0.0.0"
 _MOST_INLINE = 4 * 1024 * 1024
-_MOST_CODES = 256
-_SEARCHED_FOR_CODES = 1024 * 1024
-_CODE = re.compile(rb"(?=\d*[a-zA-Z])(?=[a-zA-Z]*\d)\w{5,40}|\d{6,40}|[A-Z]{6,40}")
-_WORDS_ONLY = bytes(byte if bytes([byte]).isalnum() else 32 for byte in range(256))
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +105,7 @@ def locate(value: Any, place: str | None) -> NewMessage:
     """The message that an entry's `l` names."""
     *ranks, part = map(int, (place or _USUAL_PLACE).split("."))
     path: Path = ()
+    value = with_edited_calls(value)
     for rank in ranks:
         path += (_sorted_keys(value)[rank] if isinstance(value, Mapping) else rank,)
         value = value[path[-1]]
@@ -127,13 +126,13 @@ def copies_of(
     delta: Any,
 ) -> list[Entry]:
     """`kept` is what was left of the value, `shown` is that after `redact`, and `delta` its copy."""
-    copies, room = [], _MOST_INLINE
+    copies, room, vocabulary = [], _MOST_INLINE, Vocabulary()
     for new in found:
         path = new.path
         item = _at(shown, path) if redact else new.item
         copy: Entry = {}
-        if redact and not _has_same_shape(shown, kept, path):
-            # It has dropped some of the list, so it gets this message by itself.
+        if redact and not (_has_same_shape(shown, kept, path) and _at(kept, path) == new.item):
+            # It has dropped some of the list, or has not seen an edit, so it gets this one by itself.
             item, delta_item = _at(redact(_nested(new.item, path)), _first_items(path)), None
         else:
             delta_item = _at(delta, path)
@@ -143,11 +142,11 @@ def copies_of(
             copy["m"] = copied = copied if room > 0 else None
         elif path != ("messages", 0):
             copy["a"] = _array(path)
-        copies.append(copy | _parts(new, item, copied, path))
+        copies.append(copy | _parts(new, item, copied, path, vocabulary))
     return copies
 
 
-def _parts(new: NewMessage, item: Any, copied: Any, path: Path) -> Entry:
+def _parts(new: NewMessage, item: Any, copied: Any, path: Path, vocabulary: Vocabulary) -> Entry:
     message, own = new.message, copied if isinstance(copied, dict) else {}
     if copied is not new.item:
         messages = read(copied, shorthand=takes_shorthand(path))
@@ -164,20 +163,25 @@ def _parts(new: NewMessage, item: Any, copied: Any, path: Path) -> Entry:
         parts["f"] = fields
     if copied != new.item:
         parts["x"] = message.texts != new.message.texts
-    if parts.get("x"):
-        uncut = read(item, shorthand=takes_shorthand(path))[new.part].text
-        if codes := _codes(uncut[PREVIEW - 40 : _SEARCHED_FOR_CODES]):
-            parts["w"] = codes
+    if copied != item:
+        whole = read(item, shorthand=takes_shorthand(path))[new.part]
+        if words := _cut_words(whole, message, vocabulary):
+            parts["w"] = words
     return parts
 
 
-def _codes(text: str) -> str:
-    """An index of every word in long texts would be larger than the rest of the store."""
-    words = dict.fromkeys(to_bytes(text).translate(_WORDS_ONLY).split())
-    codes = [
-        word for word in words if (word.isupper() or not word.isalpha()) and _CODE.fullmatch(word)
-    ]
-    return b" ".join(codes[:_MOST_CODES]).decode()
+def _cut_words(whole: Parsed, copied: Parsed, vocabulary: Vocabulary) -> str:
+    if whole.role == "tool":
+        return codes_in(whole.text) if whole.texts != copied.texts else ""
+    texts = [text for path, text in whole.texts.items() if copied.texts.get(path) != text]
+    calls = [call.arguments for path, call in whole.calls.items() if copied.calls.get(path) != call]
+    return vocabulary.add([texts, calls])
+
+
+def copies_of_resume(shown: Any, delta: Any) -> list[Entry]:
+    """A resume value lists no messages. Search reads its `delta`, and the words that this lacks."""
+    words = Vocabulary().add(shown) if delta != shown else ""
+    return [{"m": None, "w": words}] if words else []
 
 
 def _has_same_shape(shown: Any, kept: Any, path: Path) -> bool:
