@@ -163,6 +163,22 @@ async def gemini_client_beside_a_watched_one(url):
 
 
 @case
+async def chunks_of_a_client_that_is_not_watched(url):
+    client = genai.Client(api_key="none", http_options={"base_url": url})
+    reply = await asyncio.to_thread(client.models.generate_content, model=GEMINI, contents="Hello")
+    last = reply.model_dump(mode="json")
+    first = last | {"usage_metadata": last["usage_metadata"] | {"candidates_token_count": 1}}
+    return {"messages": [first, last]}
+
+
+@case
+async def a_total_that_names_its_model(url):
+    replies = await gpt(url).abatch(["a", "b"])
+    usage = {"input_tokens": sum(reply.usage_metadata["input_tokens"] for reply in replies)}
+    return {"messages": [{"model": GPT, "usage": usage}]}
+
+
+@case
 async def bedrock_converse(url):
     request = {"modelId": BEDROCK, "messages": [{"role": "user", "content": [{"text": "Hello"}]}]}
 

@@ -8,13 +8,15 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
 from typing import Annotated, TypedDict
 
+import httpx
+import openai
 import pytest
 from langgraph.graph import MessagesState
 from langgraph.types import Command, RetryPolicy, interrupt
 from temporalio import activity, common, workflow
 from temporalio.worker import Worker
 
-from tests.billing.cases import AGENTS, CASES, HELLO, claude, gemini, gpt
+from tests.billing.cases import AGENTS, CASES, GPT, HELLO, claude, gemini, gpt
 from tests.billing.conftest import invoice, recorded
 from tests.support.agents import Agent, Job, chain, serving
 from tests.support.codecs import ENCRYPTING
@@ -109,6 +111,47 @@ async def test_a_history_that_passes_from_session_to_session_counts_once(start, 
     found = await recorded(sql, "turn")
     assert found.pop(("own", None))["input_tokens"] == 101 + 103 + 105 + 107
     assert found == invoice(providers, "chat")
+
+
+async def answer_twice(state):
+    return {"messages": await gpt(state["url"]).abatch(["a", "b"])}
+
+
+async def add_up(state):
+    total = sum(reply.usage_metadata["input_tokens"] for reply in state["messages"])
+    usage = {"usage": {"input_tokens": total, "output_tokens": 1}}
+    return {"history": [usage, usage | {"model": GPT}]}
+
+
+@pytest.mark.parametrize("way", ["plain", "graphs"])
+async def test_a_later_nodes_total_is_no_call(start, providers, sql):
+    run = await start(answer_twice, add_up)
+    await run("total", {"url": providers.url("total")})
+    assert await recorded(sql, "total") == invoice(providers, "total")
+
+
+@pytest.mark.parametrize("way", ["plain"])
+async def test_a_background_response_counts_once_however_often_it_is_fetched(start, providers, sql):
+    reply = openai.OpenAI(base_url=providers.url("slow"), api_key="none").responses.create
+    stored = reply(model=GPT, input="Hello").model_dump(mode="json")
+    bodies = {"slow": stored | {"background": True}, "old": stored | {"id": "old"}}
+
+    def serve(request):
+        return httpx.Response(200, json=bodies[request.url.path.rpartition("/")[2]])
+
+    async def fetch(state):
+        http = httpx.AsyncClient(transport=httpx.MockTransport(serve))
+        async with openai.AsyncOpenAI(
+            base_url=state["url"], api_key="none", http_client=http
+        ) as own:
+            for name in ("slow", "slow", "old"):
+                await own.responses.retrieve(name)
+
+    run = await start(fetch)
+    for _ in range(2):
+        await run("slow", {"url": providers.url("slow")})
+    assert await recorded(sql, "slow") == invoice(providers, "slow")
+    assert await sql.column("SELECT lost FROM stepstore.model_calls") == [False]
 
 
 tries = Counter()

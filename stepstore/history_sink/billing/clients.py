@@ -86,8 +86,13 @@ def _on_http_data(provider: str, data: Any, http: Any) -> None:
     in_stream = is_chunk or body is not data or kind == "message_delta"
     if response is None:
         meter, request = current_meter.get(), http.request
-        # Fetching or cancelling a stored response shows its counts again.
-        if not meter or request.method != "POST" or request.url.path.endswith("/cancel"):
+        if not meter:
+            return
+        # Fetching a stored response shows its counts again, unless it ran in the background.
+        if request.method != "POST" or request.url.path.endswith("/cancel"):
+            if body.get("background") and counts_holder(body):
+                usage = read_usage({**body, "provider_name": provider})
+                meter.add_fetched(usage, response_id(body), str(request.url))
             return
         if not ((in_stream and body.get("model")) or counts_holder(body)):
             return

@@ -77,6 +77,7 @@ class Meter:
         self._given: Any = results.snapshot(arguments)
         self._known_ids: set[str] = set()
         self._known_totals: set[tuple[int, int]] = set()
+        self._known_models: set[str | None] = set()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -105,14 +106,22 @@ class Meter:
     def know(self, id: str | None, usage: Usage) -> None:
         """This response is accounted for, should this step or an outer one return it."""
         self._known_totals.add(usage.totals)
+        self._known_models.add(usage.model)
         if id:
             self._known_ids.add(id)
         if self.outer:
             self.outer.know(id, usage)
 
+    def add_fetched(self, passes: list[Usage], id: str | None, url: str) -> None:
+        """A response that was asked for earlier. It may be fetched often, and counts once."""
+        if id and id not in self._known_ids:
+            # Such a row is never updated, so it waits to learn how the attempt ends.
+            self.add(passes, id=id, url=url, watched=False, done=False)
+
     def read_result(self, result: Any) -> None:
         """Count the responses in a result that no watched client has reported."""
         known = self._known_totals - {(0, 0)}
+        models = set(self._known_models) if known else set()
         try:
             for response in results.new_responses(result, self._given, self._known_ids):
                 own, *others = read_usage(response)
@@ -120,6 +129,10 @@ class Meter:
                     continue
                 # Beside known calls, a node may have copied their counts or added them up.
                 if own.totals in known or (known and not (own.model or own.provider)):
+                    continue
+                if results.is_bare(response) and _may_sum_up(
+                    own.model, models | results.models_in(self._given)
+                ):
                     continue
                 own = replace(own, model=own.model or self.origin.model)
                 self.add([own, *others], id=response_id(response), watched=False)
@@ -134,6 +147,11 @@ class Meter:
     def unsaved(self) -> list[Call]:
         ready = (call for call in list(self.calls) if call.done or self.failed is not None)
         return [call for call in ready if call.saved != (call.passes, self.failed)]
+
+
+def _may_sum_up(model: str | None, counted: set[str | None]) -> bool:
+    """A provider names the model with its date, where a program may not."""
+    return any(not model or (each or "").startswith(model) for each in counted)
 
 
 current_meter: ContextVar[Meter | None] = ContextVar("stepstore_meter", default=None)

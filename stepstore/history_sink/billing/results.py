@@ -19,6 +19,7 @@ from stepstore.history_sink.sql_copy import DEEPEST
 Response = Mapping[str, Any]
 
 _CONTENT = ("content", "choices", "candidates", "output")
+_LATEST = 16
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 
 
@@ -37,7 +38,7 @@ def snapshot(arguments: Iterable[Any]) -> list[Any]:
 def new_responses(result: Any, given: Any, known_ids: Collection[str] = ()) -> list[Response]:
     """What was `given` is looked at only if the result has a response that is not known."""
     in_result = _Search()
-    found = [(response_id(each), each) for each in in_result.responses(result)]
+    found = _last_of_each_id(in_result.responses(result))
     if not (found := [(id, each) for id, each in found if id not in known_ids]):
         return []
     clues = {clue for id, each in found for clue in (id, each.get("content")) if type(clue) is str}
@@ -57,9 +58,32 @@ def new_responses(result: Any, given: Any, known_ids: Collection[str] = ()) -> l
             old_without_id[fingerprint] -= 1
             continue
         new.append(each)
-        if id:
-            old_ids.add(id)
     return new
+
+
+def is_bare(response: Response) -> bool:
+    """It has counts, but neither an id nor an answer. So it may be a total of other responses."""
+    return not response_id(response) and response.keys().isdisjoint(_CONTENT)
+
+
+def models_in(given: Any) -> set[str | None]:
+    """Those of the latest whole responses in a step's input."""
+    found = _Search(_LATEST).responses(given)
+    return {read_usage(each)[0].model for each in found if not is_bare(each)}
+
+
+def _last_of_each_id(responses: Iterable[Response]) -> list[tuple[str | None, Response]]:
+    """The chunks of a stream share an id, and their counts are running totals."""
+    found: dict[object, Response] = {}
+    for place, each in enumerate(responses):
+        key = response_id(each) or place
+        if key not in found or _total(each) > _total(found[key]):
+            found[key] = each
+    return [(key if isinstance(key, str) else None, each) for key, each in found.items()]
+
+
+def _total(response: Response) -> int:
+    return sum(read_usage(response)[0].totals)
 
 
 def _fingerprint(response: Response) -> str:

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 from stepstore._util.text import sql_safe
+from stepstore.history_sink.messages.forms import NO_ID
 
 # A message often has its counts in several of these; the first that is found counts.
 _PLACES = """
@@ -121,7 +122,7 @@ def counts_holder(response: Mapping[str, Any]) -> Any:
 
 def response_id(response: Mapping[str, Any]) -> str | None:
     found = next(filter(None, _values(response, _ID)), None)
-    return str(found) if found else None
+    return str(found) if found and found != NO_ID else None
 
 
 def is_from_cache(response: Mapping[str, Any]) -> bool:

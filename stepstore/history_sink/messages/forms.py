@@ -20,16 +20,22 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(["assistant", "ai", "aimessagechunk", "model"], "assistant"),
     **dict.fromkeys(["tool", "function", "toolmessagechunk"], "tool"),
 }
-_TEXTS = (None, "text", "input_text", "output_text")
+_TEXTS = (None, "text", "input_text", "output_text", "refusal")
 _CALLS = ("tool_use", "tool_call", "function_call", "custom_tool_call", "tool-call")
 _RESULTS = (
     *("tool_result", "function_call_output", "custom_tool_call_output"),
     *("tool-return", "retry-prompt"),
 )
-_NO_ID = "__fake_id__"
+_WRAPPED_CALLS = ("toolUse", "function_call", "functionCall")
+_WRAPPED_RESULTS = ("toolResult", "function_response", "functionResponse")
+"""Bedrock's and Gemini's blocks have no type, and are named by their one key."""
+_MEDIA = ("image", "image_url", "input_image", "audio", "video", "file", "input_file", "document")
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+NO_ID = "__fake_id__"
 """The OpenAI Agents SDK gives this id to every item from a Chat Completions model."""
 _DEEPEST = 6
 _MOST_VISITS = 2000
+_FEW = 64
 
 
 @dataclass(slots=True)
@@ -82,6 +88,17 @@ def fields_of(value: Any) -> Any:
     return vars(value) if hasattr(value, "__pydantic_fields_set__") else value
 
 
+def value_at(value: Any, path: Path) -> Any:
+    for key in path:
+        if isinstance(value, Mapping):
+            value = value.get(key)
+        elif isinstance(value, list | tuple) and isinstance(key, int) and key < len(value):
+            value = value[key]
+        else:
+            return None
+    return value
+
+
 def takes_shorthand(path: Path) -> bool:
     """Only under `messages` is a bare string, or a pair of role and text, surely a message."""
     return "messages" in path[-2:] and (path[-1] == "messages" or isinstance(path[-1], int))
@@ -105,13 +122,17 @@ def message_lists(value: Any) -> list[MessageList]:
                 found.append(MessageList(path, fields))
                 return
             children = enumerate(fields)
+            if fields and _is_last_event(fields[-1]):
+                # A stream of the Responses API. Its earlier events hold drafts of the same items.
+                children = iter([(len(fields) - 1, fields[-1])])
         elif isinstance(fields, Mapping):
             # However much else a state holds, the usual key is looked at.
             if "messages" in fields:
                 visit(fields["messages"], (*path, "messages"))
             children = ((key, child) for key, child in fields.items() if key != "messages")
         for key, child in children if len(path) < _DEEPEST else ():
-            if (visits := visits - 1) < 0:
+            # Near the top it goes on, so that a large value cannot hide the keys beside it.
+            if (visits := visits - 1) < 0 and (len(path) > 1 or len(fields) > _FEW):
                 return
             if not isinstance(child, str | int | float | None):
                 visit(child, (*path, key))
@@ -140,14 +161,24 @@ def read(value: Any, *, shorthand: bool = False) -> list[Parsed]:
     message = Parsed(_role(fields) or "user", _id(fields), _string(fields.get("name")))
     if message.role == "tool":
         message.tool_call_id = _string(fields.get("tool_call_id"))
+        message.name = message.name or _string(fields.get("tool_name"))
         message.failed = fields.get("status") == "error"
     for key in ("tool_calls", "invalid_tool_calls"):
         for index, call in enumerate(fields[key] if isinstance(fields.get(key), list) else ()):
-            if isinstance(call := fields_of(call), Mapping):
+            if not isinstance(call := fields_of(call), Mapping):
+                continue
+            if isinstance(custom := fields_of(call.get("custom")), Mapping):
+                message.calls[*start, key, index, "custom"] = _call({**call, **custom})
+            else:
                 message.calls[*start, key, index] = _call(call)
+    if not message.calls and isinstance(call := fields_of(fields.get("function_call")), Mapping):
+        message.calls[*start, "function_call"] = _call(call)
     key = "content" if "content" in fields else "parts"
-    if not fields.get(key) and fields.get("refusal"):
-        key = "refusal"
+    if not fields.get(key):
+        if fields.get("refusal"):
+            key = "refusal"
+        elif refusal := _string(_member(fields.get("additional_kwargs"), "refusal")):
+            return _with_content(message, refusal, (*start, "additional_kwargs", "refusal"))
     return _with_content(message, fields.get(key), (*start, key))
 
 
@@ -180,6 +211,10 @@ def _role(fields: Mapping[Any, Any]) -> Role | None:
     return _ROLES.get(name[:32].lower())
 
 
+def _is_last_event(value: Any) -> bool:
+    return _string(_member(value, "type")) in _LAST_EVENTS
+
+
 def _is_shorthand(value: Any) -> bool:
     if isinstance(value, list | tuple) and len(value) == 2:
         return _string(value[0]) in _ROLES and isinstance(value[1], str | list)
@@ -200,9 +235,13 @@ def _with_content(message: Parsed, content: Any, path: Path) -> list[Parsed]:
         if not isinstance(block, Mapping):
             continue
         kind = _string(block.get("type")) or _string(block.get("part_kind"))
-        key = "content" if "part_kind" in block else "text"
+        key = "content" if "part_kind" in block else "refusal" if kind == "refusal" else "text"
         if kind in _TEXTS and isinstance(block.get(key), str):
-            message.texts[*here, key] = block[key]
+            if not block.get("thought"):
+                message.texts[*here, key] = block[key]
+        elif kind == "retry-prompt" and not block.get("tool_name", True):
+            # It asks for another answer, and answers no call.
+            others += _with_content(Parsed("user"), block.get(key), (*here, key))
         elif kind in _CALLS:
             # LangChain lists a call both in the content and beside it.
             if (call := _call(block)).id not in listed:
@@ -211,13 +250,27 @@ def _with_content(message: Parsed, content: Any, path: Path) -> list[Parsed]:
             others.append(_result(block, here))
         elif kind in ("system-prompt", "user-prompt"):
             others += _with_content(Parsed(_ROLES[kind]), block.get(key), (*here, key))
-    if message.role == "tool" and content and not message.texts and not any(map(_kind, content)):
+        elif message.role == "assistant" and (wrapper := _wrapper(block, _WRAPPED_CALLS)):
+            message.calls[*here, wrapper] = _call(fields_of(block[wrapper]))
+        elif wrapper := _wrapper(block, _WRAPPED_RESULTS):
+            others.append(_result(fields_of(block[wrapper]), (*here, wrapper)))
+    is_empty = not (message.texts or message.calls)
+    if message.role == "tool" and is_empty and content and not any(map(_is_media, content)):
         message.texts[path] = content  # A tool's own list, and not blocks.
-    return others if others and not message.texts else [*others, message]
+    return others if others and is_empty else [*others, message]
 
 
-def _kind(block: Any) -> bool:
-    return isinstance(block, Mapping) and "type" in block
+def _wrapper(block: Mapping[Any, Any], keys: Sequence[str]) -> str | None:
+    wrapping = (key for key in keys if isinstance(fields_of(block.get(key)), Mapping))
+    return None if "type" in block else next(wrapping, None)
+
+
+def _is_media(block: Any) -> bool:
+    """By its type or, for Bedrock, its one key."""
+    fields = fields_of(block)
+    if not isinstance(fields, Mapping):
+        return False
+    return _string(fields.get("type") if len(fields) != 1 else next(iter(fields))) in _MEDIA
 
 
 def _call(call: Mapping[Any, Any]) -> ToolCall:
@@ -233,21 +286,34 @@ def _call(call: Mapping[Any, Any]) -> ToolCall:
         except (ValueError, RecursionError):
             arguments = str(arguments)
     name = _string(function.get("name")) or _string(call.get("tool_name")) or ""
-    return ToolCall(_first(call, "call_id", "tool_call_id", "id"), name, arguments)
+    return ToolCall(_first(call, "call_id", "tool_call_id", "toolUseId", "id"), name, arguments)
 
 
 def _result(block: Mapping[Any, Any], path: Path) -> Parsed:
-    result = Parsed("tool", name=_first(block, "tool_name"))
-    result.tool_call_id = _first(block, "tool_use_id", "call_id", "tool_call_id")
-    result.failed = block.get("is_error") is True or block.get("part_kind") == "retry-prompt"
-    key = "output" if "output" in block else "content"
+    key = next((key for key in ("output", "response") if key in block), "content")
+    if key == "response":  # Gemini's.
+        result = Parsed("tool", name=_first(block, "name"), tool_call_id=_first(block, "id"))
+    else:
+        result = Parsed("tool", name=_first(block, "tool_name"))
+        result.tool_call_id = _first(block, "tool_use_id", "toolUseId", "call_id", "tool_call_id")
+    result.failed = (
+        block.get("is_error") is True
+        or block.get("status") == "error"
+        or block.get("part_kind") == "retry-prompt"
+        or _string(block.get("outcome")) not in (None, "success")
+    )
     return _with_content(result, block.get(key), (*path, key))[-1]
 
 
 def _id(fields: Mapping[Any, Any]) -> str | None:
     given = fields.get("id")
     text = str(given) if type(given) is int else _string(given)
-    return None if text == _NO_ID else text
+    return None if text == NO_ID else text
+
+
+def _member(value: Any, key: str) -> Any:
+    fields = fields_of(value)
+    return fields.get(key) if isinstance(fields, Mapping) else None
 
 
 def _first(fields: Mapping[Any, Any], *keys: str) -> str | None:
