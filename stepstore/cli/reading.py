@@ -211,6 +211,7 @@ async def _export_conversations(
 ) -> None:
     from stepstore.history_sink.messages.openai_format import to_openai
 
+    forked = 0
     # One list, since pages would shift as sessions become active.
     for session in await history.sessions(search=only, limit=None, **filters):
         if only not in (None, session.session_id):
@@ -219,6 +220,9 @@ async def _export_conversations(
             if messages := to_openai(await history.messages(session.session_id)):
                 line = {"id": session.session_id, "labels": session.labels, "messages": messages}
                 print(to_json(line))
+                forked += bool(session.forks)
+    if forked:
+        note(f"Conversations with forks: {forked:,}. In each, the branches follow one another.")
 
 
 async def _export_steps(

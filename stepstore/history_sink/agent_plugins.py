@@ -16,6 +16,8 @@ TOOL_HEADER = "stepstore-tool"
 """Marks an ordinary activity that a model was offered as a tool. It has no content."""
 NOTE = "stepstore"
 """A key in an input's config, for what only the workflow knows. It passes through the codec."""
+ONLY_NEW = "stepstore_only_new"
+"""Marks a prompt whose earlier messages the provider keeps."""
 UNNAMED_MODEL = "model"
 
 _DEEP_AGENTS_MODEL = ("deepagents.invoke_model", "deepagents.invoke_model_streaming")
@@ -87,7 +89,10 @@ def with_whole_prompt(given: Any) -> Any:
     else:
         return given
     system = [{"role": "system", "content": instructions}] if instructions else []
-    return {"messages": [*system, *items]}
+    prompt: dict[str, Any] = {"messages": [*system, *items]}
+    if member(request, "previous_response_id") or member(request, "conversation_id"):
+        prompt[ONLY_NEW] = True
+    return prompt
 
 
 def offered_tools(activity_type: str, arguments: Sequence[Any]) -> set[str]:

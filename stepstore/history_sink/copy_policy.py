@@ -22,6 +22,7 @@ from stepstore.history_sink.messages.entries import (
 )
 from stepstore.history_sink.messages.forms import message_lists
 from stepstore.history_sink.messages.held import Held, Selection
+from stepstore.history_sink.messages.redaction import Redacted
 from stepstore.history_sink.rows import AttemptRow
 from stepstore.history_sink.sql_copy import copy_for_sql
 from stepstore.sessions.namespaces import Namespaces
@@ -79,7 +80,7 @@ class CopyPolicy:
                 selection = held.select(edited, is_input=is_input) if row.kind != "resume" else ()
                 found = list_messages(row, session, update, selection)
                 if size > _LARGEST_REPEATING and plain:
-                    kept = held.leave_out(update, selection)
+                    kept = held.leave_out(update, selection, keep_small=bool(self._redact))
             return self._copy(row, plain, update, kept, found)
 
         return await compute(size, copy)
@@ -118,12 +119,13 @@ class CopyPolicy:
             return
         if await self.is_plain(session.namespace):
             with contained():
-                shown = self._shown(update)
-                redact = self._shown if self._redact else None
-                row.message_copies = copies_of(found, redact, update, shown, row.delta)
+                redacted = self._redacted(update, self._shown(update))
+                row.message_copies = copies_of(found, redacted, row.delta)
         else:
             # The delta was redacted by a function that this process lacks, and shows all it may.
-            row.message_copies = copies_of(found, lambda _: None, update, row.delta, row.delta)
+            row.message_copies = copies_of(
+                found, Redacted(lambda _: None, update, row.delta), row.delta
+            )
 
     def _copy(
         self, row: AttemptRow, plain: bool, value: Any, kept: Any, found: Sequence[NewMessage]
@@ -151,12 +153,14 @@ class CopyPolicy:
             if row.kind == "resume":
                 row.message_copies = copies_of_resume(shown, row.delta)
             elif found:
-                redact = self._shown if self._redact else None
-                row.message_copies = copies_of(found, redact, kept, shown, row.delta)
+                row.message_copies = copies_of(found, self._redacted(kept, shown), row.delta)
         return exact and row.delta is not None
 
     def _shown(self, value: Any) -> Any:
         return self._redact(deepcopy(value)) if self._redact else value
+
+    def _redacted(self, value: Any, shown: Any) -> Redacted | None:
+        return Redacted(self._shown, value, shown) if self._redact else None
 
     async def copy_error(self, row: AttemptRow, namespace: str, kind: str, message: str) -> bool:
         """Set the row's error, and say whether that is the exact text."""

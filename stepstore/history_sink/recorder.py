@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any
 
 from stepstore._util.text import name_digest
@@ -67,6 +68,9 @@ class Recorder:
             # Parallel nodes and retries see the same state, and so write the same row.
             prints = unseen.endings if opens else [entry["p"] for entry in row.messages or ()]
             row.key = input_key(row.kind, str(at.checkpoint_id or at.key), *prints)
+            if unseen.answered_at:
+                row.started_at = row.ended_at = unseen.answered_at - timedelta(microseconds=1)
+                row.checkpoint_id = None  # Otherwise it would be placed with that superstep.
             return row, unseen.remember
         return None, lambda: None
 

@@ -20,7 +20,15 @@ _DEEPEST = 12
 _LONGEST_JSON = 500_000
 _LARGEST_INTEGER_BITS = 10_000  # Python refuses to print much more.
 _SHOWN_FIELDS = ("role", "type", "content", "name", "tool_call_id", "tool_calls", "output")
-_SHOWN_BLOCKS = ("text", "input_text", "output_text", "tool_use", "tool_call", "tool_result")
+_SHOWN_BLOCKS = (
+    "text",
+    "input_text",
+    "output_text",
+    "refusal",
+    "tool_use",
+    "tool_call",
+    "tool_result",
+)
 
 
 @dataclass(slots=True)
@@ -164,7 +172,7 @@ def _other_fields(value: Any, *, only_content: bool) -> dict[Any, Any]:
         for block in (content if isinstance(content, list) else ())
         if isinstance(block, dict) and block.get("type") not in _SHOWN_BLOCKS
         # A block with no type is in the text, if it has some or is an item of a tool's own list.
-        if "type" in block or not (is_tool or "text" in block)
+        if "type" in block or not (is_tool or block.keys() & {"text", "toolUse", "toolResult"})
     ]
     rest = {} if only_content else {k: v for k, v in value.items() if k not in _SHOWN_FIELDS}
     return {k: v for k, v in {"content": blocks, **rest}.items() if v not in (None, [], {})}

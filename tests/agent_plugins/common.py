@@ -1,6 +1,7 @@
 """What the three programs share. Each runs one conversation of two turns, and exits."""
 
 import os
+import sys
 from datetime import timedelta
 
 from temporalio import activity, workflow
@@ -12,6 +13,7 @@ from stepstore import Stepstore
 INSTRUCTIONS = "Be brief."
 TURNS = ["Please use lookup", "Thank you"]
 TIMEOUT = timedelta(seconds=60)
+VARIANT = sys.argv[-1]
 
 
 def provider_url():

@@ -1,10 +1,21 @@
 import asyncio
 
 from langchain_anthropic import ChatAnthropic
+from langchain_core.tools import tool
 from temporalio import workflow
-from temporalio.deepagents import DeepAgentsPlugin, activity_as_tool, create_temporal_deep_agent
+from temporalio.deepagents import (
+    DeepAgentsPlugin,
+    activity_as_tool,
+    create_temporal_deep_agent,
+    tool_as_activity,
+)
 
 from tests.agent_plugins import common
+
+if common.VARIANT == "own tool":
+    lookup = tool_as_activity(tool(common.lookup), start_to_close_timeout=common.TIMEOUT)
+else:
+    lookup = activity_as_tool(common.lookup, start_to_close_timeout=common.TIMEOUT)
 
 
 @workflow.defn
@@ -14,7 +25,7 @@ class Support:
         agent = create_temporal_deep_agent(
             model="anthropic:claude-sonnet-4-5",
             system_prompt=common.INSTRUCTIONS,
-            tools=[activity_as_tool(common.lookup, start_to_close_timeout=common.TIMEOUT)],
+            tools=[lookup],
         )
         messages = []
         for turn in common.TURNS:

@@ -5,6 +5,7 @@ from typing import TypedDict
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.middleware import SummarizationMiddleware
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.tools import tool
 from langgraph.func import entrypoint, task
@@ -70,6 +71,21 @@ FORMS = {
         {"type": "function_call", "call_id": "c", "name": "f", "arguments": '{"a": 1}'},
         {"type": "function_call_output", "call_id": "c", "output": "Two"},
     ],
+    "bedrock": [
+        {"role": "system", "content": [{"text": "Be brief"}]},
+        {"role": "user", "content": [{"text": "Hi"}]},
+        {
+            "role": "assistant",
+            "content": [
+                {"text": "One"},
+                {"toolUse": {"toolUseId": "c", "name": "f", "input": {"a": 1}}},
+            ],
+        },
+        {
+            "role": "user",
+            "content": [{"toolResult": {"toolUseId": "c", "content": [{"text": "Two"}]}}],
+        },
+    ],
     "pydantic": [
         {
             "kind": "request",
@@ -97,10 +113,100 @@ async def test_every_form_reads_alike_in_sql_and_exactly(store, sql):
         assert exported[3] == {"role": "tool", "tool_call_id": "c", "content": "Two"}, name
         (call,) = exported[2]["tool_calls"]
         assert (call["id"], json.loads(call["function"]["arguments"])) == ("c", {"a": 1})
-    calls = await rows(
-        sql, "SELECT tool_call_id, name, arguments, status FROM stepstore.tool_calls"
-    )
-    assert calls == [("c", "f", {"a": 1}, "success")] * len(FORMS)
+    calls = await rows(sql, "SELECT name, arguments, status FROM stepstore.tool_calls")
+    assert calls == [("f", {"a": 1}, "success")] * len(FORMS)
+    ids = "SELECT DISTINCT tool_call_id FROM stepstore.tool_calls WHERE session_id <> 'bedrock'"
+    assert await rows(sql, ids) == [("c",)]
+
+
+async def test_calls_with_no_id_are_answered_in_order(store, sql):
+    calls = [{"text": None, "function_call": {"name": "f", "args": {"a": n}}} for n in (1, 2)]
+    results = [{"functionResponse": {"name": "f", "response": {"b": n}}} for n in (1, 2)]
+    gemini = [
+        {"role": "model", "parts": [{"text": "Hm", "thought": True}, *calls]},
+        {"role": "user", "parts": results},
+    ]
+    older = [
+        assistant(None) | {"function_call": {"name": "g", "arguments": '{"a": 3}'}},
+        {"role": "function", "name": "g", "content": '{"b": 3}'},
+    ]
+    await chat(store, "t", *gemini, *older, node=nothing)
+    query = "SELECT arguments, result_position FROM stepstore.tool_calls ORDER BY 2"
+    assert await rows(sql, query) == [({"a": 1}, 2), ({"a": 2}, 3), ({"a": 3}, 5)]
+    exported = to_openai(await store.history.messages("t"))
+    ids = [call["id"] for each in exported for call in each.get("tool_calls", ())]
+    assert [each["content"] for each in exported] == [
+        None,
+        '{"b": 1}',
+        '{"b": 2}',
+        None,
+        '{"b": 3}',
+    ]
+    assert [each["tool_call_id"] for each in exported if each["role"] == "tool"] == ids
+    assert len(set(ids) - {None}) == 3
+
+
+async def test_refusals_custom_tools_and_failures(store, sql):
+    custom = {"id": "c", "type": "custom", "custom": {"name": "shell", "input": "ls"}}
+    failure = {"part_kind": "tool-return", "tool_call_id": "c", "outcome": "failed"}
+    again = {
+        "part_kind": "retry-prompt",
+        "tool_name": None,
+        "tool_call_id": "x",
+        "content": "Again",
+    }
+    given = [
+        AIMessage("", additional_kwargs={"refusal": "No"}),
+        assistant([{"type": "refusal", "refusal": "Never"}]),
+        assistant(None) | {"tool_calls": [custom]},
+        {"kind": "request", "parts": [failure | {"content": [{"type": "flight"}]}, again]},
+    ]
+    await chat(store, "t", *given, node=nothing)
+    assert await said(sql, "t") == [
+        *(("assistant", text) for text in ("No", "Never", "")),
+        ("tool", '[{"type": "flight"}]'),
+        ("user", "Again"),
+    ]
+    calls = await rows(sql, "SELECT name, arguments, status FROM stepstore.tool_calls")
+    assert calls == [("shell", "ls", "error")]
+
+
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+async def test_messages_under_other_keys_are_listed_once(durability, run, sql):
+    class State(TypedDict, total=False):
+        documents: list
+        history: list
+        last: dict
+
+    async def answer(state):
+        documents = [{"about": {"number": number}} for number in range(3000)]
+        reply = assistant("ok")
+        return {"documents": documents, "history": [*state["history"], reply], "last": reply}
+
+    app = await run(chain(answer, state=State).compile())
+    state = {"history": []}
+    for _ in range(2):
+        given = {"history": [*state["history"], user("yes")]}
+        state = await app.ainvoke(given, thread("t"), durability=durability)
+    assert await said(sql, "t") == graphs.YES_OK * 2
+
+
+async def test_a_question_precedes_its_answer_when_only_the_exit_is_saved(run, sql):
+    app = await run(create_agent(model("One", "Two", "Three"), []))
+    for text in ("yes", "yes", "no"):
+        await app.ainvoke({"messages": text}, thread("t"), durability="exit")
+    assert [text for _, text in await said(sql, "t")] == ["yes", "One", "yes", "Two", "no", "Three"]
+
+
+async def test_a_summary_is_listed_but_not_exported(store, sql):
+    summary = SummarizationMiddleware(model("Sum"), trigger=("messages", 3), keep=("messages", 1))
+    saver = store.checkpointer()
+    agent = create_agent(model("One", "Two"), [], middleware=[summary], checkpointer=saver)
+    for text in ("a", "b"):
+        await agent.ainvoke({"messages": text}, thread("t"))
+    assert len(await said(sql, "t")) == 5
+    exported = to_openai(await store.history.messages("t"))
+    assert [each["content"] for each in exported] == ["a", "One", "b", "Two"]
 
 
 async def test_odd_messages_fail_no_node_and_stay_text(store, sql):
@@ -207,11 +313,19 @@ async def test_images_and_files_are_exported(store):
         {"type": "input_image", "image_url": inline},
     ]
     document = {"type": "file", "base64": "QQ==", "mime_type": "application/pdf"}
-    await chat(store, "t", user(["See", *forms, document, {"type": ["odd"]}, 5]))
+    others = [
+        {"type": "input_file", "file_id": "f1"},
+        {"type": "audio", "base64": "QQ==", "mime_type": "audio/wav"},
+        {"type": "text-plain", "text": "Notes"},
+    ]
+    await chat(store, "t", user(["See", *forms, document, *others, {"type": ["odd"]}, 5]))
     assert to_openai(await store.history.messages("t"))[0]["content"] == [
         {"type": "text", "text": "See"},
         *[image] * len(forms),
         {"type": "file", "file": {"file_data": "data:application/pdf;base64,QQ=="}},
+        {"type": "file", "file": {"file_id": "f1"}},
+        {"type": "input_audio", "input_audio": {"data": "QQ==", "format": "wav"}},
+        {"type": "text", "text": "Notes"},
     ]
 
 
@@ -282,6 +396,34 @@ async def test_redact_covers_text_calls_inputs_and_search(open_store, sql):
     assert await store.history.sessions(search="4111") == []
     (session,) = await store.history.sessions(search="card")
     assert session.labels == {}
+
+
+@pytest.mark.parametrize("size", [10, 6000])
+@pytest.mark.parametrize(
+    ("redact", "texts"),
+    [
+        (lambda value: {} if value.get("access", {}).get("private") else value, [None] * 4),
+        (lambda value: {"messages": value["messages"][-1:]}, [None, "yes", None, "ok"]),
+    ],
+    ids=["by a flag", "by place"],
+)
+async def test_what_redact_drops_for_its_surroundings_stays_out(
+    redact, texts, size, open_store, sql
+):
+    class State(graphs.Added):
+        access: dict
+
+    async def answer(state):
+        replies = [assistant(f"SECRET {prose(1, size)}"), assistant("ok")]
+        return {"access": state["access"], "messages": replies}
+
+    store = await open_store(redact=redact)
+    app = chain(answer, state=State).compile(checkpointer=store.checkpointer())
+    given = {"access": {"private": True}, "messages": [user("SECRET"), user("yes")]}
+    await app.ainvoke(given, thread("t"))
+    assert [text for _, text in await said(sql, "t")] == texts
+    assert "SECRET" not in str(await sql("SELECT delta, message_copies FROM stepstore._attempt"))
+    assert len(await store.history.messages("t")) == 4
 
 
 async def test_a_copy_leaves_out_what_the_input_held(store, open_store, sql):

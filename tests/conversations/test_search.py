@@ -7,7 +7,7 @@ from functools import partial
 
 from langgraph.types import Command
 
-from tests.conversations.graphs import Merged, ask, assistant, chat, rows, thread, user
+from tests.conversations.graphs import Merged, ask, assistant, chat, rows, say_ok, thread, user
 from tests.support.agents import chain, prose
 from tests.support.codecs import ENCRYPTING
 from tests.support.commands import stepstore_command
@@ -99,6 +99,17 @@ async def test_every_word_that_people_and_models_write_is_found(open_store):
     for search, names in expected.items():
         assert [s.session_id for s in await store.history.sessions(search=search)] == names, search
     assert (await store.rekey()).copies == 0
+
+
+async def test_an_export_says_that_a_conversation_has_forks(store, database_url):
+    app = chain(say_ok, state=Merged).compile(checkpointer=store.checkpointer())
+    await app.ainvoke({"messages": "Hi"}, thread("t"))
+    greeted = (await app.aget_state(thread("t"))).config
+    for text in ("This way", "That way"):
+        await app.ainvoke({"messages": text}, greeted)
+    exported = await stepstore_command(database_url, "export", "--format", "conversations")
+    assert len(json.loads(exported.out)["messages"]) == 6
+    assert "with forks: 1." in exported.err
 
 
 async def test_commands(store, open_store, database_url):

@@ -25,14 +25,16 @@ There is an entry for each message, so keys are one letter and usual values are 
 import json
 import re
 from base64 import b64encode
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from stepstore._util.text import sql_safe, to_bytes
 from stepstore.history_sink.messages.approvals import with_edited_calls
-from stepstore.history_sink.messages.forms import Parsed, Path, read, takes_shorthand
+from stepstore.history_sink.messages.forms import Parsed, Path, read, takes_shorthand, value_at
 from stepstore.history_sink.messages.held import Selection
+from stepstore.history_sink.messages.redaction import Redacted
 from stepstore.history_sink.messages.search_words import Vocabulary, codes_in
 from stepstore.history_sink.rows import AttemptRow
 from stepstore.history_sink.sql_copy import copy_for_sql
@@ -82,9 +84,12 @@ def id_digest(session: Scope, message: Parsed) -> str | None:
 
 
 def _entries(found: Sequence[NewMessage], value: Any, session: Scope) -> list[Entry]:
-    entries = []
+    entries, answered = [], Counter[str]()
     for new in found:
         message = new.message
+        if message.role != "tool":
+            answered.clear()
+        called = Counter[str]()
         place = ".".join(map(str, [*_ranks(value, new.path), new.part]))
         # Gemini's calls may have no id, and are then answered by name.
         answers = message.role == "tool" and (message.tool_call_id or message.name)
@@ -93,12 +98,18 @@ def _entries(found: Sequence[NewMessage], value: Any, session: Scope) -> list[En
             "p": fingerprint(session, message),
             "i": id_digest(session, message),
             "l": place != _USUAL_PLACE and place,
-            "c": [_digest(session, call.id or call.name) for call in message.calls.values()],
-            "o": answers and _digest(session, answers),
+            "c": [_call_digest(session, c.id or c.name, called) for c in message.calls.values()],
+            "o": answers and _call_digest(session, answers, answered),
             "e": message.failed,
         }
         entries.append({key: item for key, item in entry.items() if item})
     return entries
+
+
+def _call_digest(session: Scope, id: str, earlier: Counter[str]) -> str:
+    """Parallel calls may share an id or a name, and are then answered in their order."""
+    earlier[id] += 1
+    return _digest(session, id if earlier[id] == 1 else f"{id}\0{earlier[id]}")
 
 
 def locate(value: Any, place: str | None) -> NewMessage:
@@ -118,24 +129,13 @@ def part_of(item: Any, place: str | None) -> NewMessage:
     return NewMessage(read(item, shorthand=True)[part], item, part, (), ())
 
 
-def copies_of(
-    found: Sequence[NewMessage],
-    redact: Callable[[Any], Any] | None,
-    kept: Any,
-    shown: Any,
-    delta: Any,
-) -> list[Entry]:
-    """`kept` is what was left of the value, `shown` is that after `redact`, and `delta` its copy."""
+def copies_of(found: Sequence[NewMessage], redacted: Redacted | None, delta: Any) -> list[Entry]:
     copies, room, vocabulary = [], _MOST_INLINE, Vocabulary()
     for new in found:
         path = new.path
-        item = _at(shown, path) if redact else new.item
+        item = redacted.item(new.item, path) if redacted else new.item
+        delta_item = value_at(delta, path)
         copy: Entry = {}
-        if redact and not (_has_same_shape(shown, kept, path) and _at(kept, path) == new.item):
-            # It has dropped some of the list, or has not seen an edit, so it gets this one by itself.
-            item, delta_item = _at(redact(_nested(new.item, path)), _first_items(path)), None
-        else:
-            delta_item = _at(delta, path)
         copied = item if delta_item == item else copy_for_sql(item).value
         if delta_item is None or delta_item != copied:
             room -= len(json.dumps(copied))
@@ -184,15 +184,6 @@ def copies_of_resume(shown: Any, delta: Any) -> list[Entry]:
     return [{"m": None, "w": words}] if words else []
 
 
-def _has_same_shape(shown: Any, kept: Any, path: Path) -> bool:
-    lists = [(_at(shown, path[:end]), _at(kept, path[:end])) for end in range(len(path))]
-    return _at(shown, path) is not None and all(
-        isinstance(after, list) and len(after) == len(before)
-        for after, before in lists
-        if isinstance(before, list)
-    )
-
-
 def _digest(session: Scope, text: str) -> str:
     return b64encode(session.digest(to_bytes(text)).bytes[:6]).decode()
 
@@ -209,27 +200,6 @@ def _ranks(value: Any, path: Path) -> Iterator[int]:
         else:
             yield key
         value = value[key]
-
-
-def _at(value: Any, path: Path) -> Any:
-    for key in path:
-        if isinstance(value, Mapping):
-            value = value.get(key)
-        elif isinstance(value, list | tuple) and isinstance(key, int) and key < len(value):
-            value = value[key]
-        else:
-            return None
-    return value
-
-
-def _first_items(path: Path) -> Path:
-    return tuple(0 if isinstance(key, int) else key for key in path)
-
-
-def _nested(item: Any, path: Path) -> Any:
-    for key in reversed(path):
-        item = [item] if isinstance(key, int) else {key: item}
-    return item
 
 
 def _array(path: Path) -> str:

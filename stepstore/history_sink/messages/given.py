@@ -20,7 +20,7 @@ class Given:
     held: Held = field(default_factory=Held)
     labels: Labels = field(default_factory=dict)
     has_saver: bool = False
-    """One of our savers records the graph's input, so the activity need not look for it."""
+    """One of our savers records the graph's input, or a model's step does, so this one need not."""
     opens: bool = False
     """It is the first step of a graph's run, so its state stands for the graph's input."""
     resumes: Sequence[Any] = ()
@@ -63,8 +63,10 @@ def given_to(
     labels = keys.of_config(config) if config else {}
     if isinstance(noted, Mapping):
         labels |= {key: text for key, value in noted.items() if (text := as_label(value))}
+    if node and node.role == "tool":
+        return Given(Held(_only(arguments), lists_messages=False), labels, has_saver=True)
     if node is None or config is None:
-        state = arguments[0] if len(arguments) == 1 else list(arguments)
+        state = _only(arguments)
         if converter and message_lists(state):
             # These may be objects, and a message is found again by its place in the payload.
             state = payload_value(join_arguments(converter.to_payloads(arguments)), converter)
@@ -77,3 +79,7 @@ def given_to(
         opens=node.step == 1 and not node.checkpoint_ns,
         resumes=upstream.resumes_in(config),
     )
+
+
+def _only(arguments: Sequence[Any]) -> Any:
+    return arguments[0] if len(arguments) == 1 else list(arguments)

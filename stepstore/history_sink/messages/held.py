@@ -27,6 +27,8 @@ class Held:
     state: Any = None
     appended: Collection[str] | None = None
     """The keys whose reducer adds an update to what is there. None where that is unknown."""
+    lists_messages: bool = True
+    """False for a tool of another agent plugin, whose result is read from the model's next input."""
 
     @classmethod
     def copy_of(cls, state: Any, appended: Collection[str] | None = None) -> Self:
@@ -39,12 +41,12 @@ class Held:
 
     def select(self, update: Any, *, is_input: bool = False) -> Selection:
         selection = []
-        for listed in message_lists(update):
+        for listed in message_lists(update) if self.lists_messages else ():
             new, last = list(self._new_indexes(listed)), len(listed.items) - 1
             if is_input and last not in new[-1:] and self._asks_again(listed):
                 new.append(last)
             selection.append((listed, new))
-        return selection
+        return _once_across_keys(selection)
 
     def _asks_again(self, listed: MessageList) -> bool:
         """A user may repeat their words. Only a state that is handed back ends with old ones."""
@@ -72,8 +74,8 @@ class Held:
             new = list(_unmatched(listed, new, held, by_content)) if new else new
         return new
 
-    def leave_out(self, update: Any, selection: Selection) -> Any:
-        """The update without what the state held."""
+    def leave_out(self, update: Any, selection: Selection, *, keep_small: bool = False) -> Any:
+        """The update without what the state held. `redact` may go by its flags, so it keeps those."""
         lists = {listed.path: new for listed, new in selection if not listed.alone}
         # The way to each new message stays as it is, so that its path holds.
         ways = {
@@ -83,11 +85,14 @@ class Held:
         }
         alone = {listed.path for listed, _ in selection if listed.alone}
 
+        def is_kept(value: Any) -> bool:
+            return keep_small and _is_small(value, 2)
+
         def reduced(value: Any, before: Any, path: Path) -> Any:
             before = fields_of(before)
             if path in lists:
                 return [value[index] for index in lists[path]]
-            if path in alone or len(path) > 8:
+            if path in alone or len(path) > 8 or (path not in ways and is_kept(value)):
                 return value
             if isinstance(value, list) and path in ways:
                 return [reduced(item, None, (*path, index)) for index, item in enumerate(value)]
@@ -100,10 +105,25 @@ class Held:
             return {
                 key: reduced(item, before.get(key), (*path, key))
                 for key, item in value.items()
-                if (*path, key) in ways or not (key in before and equal(item, before[key]))
+                if (*path, key) in ways
+                or is_kept(item)
+                or not (key in before and equal(item, before[key]))
             }
 
         return reduced(update, self.state, ())
+
+
+def _once_across_keys(selection: Selection) -> Selection:
+    """A node may put one message under several keys, such as `messages` and `last_reply`."""
+    if len({_key_of(listed.path) for listed, new in selection if new}) < 2:
+        return selection
+    first_keys: dict[tuple[str | None, str], Any] = {}
+
+    def is_first(listed: MessageList, index: int) -> bool:
+        key = _key_of(listed.path)
+        return bool(first_keys.setdefault(_identity(listed.items[index]), key) == key)
+
+    return [(listed, [i for i in new if is_first(listed, i)]) for listed, new in selection]
 
 
 def equal(plain: Any, live: Any, depth: int = 0) -> bool:
@@ -123,6 +143,13 @@ def equal(plain: Any, live: Any, depth: int = 0) -> bool:
     if isinstance(plain, list) and isinstance(live, list | tuple) and len(plain) == len(live):
         return all(equal(*pair, depth + 1) for pair in zip(plain, live, strict=True))
     return False
+
+
+def _is_small(value: Any, levels: int) -> bool:
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return levels > 0 and len(value) <= 32 and all(_is_small(i, levels - 1) for i in items)
+    return not isinstance(value, str | bytes) or len(value) <= 256
 
 
 def _outer_copy(value: Any, levels: int) -> Any:

@@ -1,6 +1,7 @@
 """A conversation in the message format of OpenAI's Chat Completions."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from stepstore._util.json_text import to_json
@@ -9,7 +10,8 @@ from stepstore.history_sink.records import Message, ToolCall
 
 def to_openai(messages: Sequence[Message]) -> list[dict[str, Any]]:
     converted: list[dict[str, Any]] = []
-    for message in _without_subagents(messages):
+    said = [message for message in _with_call_ids(messages) if not _is_summary(message)]
+    for message in _without_subagents(said):
         each: dict[str, Any] = {"role": message.role, "content": _content(message)}
         if message.name:
             each["name"] = message.name
@@ -23,6 +25,33 @@ def to_openai(messages: Sequence[Message]) -> list[dict[str, Any]]:
                 continue
         converted.append(each)
     return converted
+
+
+def _with_call_ids(messages: Sequence[Message]) -> Iterator[Message]:
+    """This format needs them. Where a call has none, its result comes in order and by name."""
+    waiting: list[ToolCall] = []
+    for message in messages:
+        if message.tool_calls:
+            calls = [
+                call if call.id else replace(call, id=f"call_{message.position}_{number}")
+                for number, call in enumerate(message.tool_calls)
+            ]
+            waiting = [call for call in calls if call not in message.tool_calls]
+            message = replace(message, tool_calls=calls)
+        elif message.role == "tool" and not message.tool_call_id:
+            call = next((each for each in waiting if message.name in (None, each.name)), None)
+            if call:
+                waiting.remove(call)
+                message = replace(message, tool_call_id=call.id)
+        yield message
+
+
+def _is_summary(message: Message) -> bool:
+    """LangChain's middleware writes it as the user, and all that it sums up is listed anyway."""
+    match message.value:
+        case {"additional_kwargs": {"lc_source": "summarization"}}:
+            return True
+    return False
 
 
 def _without_subagents(messages: Sequence[Message]) -> Iterator[Message]:
@@ -46,7 +75,8 @@ def _content(message: Message) -> Any:
     given = message.value.get("content") if isinstance(message.value, dict) else None
     if isinstance(given, list) and message.role == "user":
         parts = list(filter(None, map(_part, given)))
-        if any(part["type"] != "text" for part in parts):
+        texts = [part["text"] for part in parts if part["type"] == "text"]
+        if len(texts) < len(parts) or (texts and "".join(map(str, texts)) != message.text):
             return parts
     return message.text or (None if message.tool_calls else "")
 
@@ -55,8 +85,8 @@ def _part(block: Any) -> dict[str, Any] | None:
     """A block of OpenAI's, LangChain's or Anthropic's as a part of a user's message."""
     if not isinstance(block, dict):
         return {"type": "text", "text": block} if isinstance(block, str) else None
-    kind = block.get("type")
-    if kind in ("text", "input_text"):
+    kind = block.get("type", "text")
+    if kind in ("text", "input_text", "text-plain") and "text" in block:
         return {"type": "text", "text": block.get("text")}
     if kind in ("image_url", "input_audio", "file") and kind in block:
         return block
@@ -70,6 +100,14 @@ def _part(block: Any) -> dict[str, Any] | None:
         return {"type": "image_url", "image_url": {"url": url}}
     if kind in ("file", "document") and inline:
         return {"type": "file", "file": {"file_data": inline}}
+    if kind in ("file", "input_file"):
+        named = {key: block[key] for key in ("file_data", "file_id", "filename") if block.get(key)}
+        return {"type": "file", "file": named} if named else None
+    if kind == "audio" and data:
+        encoding = "mp3" if media_type == "audio/mpeg" else str(media_type).rpartition("/")[2]
+        return {"type": "input_audio", "input_audio": {"data": data, "format": encoding}}
+    if kind == "document" and source.get("type") == "text":
+        return {"type": "text", "text": data}
     return None
 
 

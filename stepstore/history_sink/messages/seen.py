@@ -5,8 +5,9 @@ own prompt is told from the messages that it shares with its parent.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from cachetools import LRUCache
 from stepstore._util.concurrency import compute
 from stepstore.database import Database
 from stepstore.history_sink import repository
+from stepstore.history_sink.agent_plugins import ONLY_NEW
 from stepstore.history_sink.messages.entries import Entry, fingerprint, id_digest
 from stepstore.history_sink.messages.forms import MessageList, Parsed, message_lists
 from stepstore.history_sink.messages.held import Selection
@@ -72,6 +74,8 @@ class Unseen:
     """For each new message, how many alike are on record before it. None if it is surely new."""
     endings: list[str]
     """The fingerprint of each list's last message."""
+    answered_at: datetime | None
+    """The time of the answer to them, if that is on record already."""
     remember: Callable[[], None]
     """Call it once they are stored."""
 
@@ -106,8 +110,14 @@ class SeenMessages:
             item for tail in tails for item in tail.items if item.nth > memory.counts[_print(item)]
         ]
         starts_subgraph = row.kind == "carried" and bool(row.checkpoint_ns)
-        questions = [tail for tail in tails if _may_ask_again(tail, memory, opens, starts_subgraph)]
+        only_new = isinstance(state, dict) and ONLY_NEW in state
+        is_turn = opens or only_new
+        questions = [
+            each for each in tails if _may_ask_again(each, memory, is_turn, starts_subgraph)
+        ]
         asked = [*doubtful, *(item for tail in questions for item in tail.ending)]
+        if doubtful and row.kind == "carried":
+            asked += [item for tail in tails for item in tail.items]
         recorded: dict[str, list[RecordedMessage]] = defaultdict(list)
         if asked:
             prints = {each for item in asked for each in item.prints}
@@ -142,10 +152,15 @@ class SeenMessages:
                 if last.in_subgraph:
                     return not last.is_newest
                 return bool(last.id) and (bool(memory.newest) or not last.is_newest)
+            if only_new:
+                # Only another attempt at this very step can have recorded it.
+                return last.at < row.started_at and (row.attempt == 1 or not last.is_newest)
             return opens and not last.is_newest and last.checkpoint_id != row.checkpoint_id
 
         selection = []
         known: list[int | None] = []
+        taken: set[tuple[str, int]] = set()
+        answers: list[RecordedMessage | None] = []
         for tail in tails:
             new = {item.index: item for item in tail.items if is_new(item)}
             is_prompt = False
@@ -154,12 +169,19 @@ class SeenMessages:
                 if is_asked_again(before[0] if before else None, question):
                     new.setdefault(question.index, question)
                     is_prompt = starts_subgraph and not before
+            # A state may hold one message under several keys.
+            new = {at: item for at, item in new.items() if (_print(item), item.nth) not in taken}
+            taken.update((_print(item), item.nth) for item in new.values())
+            if new and row.kind == "carried":
+                answers.append(_answer_to(new[max(new)], tail, recorded, bool(row.checkpoint_ns)))
             selection.append((tail.listed, list(new)))
             for item in new.values():
                 counts = (max(len(recorded[each]), item.nth - 1) for each in item.prints)
                 known += [None if is_prompt else count for count in counts]
         endings = [_print(tail.ending[-1]) for tail in tails if tail.ending]
-        return Unseen(selection, known, endings, partial(self._remember, session, memory, tails))
+        answered_at = answers[0].at if answers and answers[0] else None
+        remember = partial(self._remember, session, memory, tails)
+        return Unseen(selection, known, endings, answered_at, remember)
 
     def _remember(self, session: Scope, memory: _Memory, tails: Sequence[_Tail]) -> None:
         memory = self._memories.get(session.id) or memory
@@ -206,6 +228,20 @@ def _tail(session: Scope, memory: _Memory, listed: MessageList) -> _Tail:
     count = len(listed.items)
     ending = list(filter(None, map(item_at, (count - 2, count - 1))))
     return _Tail(listed, key, read, start, items, ending)
+
+
+def _answer_to(
+    question: _Item, tail: _Tail, recorded: Mapping[str, list[RecordedMessage]], in_subgraph: bool
+) -> RecordedMessage | None:
+    """With `durability="exit"`, activities record their messages before a saver sees the input."""
+    later = [item for item in tail.items if item.index > question.index]
+    if question.message.role != "user" or not later:
+        return None
+    # The list may have lost its start, so those alike are counted from the end.
+    nth = sum(_print(item) == _print(later[0]) for item in later)
+    alike = recorded.get(_print(later[0]), [])
+    answer = alike[-nth] if nth <= len(alike) else None
+    return answer if answer and (answer.in_subgraph or not in_subgraph) else None
 
 
 def _may_ask_again(tail: _Tail, memory: _Memory, opens: bool, starts_subgraph: bool) -> bool:
