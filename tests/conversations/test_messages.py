@@ -6,7 +6,7 @@ from typing import TypedDict
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import SummarizationMiddleware
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 from langchain_core.tools import tool
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
@@ -196,6 +196,33 @@ async def test_a_question_precedes_its_answer_when_only_the_exit_is_saved(run, s
     for text in ("yes", "yes", "no"):
         await app.ainvoke({"messages": text}, thread("t"), durability="exit")
     assert [text for _, text in await said(sql, "t")] == ["yes", "One", "yes", "Two", "no", "Three"]
+
+
+async def test_words_may_come_again_after_trimming_when_only_the_exit_is_saved(run, sql):
+    answers = iter(["One", "Two", "Three"])
+
+    async def answer(state):
+        old = [RemoveMessage(id=message.id) for message in state["messages"][:-1]]
+        return {"messages": [*old, AIMessage(next(answers))]}
+
+    app = await run(chain(answer, state=Merged).compile())
+    for _ in range(3):
+        await app.ainvoke({"messages": "yes"}, thread("t"), durability="exit")
+    assert [text for _, text in await said(sql, "t")] == [
+        "yes",
+        "One",
+        "yes",
+        "Two",
+        "yes",
+        "Three",
+    ]
+
+
+async def test_a_late_result_is_exported_after_its_call(store):
+    cancelled = {"role": "tool", "tool_call_id": "call-book", "content": "Cancelled"}
+    await chat(store, "t", calling("book"), user("Never mind"), cancelled)
+    exported = to_openai(await store.history.messages("t"))
+    assert [each["content"] for each in exported] == [None, "Cancelled", "Never mind", "ok"]
 
 
 async def test_a_summary_is_listed_but_not_exported(store, sql):

@@ -1,6 +1,6 @@
 """A conversation in the message format of OpenAI's Chat Completions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from stepstore.history_sink.records import Message, ToolCall
 def to_openai(messages: Sequence[Message]) -> list[dict[str, Any]]:
     converted: list[dict[str, Any]] = []
     said = [message for message in _with_call_ids(messages) if not _is_summary(message)]
-    for message in _without_subagents(said):
+    for message in _results_after_calls(_without_subagents(said)):
         each: dict[str, Any] = {"role": message.role, "content": _content(message)}
         if message.name:
             each["name"] = message.name
@@ -69,6 +69,21 @@ def _without_subagents(messages: Sequence[Message]) -> Iterator[Message]:
             waiting = {c.id for c in message.tool_calls if last_result.get(c.id, -1) > index}
             caller = message.checkpoint_ns
         yield message
+
+
+def _results_after_calls(messages: Iterable[Message]) -> list[Message]:
+    """A user may speak while a call waits for approval, which is then answered as cancelled."""
+    turns: list[list[Message]] = []
+    callers: dict[str | None, list[Message]] = {}
+    for message in messages:
+        if message.role == "tool" and turns:
+            # Calls that are listed one by one stay together, with all their results after them.
+            is_late = not turns[-1][0].tool_calls and message.tool_call_id in callers
+            (callers[message.tool_call_id] if is_late else turns[-1]).append(message)
+        else:
+            turns.append([message])
+            callers.update((call.id, turns[-1]) for call in message.tool_calls)
+    return [message for turn in turns for message in turn]
 
 
 def _content(message: Message) -> Any:

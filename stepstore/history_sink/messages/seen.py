@@ -116,7 +116,9 @@ class SeenMessages:
             each for each in tails if _may_ask_again(each, memory, is_turn, starts_subgraph)
         ]
         asked = [*doubtful, *(item for tail in questions for item in tail.ending)]
-        if doubtful and row.kind == "carried":
+        # In a thread's own checkpoints a message keeps its id, so another id is another message.
+        ids_hold = row.kind == "carried" and not row.checkpoint_ns
+        if ids_hold or (doubtful and starts_subgraph):
             asked += [item for tail in tails for item in tail.items]
         recorded: dict[str, list[RecordedMessage]] = defaultdict(list)
         if asked:
@@ -130,6 +132,8 @@ class SeenMessages:
 
         def is_new(item: _Item) -> bool:
             alike = recorded[_print(item)]
+            if ids_hold and item.message.id and alike and all(each.id for each in alike):
+                return not has_id(item)
             return item.nth > max(len(alike), memory.counts[_print(item)]) and not has_id(item)
 
         def has_id(item: _Item) -> bool:
