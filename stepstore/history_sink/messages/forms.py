@@ -31,7 +31,7 @@ _WRAPPED_RESULTS = ("toolResult", "function_response", "functionResponse")
 """Bedrock's and Gemini's blocks have no type, and are named by their one key."""
 _MEDIA = ("image", "image_url", "input_image", "audio", "video", "file", "input_file", "document")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
-NO_ID = "__fake_id__"
+_NO_ID = "__fake_id__"
 """The OpenAI Agents SDK gives this id to every item from a Chat Completions model."""
 _DEEPEST = 6
 _MOST_VISITS = 2000
@@ -308,7 +308,7 @@ def _result(block: Mapping[Any, Any], path: Path) -> Parsed:
 def _id(fields: Mapping[Any, Any]) -> str | None:
     given = fields.get("id")
     text = str(given) if type(given) is int else _string(given)
-    return None if text == NO_ID else text
+    return None if text == _NO_ID else text
 
 
 def _member(value: Any, key: str) -> Any:
