@@ -33,7 +33,7 @@ from stepstore.storage_driver.driver import FITS_INLINE, Driver
 from stepstore.storage_driver.handoff import note_arrival
 from stepstore.upstream.langgraph import is_temporals_plugin
 from stepstore.upstream.plugin_hooks import speed_up_cache_keys
-from stepstore.upstream.temporal import observed_storage
+from stepstore.upstream.temporal import let_workflows_compute, observed_storage
 
 logger = logging.getLogger("stepstore")
 
@@ -115,7 +115,7 @@ class StepstorePlugin(client.Plugin, worker.Plugin):
         )
         if config.get("workflows") and not is_set_up:
             config["workflow_runner"] = _passing_through(config["workflow_runner"])
-            plugins = [*config["client"].config()["plugins"], *config.get("plugins", [])]
+            plugins = _plugins_of(config)
             has_activity = _register_local_activity(config, plugins, self._checkpoints.serve)
             interceptor = _checkpoint_interceptor(plugins, has_activity)
             config["interceptors"] = [*config.get("interceptors", []), interceptor]
@@ -126,6 +126,8 @@ class StepstorePlugin(client.Plugin, worker.Plugin):
     ) -> None:
         # Nothing may fail before `next`: `async with Worker` would wait for ever for a worker
         # that never started. Connecting the client has checked the store already.
+        if any(map(is_temporals_plugin, _plugins_of(worker.config()))):
+            let_workflows_compute(worker)
         async with self._check_client(worker.client).reconciling():
             await next(worker)
 
@@ -186,6 +188,10 @@ class StepstorePlugin(client.Plugin, worker.Plugin):
 def has_plugin(given: client.Client) -> bool:
     interceptors = given.config(active_config=True)["interceptors"]
     return any(isinstance(each, ClientInterceptor) for each in interceptors)
+
+
+def _plugins_of(config: worker.WorkerConfig) -> list[object]:
+    return [*config["client"].config()["plugins"], *config.get("plugins", [])]
 
 
 def _checkpoint_interceptor(plugins: Sequence[object], has_activity: bool) -> worker.Interceptor:

@@ -1,6 +1,7 @@
 """Real servers for the whole run; a fresh database, namespace and bucket for each test."""
 
 import asyncio
+import gc
 import os
 import shutil
 import tempfile
@@ -22,6 +23,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 isolate_environment()
 os.environ["STEPSTORE_TEMPORAL_RATE"] = "1000"  # No other caller shares these servers.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Walking all that was imported would pause a test's workers for a second or more.
 
 
 @pytest.fixture(scope="session")

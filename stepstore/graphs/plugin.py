@@ -31,9 +31,6 @@ _THREADS = 256
 # Workflow tasks share the GIL. With the SDK's 100 at once, large states make all of them, and the
 # activities' heartbeats, time out together. Beyond this number they wait in Temporal.
 _WORKFLOW_TASKS = 8
-# Reviving or reducing 50,000 messages cannot be split, and takes most of the 2 seconds that the SDK
-# allows between two waits. This still ends a deadlock before Temporal's 10 seconds end its task.
-_LONGEST_COMPUTATION = 8
 _RETRY_IMPORTS = ("httpx", "requests")
 """LangGraph's default retry policy imports these when it is first asked."""
 
@@ -86,7 +83,7 @@ class GraphsPlugin(worker.Plugin):
         loop = asyncio.get_running_loop()
         if upstream.has_builtin_executor(loop):
             loop.set_default_executor(ThreadPoolExecutor(_THREADS, "stepstore"))
-        upstream.let_workflows_compute(worker, _LONGEST_COMPUTATION)
+        upstream.let_workflows_compute(worker)
         interceptors = worker.config(active_config=True)["interceptors"]
         own = (each for each in interceptors if isinstance(each, _Heartbeats))
         (heartbeats,) = (each for each in own if each.plugin is self)

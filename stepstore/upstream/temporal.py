@@ -79,11 +79,15 @@ def heartbeat_from_thread(worker: Any, task_token: bytes) -> None:
     worker._bridge_worker.record_activity_heartbeat(ActivityHeartbeat(task_token=task_token))
 
 
-def let_workflows_compute(worker: Any, seconds: float) -> None:
-    """The deadlock detector waits at least this long. In debug mode it stays off."""
+def let_workflows_compute(worker: Any) -> None:
+    """Have the deadlock detector wait 8 seconds. In debug mode it stays off.
+
+    Reviving a large state or saving a wide fan-out cannot be split, and may take more than the SDK's
+    2 seconds. A deadlock is still ended before Temporal's 10 seconds end its task.
+    """
     inner: Any = getattr(worker, "_workflow_worker", None)
     if limit := getattr(inner, "_deadlock_timeout_seconds", None):
-        inner._deadlock_timeout_seconds = max(limit, seconds)
+        inner._deadlock_timeout_seconds = max(limit, 8)
 
 
 def join_workflow(loop: asyncio.AbstractEventLoop) -> None:

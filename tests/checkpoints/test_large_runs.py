@@ -4,6 +4,7 @@ import asyncio
 import operator
 import random
 import re
+import time
 import tracemalloc
 from datetime import timedelta
 from pathlib import Path
@@ -99,6 +100,19 @@ def test_sends_of_any_shape_shrink_and_come_back(argument, copies):
     kind, data = sends.dump_list(given, serde.dumps_typed)
     assert kind == sends.LIST and len(data) < 20_000 * (copies + 1.5)
     assert sends.load_list(data, serde.loads_typed) == given
+
+
+async def test_saving_may_take_as_long_as_a_wide_fan_out_needs(client, monkeypatch):
+    def slowly(given):
+        sleep(pauses.pop() if pauses else 0)
+        return shrink(given)
+
+    shrink, sleep, pauses = sends.shrink, time.sleep, [2.5]
+    monkeypatch.setattr(sends, "shrink", slowly)
+    await run_agent(client, fan_out(), Job({"document": "short"}, "t", "workflow"))
+    history = await client.get_workflow_handle("run").fetch_history()
+    assert not pauses
+    assert not any(e.HasField("workflow_task_failed_event_attributes") for e in history.events)
 
 
 @pytest.mark.parametrize("style", ["async", "sync", "workflow"])

@@ -77,7 +77,8 @@ def pays_in_a_thread(state):
 
 async def test_a_retry_reuses_results_of_its_own_step_only(client):
     first = await run(client, pays, pays_in_a_thread)
-    assert first == ["receipt-0", "receipt-0", "receipt-1", "receipt-2"]
+    # The two keys are paid for at once, so in either order.
+    assert first == [f"receipt-{n}" for n in ("0012" if first[0] == "receipt-0" else "1102")]
     assert await run(client, pays_in_a_thread) == ["receipt-3"]
     assert len(calls) == 4
 

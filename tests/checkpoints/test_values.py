@@ -309,7 +309,17 @@ def test_a_class_that_has_gained_or_lost_a_field(monkeypatch, write, kind):
 
 
 def test_each_call_of_a_function_gets_its_own_class_back():
-    first, second = local_values(), local_values()
+    def made_anew():  # Its classes would take the place of any others with their names.
+        @dataclass(slots=True)
+        class Part:
+            n: int
+
+        class Whole(BaseModel):
+            part: Part
+
+        return [Whole(part=Part(1)), Part(2)]
+
+    first, second = made_anew(), made_anew()
     serde = StrictSerializer(())
     assert serde.loads_typed(serde.dumps_typed(first)) == first
     assert loads(dumps(first)) == second

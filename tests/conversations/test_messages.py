@@ -115,7 +115,7 @@ async def test_every_form_reads_alike_in_sql_and_exactly(store, sql):
         assert (call["id"], json.loads(call["function"]["arguments"])) == ("c", {"a": 1})
     calls = await rows(sql, "SELECT name, arguments, status FROM stepstore.tool_calls")
     assert calls == [("f", {"a": 1}, "success")] * len(FORMS)
-    ids = "SELECT DISTINCT tool_call_id FROM stepstore.tool_calls WHERE session_id <> 'bedrock'"
+    ids = "SELECT DISTINCT tool_call_id FROM stepstore.tool_calls"
     assert await rows(sql, ids) == [("c",)]
 
 

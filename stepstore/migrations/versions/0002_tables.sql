@@ -219,7 +219,7 @@ BEGIN
         one = CASE WHEN copy ? 'c' THEN message #> CAST(copy -> 'c' ->> i AS text[])
             ELSE message -> 'tool_calls' -> i END;
         number = i;
-        id = coalesce(one ->> 'call_id', one ->> 'tool_call_id', one ->> 'id');
+        id = coalesce(one ->> 'call_id', one ->> 'tool_call_id', one ->> 'toolUseId', one ->> 'id');
         name = coalesce(one #>> '{function,name}', one ->> 'name', one ->> 'tool_name');
         arguments = coalesce(
             one #> '{function,arguments}', one -> 'args', one -> 'arguments', one -> 'input');
