@@ -42,7 +42,7 @@ VIEWS = (
     *("_may_be_waiting", "_open_question"),
 )
 FUNCTIONS = (
-    *("_entries_of", "_label_terms", "_lower", "_message_of", "_searchable", "_text_of"),
+    *("_entries_of", "_folded", "_label_terms", "_message_of", "_searchable", "_text_of"),
     *("_trigrams", "_words"),
 )
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, TypeVar
+from unicodedata import normalize
 from uuid import UUID
 
 from stepstore._util.text import sql_safe
@@ -96,16 +97,16 @@ WITH named AS (
         SELECT * FROM $_scope WHERE length(:search) < 3
         UNION ALL SELECT * FROM $_scope
         WHERE length(:search) >= 3 AND $_trigrams(name) COLLATE "C" @> $_trigrams(:search)
-    ) likely WHERE namespace = :namespace AND strpos($_lower(name), $_lower(:search)) > 0
+    ) likely WHERE namespace = :namespace AND strpos($_folded(name), $_folded(:search)) > 0
 ), terms AS MATERIALIZED (
     SELECT DISTINCT term, $_words(term) AS words
-    FROM unnest(CAST(:terms AS text[])) typed, $_lower(typed) term WHERE $_words(term) <> '{}'
+    FROM unnest(CAST(:terms AS text[])) typed, $_folded(typed) term WHERE $_words(term) <> '{}'
 )
 SELECT id FROM named
 UNION SELECT served.session FROM named JOIN $_run r ON r.workflow = named.id,
     LATERAL (SELECT session FROM $_session_run WHERE run = r.id OFFSET 0) served
 UNION SELECT id FROM $_session
-    WHERE labels <> '{}' AND $_label_terms(labels) COLLATE "C" @> ARRAY[$_lower(:search)]
+    WHERE labels <> '{}' AND $_label_terms(labels) COLLATE "C" @> ARRAY[$_folded(:search)]
 UNION SELECT session FROM terms, LATERAL (
     SELECT DISTINCT session FROM $_attempt
     WHERE message_copies IS NOT NULL AND NOT rejected
@@ -140,7 +141,7 @@ async def sessions(
     limit: int | None,
     offset: int,
 ) -> list[Session]:
-    search = _text(search and search.strip())
+    search = _text(search and normalize("NFC", search).strip())
     narrowing = (LABELLED, labels), (_FOUND, search), (_MAY_BE_WAITING, status == "waiting")
     picks = [query for query, given in narrowing if given]
     page = _SESSIONS.format(picked="".join(f" AND id = ANY (ARRAY({each}))" for each in picks))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from unicodedata import normalize
 
 from stepstore.history_sink.records import Fork, Input, Message, Step
 from stepstore.web.outline import LONGEST_TEXT, Node, Outliner
@@ -40,7 +41,7 @@ def lay_out(
     is_last: bool,
 ) -> list[Said | Answer | Fork]:
     """Of the `events`, only those in the time of these messages are shown."""
-    terms, tools = search.lower().split(), {}
+    terms, tools = _folded(search).split(), {}
     longest = _fair_length([len(message.text) for message in messages])
     nodes = min(1000, _NODES // max(len(messages), 1))
     pending = sorted(events, key=lambda event: event.created_at, reverse=True)
@@ -62,7 +63,7 @@ def lay_out(
         if message.role == "tool" and not message.name:
             message = replace(message, name=tools.get(message.tool_call_id))
         outline = Outliner(longest, nodes).message(message, message.value)
-        searched = f"{message.text[:1_000_000]} {message.tool_calls}".lower() if terms else ""
+        searched = _folded(f"{message.text[:1_000_000]} {message.tool_calls}") if terms else ""
         matches = any(term in searched for term in terms)
         rows.append(Said(message, outline, *_step_of(messages, index, steps), matches))
     if is_last:
@@ -93,3 +94,8 @@ def _step_of(
         return following.key, following.node
     later = ((each.step_key, each.node) for each in messages[index:] if each.step_key)
     return next(later, (None, None))
+
+
+def _folded(text: str) -> str:
+    """As search compares it."""
+    return normalize("NFC", text).replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").lower()

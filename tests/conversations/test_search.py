@@ -62,6 +62,15 @@ async def test_search(store, sql):
     assert await rows(sql, "SELECT FROM pg_extension WHERE extname <> 'plpgsql'") == []
 
 
+async def test_search_does_not_depend_on_the_keyboard(store):
+    spellings = ["O'Brien's caf\u00e9", "O\u2019Brien\u2019s cafe\u0301"]
+    for number, text in enumerate(spellings):
+        await chat(store, f"short-{number}", user(text))
+        await chat(store, f"long-{number}", user(f"{prose(1, 20_000)} {text}"))
+    for search in spellings:
+        assert len(await store.history.sessions(search=search)) == 4
+
+
 async def test_every_word_that_people_and_models_write_is_found(open_store):
     def redact(value):
         return json.loads(json.dumps(value).replace("secret", "[gone]"))

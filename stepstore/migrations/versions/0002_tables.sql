@@ -175,8 +175,15 @@ BEGIN
         ORDER BY preference LIMIT 1), 'C'));
 END $$;
 
-CREATE FUNCTION _lower(given text) RETURNS text LANGUAGE sql IMMUTABLE PARALLEL SAFE
-RETURN lower(given COLLATE _unicode);
+-- As search compares it. Keyboards also differ in their apostrophe, and in how they write an accent.
+CREATE FUNCTION _folded(given text) RETURNS text
+LANGUAGE plpgsql IMMUTABLE STRICT PARALLEL SAFE SET search_path FROM CURRENT AS $$
+BEGIN
+    IF given IS NOT NORMALIZED THEN
+        given = normalize(given);
+    END IF;
+    RETURN lower(replace(given, chr(8217), chr(39)) COLLATE _unicode);
+END $$;
 
 CREATE FUNCTION _message_of(delta jsonb, copy jsonb) RETURNS jsonb
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
@@ -270,7 +277,7 @@ BEGIN
         whole = whole || ' ' || unistr(regexp_replace(
             whole, '\\(?!u(?!000|[dD][89a-fA-F])[0-9a-fA-F]{4})[nrt]?', ' ', 'g'));
     END IF;
-    RETURN _lower(whole);
+    RETURN _folded(whole);
 END $$;
 
 -- Chinese, Japanese and Thai have no spaces, so each of their characters is a word.
@@ -296,7 +303,7 @@ ALTER INDEX _attempt_words_idx ALTER 1 SET STATISTICS 0;
 CREATE FUNCTION _trigrams(given text) RETURNS text[]
 LANGUAGE plpgsql IMMUTABLE STRICT PARALLEL SAFE COST 1000 SET search_path FROM CURRENT AS $$
 DECLARE
-    letters text[] = string_to_array(_lower(given), NULL);
+    letters text[] = string_to_array(_folded(given), NULL);
 BEGIN
     RETURN ARRAY(
         SELECT a || b || c FROM unnest(letters, letters[2:], letters[3:]) run (a, b, c)
@@ -310,7 +317,7 @@ CREATE FUNCTION _label_terms(labels jsonb) RETURNS text[]
 LANGUAGE plpgsql IMMUTABLE STRICT PARALLEL SAFE COST 1000 SET search_path FROM CURRENT AS $$
 BEGIN
     RETURN ARRAY(
-        SELECT _lower(term) FROM jsonb_each_text(labels), unnest(ARRAY[value, key || '=' || value]) term);
+        SELECT _folded(term) FROM jsonb_each_text(labels), unnest(ARRAY[value, key || '=' || value]) term);
 END $$;
 CREATE INDEX _session_label_terms_idx ON _session USING gin ((_label_terms(labels) COLLATE "C"))
 WITH (fastupdate = off) WHERE labels <> '{}';
