@@ -16,6 +16,8 @@ from typing import Any
 
 logger = logging.getLogger("stepstore")
 
+PLACEHOLDER_ID = "__fake_id__"
+"""The OpenAI Agents SDK gives this id to the items and streams of a Chat Completions model."""
 _PATCHED = {
     "langchain_core.callbacks.manager": "langchain_core.tracers.context:register_configure_hook",
     "openai._base_client": "openai._base_client:BaseClient._process_response_data",

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 from stepstore._util.text import sql_safe
+from stepstore.upstream.model_clients import PLACEHOLDER_ID
 
 # A message often has its counts in several of these; the first that is found counts.
 _PLACES = """
@@ -60,8 +61,6 @@ _DETAILS = {
     "web_searches": "server_tool_use.web_search_requests",
 }
 _ID = "id response_id responseId provider_response_id ResponseMetadata.RequestId"
-_NO_ID = "__fake_id__"
-"""The OpenAI Agents SDK gives this id to every streamed response of a Chat Completions model."""
 _MODEL = """
     response_metadata.model_name response_metadata.model response_metadata.model_id
     model model_name model_version modelVersion modelId model_id"""
@@ -123,7 +122,7 @@ def counts_holder(response: Mapping[str, Any]) -> Any:
 
 def response_id(response: Mapping[str, Any]) -> str | None:
     found = next(filter(None, _values(response, _ID)), None)
-    return str(found) if found and found != _NO_ID else None
+    return str(found) if found and found != PLACEHOLDER_ID else None
 
 
 def is_from_cache(response: Mapping[str, Any]) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 from stepstore._util.json_text import to_json
 from stepstore.history_sink.records import Role, ToolCall
+from stepstore.upstream.model_clients import PLACEHOLDER_ID
 
 Path = tuple[Any, ...]
 """The keys and indexes that lead to a part of a value."""
@@ -31,8 +32,6 @@ _WRAPPED_RESULTS = ("toolResult", "function_response", "functionResponse")
 """Bedrock's and Gemini's blocks have no type, and are named by their one key."""
 _MEDIA = ("image", "image_url", "input_image", "audio", "video", "file", "input_file", "document")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
-_NO_ID = "__fake_id__"
-"""The OpenAI Agents SDK gives this id to every item from a Chat Completions model."""
 _DEEPEST = 6
 _MOST_VISITS = 2000
 _FEW = 64
@@ -308,7 +307,7 @@ def _result(block: Mapping[Any, Any], path: Path) -> Parsed:
 def _id(fields: Mapping[Any, Any]) -> str | None:
     given = fields.get("id")
     text = str(given) if type(given) is int else _string(given)
-    return None if text == _NO_ID else text
+    return None if text == PLACEHOLDER_ID else text
 
 
 def _member(value: Any, key: str) -> Any:
