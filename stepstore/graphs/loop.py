@@ -251,7 +251,8 @@ class WorkflowLoop(pregel.HostedLoop):
         if carried["replay"]:
             configurable[pregel.REPLAY_STATE] = pregel.replay_state(*carried["replay"])
         if not self._parent:
-            self.call.on_continue(self.read_output())
+            self.last_values = self.read_output()
+            self.call.on_continue(self.last_values)
 
     @property
     def _replay_state(self) -> pregel.ReplayState | None:
@@ -261,6 +262,9 @@ class WorkflowLoop(pregel.HostedLoop):
         self.channels[name] = with_value(self.channels[name], value)  # type: ignore[index]
         self._mutated[name] = self._version(name)
         self._shared.pop(name, None)
+        # In one process the change shows in this chunk too, which may become the graph's output.
+        if not isinstance(self.output_keys, str) and name in (self.last_values or ()):
+            self.last_values[name] = self.channels[name].get()
 
     def _version(self, name: str) -> Any:
         return self.checkpoint["channel_versions"].get(name)

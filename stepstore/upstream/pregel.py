@@ -107,6 +107,8 @@ class HostedLoop(_loop.AsyncPregelLoop):
 
     is_muted = False
     """While this is set, the loop streams nothing."""
+    last_values: Any = None
+    """Its latest chunk of the mode `values`. Unless another follows, `ainvoke` returns that."""
 
     def __init__(self, input: Any, *, config: RunnableConfig, **options: Any) -> None:
         config["configurable"][_LOOP] = weakref.ref(self)
@@ -168,9 +170,14 @@ class HostedLoop(_loop.AsyncPregelLoop):
         future.stepstore_order = next(_submissions)
         return future
 
-    def _emit(self, *args: Any, **options: Any) -> None:
+    def _emit(self, mode: Any, values: Any, *args: Any, **options: Any) -> None:
+        def noted(*args: Any, **options: Any) -> Iterator[Any]:
+            for each in values(*args, **options):
+                self.last_values = each
+                yield each
+
         if not self.is_muted:
-            super()._emit(*args, **options)
+            super()._emit(mode, noted if mode == "values" else values, *args, **options)
 
 
 @cache

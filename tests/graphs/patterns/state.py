@@ -335,6 +335,18 @@ def state_changed_in_place():
 
 
 @pattern
+def a_last_node_that_only_changes_the_state_in_place():
+    def redacts(state):
+        state["messages"][-1].content += " redacted"
+
+    async def script(probe):
+        await probe.invoke({"messages": "hello"}, durability="sync")
+
+    inner = chain(MessagesState, redacts=redacts).compile()
+    return chain(MessagesState, inner=inner, redacts=redacts), script
+
+
+@pattern
 def reducer_that_works_in_place():
     class State(TypedDict):
         log: Annotated[list, operator.iadd]
