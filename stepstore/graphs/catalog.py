@@ -63,6 +63,10 @@ class Target:
     tasks: list["Target"] = field(default_factory=list)
     levels: list[Level] = field(default_factory=list)
 
+    @property
+    def is_subgraph(self) -> bool:
+        return bool(self.node and isinstance(self.node.bound, Pregel))
+
     def level_of(self, nodes: Mapping[str, Any]) -> Level:
         """`with_config` copies a graph, but not its nodes."""
         for level in self.levels:
@@ -171,7 +175,7 @@ class RegisteredGraph:
         )
         target.metadata_options = in_metadata
         self.targets[key] = target
-        is_subgraph = isinstance(node.bound, Pregel)
+        is_subgraph = target.is_subgraph
         is_plumbing = is_subgraph or node.bound is pregel.DEFAULT_BOUND
         # Only the process that runs a node can see whether it is making progress.
         watches_progress = node.timeout and node.timeout.idle_timeout is not None

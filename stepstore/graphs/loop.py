@@ -45,12 +45,14 @@ class CallSite:
 class WorkflowLoop(pregel.HostedLoop):
     def __init__(self, site: CallSite, input: Any, *, store: Any, cache: Any, **options: Any):
         self.call, self._parent = site.call, site.loop
+        self._caller = site.loop if site.target and not site.target.is_subgraph else None
+        """The loop of the entrypoint, or other code, that called this graph."""
         self.level = site.call.graph.root
         if site.target:
             self.level = site.target.level_of(options["nodes"])
             _check_nested(site.target, options["config"], options["stream"].modes)
         if store is not None and not isinstance(store, StoreProxy):
-            store = StoreProxy(store, self.call.outbox)
+            store = StoreProxy(store, self.call.outbox, _forbid_continuing)
         cache = None if cache is None else CacheProxy(cache, self.call.outbox)
         super().__init__(input, store=store, cache=cache, **options)
         self.ns: str = self.config["configurable"].get("checkpoint_ns") or ""
@@ -59,7 +61,11 @@ class WorkflowLoop(pregel.HostedLoop):
         """For each channel that was changed in place, its version then."""
         self._mutated_by_nodes: set[str] = set()
         """Those that a node's own code has changed in this superstep."""
-        self._has_failed_task = False
+        self._own_stream = options["stream"]
+        """That of its caller alone. `stream` also leads to the readers of the graphs around it."""
+        self._is_streamed = bool(site.loop) and not pregel.is_invoked(self.level.graph, options)
+        self._is_unrepeatable = False
+        """Something has happened in this superstep that its stored writes do not bring back."""
         self._results_reused = 0
 
     @property
@@ -85,6 +91,10 @@ class WorkflowLoop(pregel.HostedLoop):
 
     async def __aexit__(self, kind: Any, error: Any, traceback: Any) -> bool | None:
         self.call.loops.remove(self)
+        # An entrypoint that continues as new calls this graph again, and must get the same.
+        is_shared = self.level.graph.checkpointer is True
+        if self._caller and (error or is_shared or self._is_streamed or not self.checkpointer):
+            self._caller.forbid_continuing()
         is_handled = None
         try:
             is_handled = await super().__aexit__(kind, error, traceback)
@@ -101,6 +111,10 @@ class WorkflowLoop(pregel.HostedLoop):
     def start(self, proceed: Callable[[], None]) -> None:
         if carried := self.call.carried_loops.pop(self.ns, None):
             self._continue(carried, proceed)
+        elif self.call.is_catching_up and self._caller and self.checkpoint["channel_versions"]:
+            self.is_muted = True  # It has ended in an earlier run, which streamed it.
+            proceed()
+            self._restore_output()
         else:
             self.call.resume.asked.update(self.pending_interrupts())
             proceed()
@@ -116,7 +130,7 @@ class WorkflowLoop(pregel.HostedLoop):
     def after_tick(self) -> None:
         for task_id, *_ in self.checkpoint_pending_writes if self.call.resume.asked else ():
             self.call.resume.asked.pop(task_id, None)
-        self._has_failed_task = False
+        self._is_unrepeatable = False
         self._mutated_by_nodes.clear()
         super().after_tick()
 
@@ -139,13 +153,17 @@ class WorkflowLoop(pregel.HostedLoop):
             else:
                 target = self.level.targets[task.name]
             if target.in_workflow:
-                return await self._run_in_workflow(target, task, configurable, run_here)
-            task.writes.clear()
-            self.call.saver.in_activities.add(task.id)
-            return await run_in_activity(self, target, task)
+                output = await self._run_in_workflow(target, task, configurable, run_here)
+            else:
+                task.writes.clear()
+                self.call.saver.in_activities.add(task.id)
+                output = await run_in_activity(self, target, task)
         except BaseException:
-            self._has_failed_task = True
+            self.forbid_continuing()
             raise
+        if any(self._is_stored_in_part(name) for name, _ in task.writes):
+            self.forbid_continuing()
+        return output
 
     async def _run_in_workflow(
         self,
@@ -214,7 +232,11 @@ class WorkflowLoop(pregel.HostedLoop):
         """Whether another run could go on from the store, and do nothing twice."""
         is_saved = self.checkpointer is not None and self.durability != "exit"
         goes_back = self.is_replaying or (self._parent and self._replay_state)
-        return is_saved and not (goes_back or self._has_failed_task)
+        return is_saved and not (goes_back or self._is_unrepeatable or self._is_streamed)
+
+    def forbid_continuing(self) -> None:
+        """Keep the run from continuing as new until this superstep has ended."""
+        self._is_unrepeatable = True
 
     def carry(self) -> dict[str, Any]:
         """What that run needs besides the checkpoint."""
@@ -228,7 +250,7 @@ class WorkflowLoop(pregel.HostedLoop):
                 name: value_of(channel)
                 for name, channel in self.channels.items()
                 if channel.is_available()
-                and (isinstance(channel, UntrackedValue) or self._is_mutated(name))
+                and (self._is_stored_in_part(name) or self._is_mutated(name))
             },
             "resumes": {task_id: pad.resume for task_id, pad in pads.items() if pad.resume},
             "resuming": self.config["configurable"].get(pregel.RESUMING),
@@ -250,8 +272,14 @@ class WorkflowLoop(pregel.HostedLoop):
         configurable[pregel.RESUMING] = carried["resuming"] or pregel.PREVIOUS in self.channels
         if carried["replay"]:
             configurable[pregel.REPLAY_STATE] = pregel.replay_state(*carried["replay"])
-        if not self._parent:
-            self.last_values = self.read_output()
+        self._restore_output()
+
+    def _restore_output(self) -> None:
+        """Its caller missed the earlier run's chunks, and no node may write again."""
+        self.last_values = self.read_output()
+        if self._parent:
+            self._own_stream((self.checkpoint_ns, "values", self.last_values))
+        else:
             self.call.on_continue(self.last_values)
 
     @property
@@ -271,6 +299,12 @@ class WorkflowLoop(pregel.HostedLoop):
 
     def _is_mutated(self, name: str) -> bool:
         return name in self._mutated and self._mutated[name] == self._version(name)
+
+    def _is_stored_in_part(self, name: str) -> bool:
+        """LangGraph stores no UntrackedValue, and also takes those out of a Send's argument."""
+        if name == pregel.TASKS:
+            return self._has(UntrackedValue)
+        return isinstance(self.channels.get(name), UntrackedValue)
 
     def _has(self, kind: type) -> bool:
         return any(isinstance(channel, kind) for channel in self.channels.values())
@@ -294,6 +328,13 @@ def _check_nested(caller: Target, config: Any, modes: set[str]) -> None:
         f"{caller.name!r} runs in the workflow, where it cannot call a graph {problem}. "
         "Call that graph in a @task or in a node."
     )
+
+
+def _forbid_continuing() -> None:
+    """After continue-as-new, the workflow code that is running would use the Store again."""
+    site: Any = pregel.loop_factory.get()
+    if site and site.loop:
+        site.loop.forbid_continuing()
 
 
 async def _nothing() -> None:

@@ -1,6 +1,6 @@
 """A graph's Store and its node cache, as workflow code has to reach them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from langgraph.cache.base import BaseCache
@@ -12,12 +12,14 @@ from stepstore.graphs.outbox import Outbox
 
 
 class StoreProxy(BaseStore):
-    def __init__(self, store: BaseStore, outbox: Outbox) -> None:
+    def __init__(self, store: BaseStore, outbox: Outbox, on_use: Callable[[], None]) -> None:
         self._store = store
+        self._on_use = on_use
         self._outbox = outbox
         self.supports_ttl, self.ttl_config = store.supports_ttl, store.ttl_config
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
+        self._on_use()
         asked = list(ops)
 
         async def ask() -> Any:

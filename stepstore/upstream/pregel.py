@@ -274,6 +274,12 @@ def _continue_on_retry() -> None:
     _loop.PregelLoop._first = first_or_continue  # type: ignore[method-assign,assignment]
 
 
+def is_invoked(graph: Any, loop_options: Mapping[str, Any]) -> bool:
+    """Whether a loop has the options that `invoke` gives it, which keeps only the last values."""
+    has_modes = loop_options["stream"].modes == {"updates", "values"}
+    return bool(has_modes and loop_options["output_keys"] is graph.output_channels)
+
+
 def as_part(graph: Any, chunk: Chunk) -> dict[str, Any]:
     """A chunk as `astream(version="v2")` gives it."""
     mappers = getattr(graph, "_output_mapper", None), getattr(graph, "_state_mapper", None)

@@ -227,3 +227,34 @@ def an_entrypoint_that_adds_to_a_result():
         await probe.invoke(Command(resume="yes"))
 
     return review, script
+
+
+@pattern
+def an_entrypoint_that_invokes_graphs_in_turn():
+    inner = chain(a=says("a"), notify=lambda state: None).compile()
+
+    @entrypoint()
+    async def flow(given):
+        return [await inner.ainvoke(given), await inner.ainvoke(given), await double(1)]
+
+    return flow, runs(EMPTY)
+
+
+@pattern
+def an_entrypoint_that_does_what_no_checkpoint_keeps():
+    streamed = chain(a=says("a"), b=says("b")).compile()
+    unsaved = chain(a=lambda state: {"log": [count("unsaved")]}).compile(checkpointer=False)
+
+    @entrypoint(store=InMemoryStore())
+    async def flow(way, store: BaseStore, config: RunnableConfig):
+        if way == "stream":
+            found = [chunk async for chunk in streamed.astream(EMPTY)]
+        elif way == "unsaved":
+            found = await unsaved.ainvoke(EMPTY)
+        else:
+            place = (config["configurable"]["thread_id"],), "seen"
+            found = await store.aget(*place) is not None
+            await store.aput(*place, {})
+        return [found, await double(1), await double(2)]
+
+    return flow, runs("stream", "unsaved", "store")

@@ -22,7 +22,7 @@ from langgraph.pregel import NodeBuilder, Pregel
 from langgraph.runtime import Runtime
 from langgraph.store.base import BaseStore
 from langgraph.store.memory import InMemoryStore
-from langgraph.types import Command, Overwrite, interrupt
+from langgraph.types import Command, Overwrite, Send, interrupt
 from pydantic import BaseModel, Field
 
 from tests.graphs.patterns.parts import EMPTY, Log, chain, says, side_by_side
@@ -297,6 +297,25 @@ def untracked_ephemeral_and_topic_channels():
         return {"log": [seen], "calls": calls, "big": "x" * 2000, "news": "n", **own}
 
     return chain(State, a=step, b=step, c=step), runs(EMPTY, EMPTY)
+
+
+@pattern
+def untracked_values_in_sends_and_beside_a_subgraph():
+    class State(Log):
+        token: Annotated[str, UntrackedValue]
+
+    def reads(state):
+        return {"log": [state.get("token")]}
+
+    longer = chain(a=says("a"), b=says("b")).compile()
+    builder = side_by_side(State, signs_in=lambda state: {"token": "secret"}, longer=longer)
+    builder.add_node("sends", reads).add_edge(["signs_in", "longer"], "sends").add_node(reads)
+    builder.add_conditional_edges("sends", lambda state: [Send("reads", state)])
+
+    async def script(probe):
+        await probe.invoke(EMPTY)
+
+    return builder, script
 
 
 @pattern

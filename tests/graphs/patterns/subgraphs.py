@@ -224,3 +224,9 @@ def a_resumed_subgraph_streams_no_message_twice():
     )
     graph = chain(MessagesState, inner=inner.compile())
     return graph, runs({"messages": "plan"}, Command(resume="yes"), modes=["messages"])
+
+
+@pattern
+def a_subgraph_whose_last_node_writes_nothing():
+    inner = chain(a=says("a"), notify=lambda state: None).compile()
+    return chain(inner=inner, b=says("b")), runs(EMPTY)
