@@ -136,6 +136,10 @@ class WorkflowLoop(pregel.HostedLoop):
 
     async def aaccept_push(self, task: Any, write_idx: int, call: Any = None) -> Any:
         task = await super().aaccept_push(task, write_idx, call)
+        if task and task.writes and task.cache_key:
+            # A result from the cache is yet to be serialized, and the caller may change it.
+            values = self.call.values
+            task = replace(task, writes=values.load(values.dump(task.writes, "A cached result")))
         if task and task.writes:
             # A resumed entrypoint goes through all its finished tasks, and never has to wait.
             self._results_reused += 1

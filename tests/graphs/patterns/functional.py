@@ -212,18 +212,21 @@ def an_entrypoint_with_a_store():
 
 @pattern
 def an_entrypoint_that_adds_to_a_result():
-    @task
-    async def draft():
+    @task(cache_policy=CachePolicy())
+    async def draft(subject):
         return ["draft"]
 
-    @entrypoint()
-    async def review(given):
-        lines = await draft()
-        lines.append("footer")
-        return [*lines, interrupt("send?")]
+    @entrypoint(cache=InMemoryCache())
+    async def review(subject):
+        letters = []
+        for _ in range(2):
+            letters.append(await draft(subject))
+            letters[-1].append("footer")
+            await double(1)
+        return [*letters, interrupt("send?")]
 
     async def script(probe):
-        await probe.invoke("go")
+        await probe.invoke(probe.thread)
         await probe.invoke(Command(resume="yes"))
 
     return review, script
