@@ -1,12 +1,14 @@
 """One call of a graph in a workflow."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from langchain_core.runnables.config import var_child_runnable_config
+from langgraph.types import GraphOutput, Interrupt
 from langsmith.run_helpers import tracing_context
 from temporalio import workflow
 
@@ -48,6 +50,8 @@ class GraphCall:
         """After continue-as-new, workflow code is doing again what the run before did."""
         self.on_continue: Callable[[Any], None] = lambda output: None
         """Told the graph's output so far, which the loop does not stream again."""
+        self.interrupts: Sequence[Interrupt] = ()
+        """Those that ended the graph, in the order of their tasks."""
         self.pause_after: int | None = None
         """The length of history at which to start no more activities, and so to continue as new."""
         self._thread = ""
@@ -114,6 +118,16 @@ class GraphCall:
         except TooLargeError as error:
             raise TooLargeError(f"{what} is too large. {error}") from None
         return data
+
+    def with_ordered_interrupts(self, output: Any) -> Any:
+        """LangGraph lists them as they come. In one process, that is the order of their tasks."""
+        places = {each.id: place for place, each in enumerate(self.interrupts)}
+        ordered = partial(sorted, key=lambda each: places.get(each.id, len(places)))
+        if places and isinstance(output, GraphOutput):
+            return replace(output, interrupts=tuple(ordered(output.interrupts)))
+        if places and isinstance(output, dict) and pregel.INTERRUPT in output:
+            return output | {pregel.INTERRUPT: ordered(output[pregel.INTERRUPT])}
+        return output
 
     def untaken_resume(self) -> Any:
         """Only the outermost graph is given a Command."""

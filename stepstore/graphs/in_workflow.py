@@ -35,7 +35,8 @@ class WorkflowGraph(GraphMethods):
             mode = options.get("stream_mode", "values")
             call = self._call(() if mode == "values" else mode, options)
             app, config = call.bind(config)
-            return await call.start(app.ainvoke(input, config, **options))
+            output = await call.start(app.ainvoke(input, config, **options))
+            return call.with_ordered_interrupts(output)
 
     def astream(
         self, input: Any, config: RunnableConfig | None = None, **options: Any

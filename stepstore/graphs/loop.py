@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 from langgraph.channels.delta import DeltaChannel
 from langgraph.channels.untracked_value import UntrackedValue
 from langgraph.constants import START
+from langgraph.errors import GraphInterrupt
 from langgraph.types import PregelExecutableTask
 
 from stepstore.checkpoints.records import Address
@@ -91,6 +92,8 @@ class WorkflowLoop(pregel.HostedLoop):
 
     async def __aexit__(self, kind: Any, error: Any, traceback: Any) -> bool | None:
         self.call.loops.remove(self)
+        if isinstance(error, GraphInterrupt) and not self._parent:
+            self.call.interrupts = error.args[0]
         # An entrypoint that continues as new calls this graph again, and must get the same.
         is_shared = self.level.graph.checkpointer is True
         if self._caller and (error or is_shared or self._is_streamed or not self.checkpointer):

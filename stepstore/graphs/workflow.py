@@ -86,7 +86,8 @@ class _Run:
             await call.outbox.flush_chunks()
         if workflow.unsafe.is_replaying():
             return Answer()
-        return Answer(call.values.dump(self._result(), "The graph's output"))
+        output = call.with_ordered_interrupts(self._result())
+        return Answer(call.values.dump(output, "The graph's output"))
 
     async def _stream(self) -> None:
         call, audience, arguments = self._call, self._call.audience, self._arguments

@@ -104,6 +104,20 @@ async def test_an_answer_waits_for_the_end_of_the_run_that_asked(serve, monkeypa
         assert await app.ainvoke(Command(resume="yes"), THREAD) == {"log": ["yes", "slow"]}
 
 
+async def test_interrupts_are_listed_in_the_order_of_their_tasks(serve):
+    gate = asyncio.Event()
+
+    async def first(state):
+        await gate.wait()
+        interrupt("first")
+
+    async with serve(side_by_side(a=first, b=lambda state: interrupt("second"))) as served:
+        chunks = served.remote().astream(EMPTY, THREAD)
+        async for _ in chunks:
+            gate.set()
+        assert [each.value for each in (await chunks)["__interrupt__"]] == ["first", "second"]
+
+
 async def test_a_reply_of_200_tokens_adds_no_events_and_resumes_at_any_token(serve):
     model = GenericFakeChatModel(messages=itertools.repeat(" ".join(WORDS) + " "))
     graph = chain(MessagesState, reply=lambda state: {"messages": model.invoke(state["messages"])})
