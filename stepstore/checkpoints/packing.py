@@ -46,6 +46,8 @@ class Packer:
         self._layouts: dict[type, Layout] = {}
         self._open: set[int] = set()
         self._error: Exception | None = None
+        self.left_out: list[tuple[Name, str]] = []
+        """The class and the name of each attribute that could not be stored."""
 
     def pack(self, value: Any, *, may_retry: bool = True) -> bytes:
         try:
@@ -146,7 +148,7 @@ class Packer:
         if len(fields) < len(layout.defaults):
             details["absent"] = [name for name in layout.defaults if name not in fields]
         if hidden := layout.hidden(value):
-            details["hidden"] = self._storable(hidden, details)
+            details["hidden"] = self._storable(layout, hidden, details)
         if layout.keeps_unset and (unset := fields.keys() - value.__pydantic_fields_set__):
             details["unset"] = sorted(unset)
         return details
@@ -156,7 +158,7 @@ class Packer:
         fields = layout.fields(model)
         details = self._details(model, layout, fields)
         excluded = {name: item for name, item in fields.items() if name in layout.excluded}
-        if left_out := sorted(excluded.keys() - self._storable(excluded, details).keys()):
+        if left_out := sorted(excluded.keys() - self._storable(layout, excluded, details).keys()):
             details["absent"] = [*details.get("absent", ()), *left_out]
         try:
             packed = self.pack({k: item for k, item in fields.items() if k not in left_out})
@@ -169,7 +171,7 @@ class Packer:
                 details["shown"] = Ext(PACKED, shown)
         return self._ext(values.OBJECT, *layout.name, Ext(PACKED, packed), details)
 
-    def _storable(self, attributes: Any, details: dict[str, Any]) -> dict[str, Ext]:
+    def _storable(self, layout: Layout, attributes: Any, details: dict[str, Any]) -> dict[str, Ext]:
         """Attributes outside an object's data may hold a lock or a client, which are left out."""
         kept = {}
         for name, item in attributes.items():
@@ -177,6 +179,7 @@ class Packer:
                 kept[name] = Ext(PACKED, self.pack(item))
             except TypeError:
                 details["partial"] = True
+                self.left_out.append((layout.name, name))
         return kept
 
     def _ext(self, code: int, *parts: Any) -> Ext:

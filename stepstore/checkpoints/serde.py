@@ -38,6 +38,15 @@ class StrictSerializer(JsonPlusSerializer):
             return super().dumps_typed(obj)
         return FIELDS_FORMAT, Packer(self._seen).pack(obj)
 
+    def left_out(self, obj: Any) -> list[tuple[Name, str]]:
+        """The class and the name of each attribute that `dumps_typed` would leave out."""
+        packer = Packer(self._seen)
+        packer.pack(obj)
+        return packer.left_out
+
+    def is_listed(self, name: Name) -> bool:
+        return name in self._listed or (name[0], name[1].rpartition(".")[2]) in self._listed
+
     def loads_typed(self, data: Typed) -> Any:
         kind, content = data
         if kind not in FORMATS:

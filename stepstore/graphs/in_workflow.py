@@ -8,6 +8,7 @@ from langchain_core.runnables import RunnableConfig
 from temporalio import workflow
 
 from stepstore.graphs.call import GraphCall
+from stepstore.graphs.catalog import Graph
 from stepstore.graphs.interceptor import GraphUseError, current_graphs, from_graph
 from stepstore.graphs.methods import GraphMethods, modes_of
 from stepstore.graphs.records import Audience
@@ -34,7 +35,7 @@ class WorkflowGraph(GraphMethods):
         with from_graph():
             mode = options.get("stream_mode", "values")
             call = self._call(() if mode == "values" else mode, options)
-            app, config = call.bind(config)
+            app, config = _bind(call, config, options)
             output = await call.start(app.ainvoke(input, config, **options))
             return call.with_ordered_interrupts(output)
 
@@ -44,7 +45,7 @@ class WorkflowGraph(GraphMethods):
         """Run the graph, and give its chunks. A node's own chunks come when it has ended."""
         with from_graph():
             call = self._call(options.get("stream_mode"), options)
-            app, config = call.bind(config)
+            app, config = _bind(call, config, options)
             return ChunkIterator(call, app.astream(input, config, **options))
 
     def _call(self, stream_mode: Any = (), options: Mapping[str, Any] = {}) -> GraphCall:
@@ -64,6 +65,12 @@ class WorkflowGraph(GraphMethods):
 
     def _values(self) -> Values:
         return current_graphs(self.name).get(self.name)[1]
+
+
+def _bind(call: GraphCall, config: Any, options: Mapping[str, Any]) -> tuple[Graph, Any]:
+    app, config = call.bind(config)
+    call.values.check_whole(call.values.left_out([options.get("context"), config]))
+    return app, config
 
 
 class ChunkIterator:

@@ -108,6 +108,9 @@ class RemoteGraph(GraphMethods):
             "keep": self._keep_chunks,
             "most_events": self.most_events,
         }
+        # Only the worker knows which classes it may call.
+        if left_out := self._serialized.left_out([options.get("context"), arguments["config"]]):
+            arguments["left_out"] = left_out
         memo = {
             "stream": stream and stream.hex,
             "modes": modes,

@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from types import MemberDescriptorType
 from typing import Any
@@ -12,7 +12,7 @@ from langgraph.types import Command, Send
 from pydantic import BaseModel, ValidationError
 
 from stepstore._util.text import first_line
-from stepstore.checkpoints.classes import find_class, name_of
+from stepstore.checkpoints.classes import Name, find_class, name_of
 from stepstore.checkpoints.serde import StrictSerializer
 from stepstore.errors import RemoteError, StepstoreError, UnlistedTypeError, UnsendableError
 from stepstore.graphs.failures import text_of
@@ -58,6 +58,23 @@ class Values:
         with suppress(Exception):
             return bool(self.serde.dumps_typed(value))
         return False
+
+    def left_out(self, value: Any) -> list[tuple[Name, str]]:
+        """What would not come along. If nothing can, `dump` says so."""
+        with suppress(Exception):
+            return self.serde.left_out(value)
+        return []
+
+    def check_whole(self, left_out: Iterable[tuple[Name, str]]) -> None:
+        """Only a listed class is called when it is revived, and so makes its client again."""
+        for name, attribute in left_out:
+            if not self.serde.is_listed(name):
+                raise UnsendableError(
+                    f"The call's context or config holds a {name[1]}, whose {attribute!r} cannot "
+                    "pass to Temporal's activities. Keep clients in the worker's own code, or bind "
+                    "them with with_config. If its constructor makes that attribute, you can list "
+                    "the class in the allowed_types of store.graphs."
+                )
 
     def value_of(self, answer: Answer) -> Any:
         if answer.error:

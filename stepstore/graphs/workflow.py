@@ -53,6 +53,7 @@ class _Run:
         self._call = call
         self._request = request
         self._arguments = arguments
+        call.values.check_whole(arguments.get("left_out", ()))
         call.pause_after = arguments["most_events"]
         self._graph, self._config = call.bind(arguments["config"], arguments.get("carried"))
         modes = arguments["modes"]

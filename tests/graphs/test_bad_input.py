@@ -223,6 +223,29 @@ async def test_a_value_that_cannot_cross_names_its_node_and_key(serve):
     assert tries == [1]
 
 
+async def test_a_context_never_arrives_without_its_client(serve):
+    @dataclass
+    class Database:
+        url: str
+
+        def __post_init__(self):
+            self.connection = threading.Lock()
+
+    def reads(state, runtime):
+        return {"log": [runtime.context.connection.locked()]}
+
+    context = Database("url")
+    declared = chain(options={"context_schema": Database}, reads=reads)
+    async with serve(chain(reads=reads), declared=declared) as served:
+        assert await served.remote("declared").ainvoke(EMPTY, context=context) == {"log": [False]}
+        for given in ({"context": context}, {"config": {"configurable": {"database": context}}}):
+            with pytest.raises(UnsendableError, match="Database, whose 'connection'"):
+                await served.remote().ainvoke(EMPTY, **given)
+        with pytest.raises(WorkflowFailureError) as failed:
+            await served.in_workflow(lambda: stepstore.graph("app").ainvoke(EMPTY, context=context))
+        assert failed.value.cause.type == "UnsendableError"
+
+
 async def test_an_error_of_any_length_or_kind_ends_the_run(serve):
     class Abort(BaseException):
         pass
