@@ -64,7 +64,7 @@ class WorkflowLoop(pregel.HostedLoop):
         """Those that a node's own code has changed in this superstep."""
         self._own_stream = options["stream"]
         """That of its caller alone. `stream` also leads to the readers of the graphs around it."""
-        self._is_streamed = bool(site.loop) and not pregel.is_invoked(self.level.graph, options)
+        self._is_streamed = bool(self._caller) and not pregel.is_invoked(self.level.graph, options)
         self._is_unrepeatable = False
         """Something has happened in this superstep that its stored writes do not bring back."""
         self._results_reused = 0
@@ -94,10 +94,9 @@ class WorkflowLoop(pregel.HostedLoop):
         self.call.loops.remove(self)
         if isinstance(error, GraphInterrupt) and not self._parent:
             self.call.interrupts = error.args[0]
-        # An entrypoint that continues as new calls this graph again, and must get the same.
-        is_shared = self.level.graph.checkpointer is True
-        if self._caller and (error or is_shared or self._is_streamed or not self.checkpointer):
-            self._caller.forbid_continuing()
+        # A next run would count the retries from zero, and an entrypoint would call this again.
+        if self._parent and (error or (self._caller and not self._can_be_called_again)):
+            self._parent.forbid_continuing()
         is_handled = None
         try:
             is_handled = await super().__aexit__(kind, error, traceback)
@@ -240,6 +239,12 @@ class WorkflowLoop(pregel.HostedLoop):
         is_saved = self.checkpointer is not None and self.durability != "exit"
         goes_back = self.is_replaying or (self._parent and self._replay_state)
         return is_saved and not (goes_back or self._is_unrepeatable or self._is_streamed)
+
+    @property
+    def _can_be_called_again(self) -> bool:
+        """Whether its last checkpoint gives a second call all that the first one got."""
+        has_own_checkpoints = self.checkpointer and self.level.graph.checkpointer is not True
+        return bool(has_own_checkpoints) and not self._is_streamed
 
     def forbid_continuing(self) -> None:
         """Keep the run from continuing as new until this superstep has ended."""

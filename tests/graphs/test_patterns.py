@@ -23,6 +23,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 CONTINUED = {
     *("agent_with_approval", "map_reduce", "max_concurrency", "recursion_limit", "delta_channel"),
     *("async_entrypoint", "parallel_interrupts_resumed_by_id", "state_changed_in_place"),
+    "a_failure_in_a_subgraph",
     "a_last_node_that_only_changes_the_state_in_place",
     "a_subgraph_whose_last_node_writes_nothing",
     "an_entrypoint_that_invokes_graphs_in_turn",

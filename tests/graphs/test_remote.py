@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import pytest
 from langchain_core.language_models import GenericFakeChatModel
+from langgraph.func import entrypoint
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, RetryPolicy, Send, interrupt
 from temporalio import activity
@@ -260,6 +261,29 @@ async def test_a_wide_fan_out_starts_a_few_at_a_time_and_continues_as_new(serve,
         assert await chunks == {"log": list(range(30))}
     assert sorted(ran) == list(range(30))
     assert await sql.value("SELECT count(*) FROM stepstore.runs") > 1
+
+
+async def test_a_run_continues_as_new_inside_a_graph_that_it_invokes(serve):
+    def notes_its_run(state):
+        return {"log": [activity.info().workflow_run_id]}
+
+    inner = chain(a=notes_its_run, b=notes_its_run).compile()
+
+    @entrypoint()
+    async def awaits(given):
+        return await inner.ainvoke(given)
+
+    @entrypoint()
+    def blocks(given):
+        return inner.invoke(given)
+
+    graphs = {"node": chain(inner=inner), "awaits": awaits, "blocks": blocks}
+    async with serve(**graphs) as served:
+        for name in graphs:
+            app = served.remote(name)
+            app.most_events = 1
+            state = await app.astream(EMPTY, stream_mode="messages", subgraphs=True)
+            assert len(set(state["log"])) == 2, name
 
 
 async def test_any_thread_id_has_a_workflow_of_its_own(serve):
