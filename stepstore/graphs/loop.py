@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 from langgraph.channels.delta import DeltaChannel
 from langgraph.channels.untracked_value import UntrackedValue
 from langgraph.constants import START
-from langgraph.errors import GraphInterrupt
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.types import PregelExecutableTask
 
 from stepstore.checkpoints.records import Address
@@ -95,7 +95,8 @@ class WorkflowLoop(pregel.HostedLoop):
         if isinstance(error, GraphInterrupt) and not self._parent:
             self.call.interrupts = error.args[0]
         # A next run would count the retries from zero, and an entrypoint would call this again.
-        if self._parent and (error or (self._caller and not self._can_be_called_again)):
+        has_failed = error and not isinstance(error, GraphBubbleUp)
+        if self._parent and (has_failed or (self._caller and not self._can_be_called_again)):
             self._parent.forbid_continuing()
         is_handled = None
         try:
@@ -113,10 +114,6 @@ class WorkflowLoop(pregel.HostedLoop):
     def start(self, proceed: Callable[[], None]) -> None:
         if carried := self.call.carried_loops.pop(self.ns, None):
             self._continue(carried, proceed)
-        elif self.call.is_catching_up and self._caller and self.checkpoint["channel_versions"]:
-            self.is_muted = True  # It has ended in an earlier run, which streamed it.
-            proceed()
-            self._restore_output()
         else:
             self.call.resume.asked.update(self.pending_interrupts())
             proceed()
@@ -284,10 +281,7 @@ class WorkflowLoop(pregel.HostedLoop):
         configurable[pregel.RESUMING] = carried["resuming"] or pregel.PREVIOUS in self.channels
         if carried["replay"]:
             configurable[pregel.REPLAY_STATE] = pregel.replay_state(*carried["replay"])
-        self._restore_output()
-
-    def _restore_output(self) -> None:
-        """Its caller missed the earlier run's chunks, and no node may write again."""
+        # Its caller missed the earlier run's chunks, and it may be that no node writes again.
         self.last_values = self.read_output()
         if self._parent:
             self._own_stream((self.checkpoint_ns, "values", self.last_values))

@@ -240,7 +240,7 @@ def an_entrypoint_that_invokes_graphs_in_turn():
     async def flow(given):
         return [await inner.ainvoke(given), await inner.ainvoke(given), await double(1)]
 
-    return flow, runs(EMPTY)
+    return flow, runs(EMPTY, subgraphs=False)
 
 
 @pattern
