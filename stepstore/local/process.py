@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from random import SystemRandom
 from typing import Any
 
 import psutil
@@ -14,18 +15,23 @@ import psutil
 from stepstore.errors import UnavailableError
 
 HOST = "127.0.0.1"
+# Below those that the system gives to outgoing connections, which could take one during a restart.
+_PORTS = range(10_000, 32_768)
+_STARTS = 3
 
 
 def free_ports(wanted: Sequence[int]) -> list[int]:
     """The wanted ports, with any free port in place of one that is taken or is 0."""
     ports = []
     with ExitStack() as held:
-        for port in wanted:
-            try:
-                listener = socket.create_server((HOST, port))
-            except OSError:
-                listener = socket.create_server((HOST, 0))
-            ports.append(held.enter_context(listener).getsockname()[1])
+        for choice in wanted:
+            for port in filter(None, [choice, *SystemRandom().sample(_PORTS, 100)]):
+                with suppress(OSError):
+                    held.enter_context(socket.create_server((HOST, port)))
+                    ports.append(port)
+                    break
+            else:
+                raise UnavailableError(f"Cannot find a free port on {HOST}.")
     return ports
 
 
@@ -55,6 +61,15 @@ class ServerProcess:
         return None
 
     def start(self, command: Sequence[object], ready: Callable[[], bool], **options: Any) -> None:
+        for _ in range(_STARTS):
+            if self._try(command, ready, options):
+                return
+            # Temporal chooses its inner ports anew each time, and another process may get there first.
+            if b"address already in use" not in self._log.read_bytes().lower():
+                break
+        raise UnavailableError(f"The local {self._name} did not start. See {self._log}.")
+
+    def _try(self, command: Sequence[object], ready: Callable[[], bool], options: Any) -> bool:
         with self._log.open("wb") as log:
             self._child = child = subprocess.Popen(
                 [str(word) for word in command],
@@ -71,8 +86,9 @@ class ServerProcess:
         while not ready():
             if child.poll() is not None or time.monotonic() > deadline:
                 self.stop()
-                raise UnavailableError(f"The local {self._name} did not start. See {self._log}.")
+                return False
             time.sleep(0.05)
+        return True
 
     def stop(self) -> None:
         if process := self.find():

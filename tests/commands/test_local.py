@@ -19,8 +19,9 @@ import pytest
 from typer.testing import CliRunner
 
 from stepstore.cli import app, context
-from stepstore.errors import ConfigurationError
+from stepstore.errors import ConfigurationError, UnavailableError
 from stepstore.local import LocalStack
+from stepstore.local.process import ServerProcess
 from tests.support.commands import ROOT, stepstore_command
 from tests.support.servers import Sql
 
@@ -198,3 +199,11 @@ def test_the_compose_file_is_valid():
         "demo-worker",
         "maintenance",
     }, done.stderr
+
+
+@pytest.mark.parametrize(("cause", "starts"), [("bind: address already in use", 3), ("Broken", 1)])
+def test_a_server_is_started_again_only_if_it_lost_a_port(tmp_path, cause, starts):
+    command = ["sh", "-c", f"echo >> starts; echo {cause}"]
+    with pytest.raises(UnavailableError, match="did not start"):
+        ServerProcess(tmp_path, "server").start(command, lambda: False)
+    assert len((tmp_path / "starts").read_text()) == starts
