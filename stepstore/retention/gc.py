@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timedelta
 from functools import partial
-from graphlib import TopologicalSorter
+from graphlib import CycleError, TopologicalSorter
 from uuid import UUID
 
 from stepstore._util.concurrency import Progress, chunks, concurrently
@@ -174,7 +174,7 @@ class Collector:
             plan.bases.add(due[blob][1])
         # Dependents go before their bases, so every batch leaves the rest readable.
         graph = {blob: dependents.get(blob, ()) for blob in due if blob not in kept}
-        for batch in chunks(list(TopologicalSorter(graph).static_order()), _DELETE_BATCH):
+        for batch in chunks(_dependents_first(graph), _DELETE_BATCH):
             if plan.applied:
                 batch = await self._database.with_timeout(60).transact(partial(_delete, batch))
             for blob in batch:
@@ -216,11 +216,28 @@ class Collector:
 
 def _needed_as_bases(doomed: Collection[UUID], dependents: Mapping[UUID, list[UUID]]) -> set[UUID]:
     """The doomed blobs that a survivor depends on, directly or through other doomed ones."""
+    bases: dict[UUID, list[UUID]] = defaultdict(list)
+    for base, others in dependents.items():
+        for blob in others:
+            bases[blob].append(base)
     kept: set[UUID] = set()
-    for blob in TopologicalSorter(dependents).static_order():
-        if blob in doomed and any(x in kept or x not in doomed for x in dependents.get(blob, ())):
-            kept.add(blob)
+    staying = [blob for blob in bases if blob not in doomed]
+    while staying:
+        found = {base for base in bases[staying.pop()] if base in doomed and base not in kept}
+        kept |= found
+        staying += found
     return kept
+
+
+def _dependents_first(dependents: Mapping[UUID, Collection[UUID]]) -> list[UUID]:
+    """Damaged blobs can depend on themselves or on each other, which must not stop a sweep."""
+    graph = {blob: set(others) - {blob} for blob, others in dependents.items()}
+    while True:
+        try:
+            return list(TopologicalSorter(graph).static_order())
+        except CycleError as error:
+            dependent, base, *_ = error.args[1]
+            graph[base].remove(dependent)
 
 
 async def _delete(batch: Sequence[UUID], connection: Connection) -> list[UUID]:

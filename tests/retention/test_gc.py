@@ -275,3 +275,13 @@ async def test_a_slow_writer_whose_upload_was_swept_uploads_again(
     barrier.opened.set()
     claim = await storing
     assert await get(await open_store(**in_s3), claim) == text
+
+
+@pytest.mark.parametrize("length", [1, 2])
+async def test_blobs_in_a_cycle_stop_no_sweep_and_go_with_the_rest(client, store, sql, length):
+    await put(store, "garbage")
+    cycle = [(await put(store, f"damaged {number}"))["blob"] for number in range(length)]
+    for blob, base in zip(cycle, reversed(cycle), strict=True):
+        await sql("UPDATE stepstore._blob SET base = $2 WHERE id = $1", blob, base)
+    assert await sweep(store) == length + 1
+    assert await blob_ids(sql) == set()
