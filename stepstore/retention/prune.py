@@ -178,9 +178,10 @@ async def _expire(
         if apply:
             await delete_history(connection, state.session)
         return plan
-    if policy.content_only and state.steps_with_content:
+    clears = policy.content_only and state.has_content
+    if clears:
         plan.steps, plan.bytes = state.steps_with_content, state.bytes
-    if not (plan.steps or plan.checkpoints):
+    if not (clears or plan.checkpoints):
         return PrunePlan(apply)
     if apply and keep:
         await checkpoints.trim(connection, session, keep=keep)

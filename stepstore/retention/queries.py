@@ -61,6 +61,14 @@ async def lock_unused_scopes(connection: Connection) -> list[int]:
 # prune
 
 _HAS_CONTENT = f"({HAS_COPY} OR input IS NOT NULL OR result IS NOT NULL)"
+_SESSION_HAS_CONTENT = f"""(
+    EXISTS (SELECT FROM $_attempt WHERE session = s.id AND {_HAS_CONTENT} OFFSET 0)
+    OR EXISTS (SELECT FROM $_run WHERE session = s.id AND error LIKE '%: %' OFFSET 0)
+    OR EXISTS (SELECT FROM $_thread WHERE session = s.id AND error LIKE '%: %' OFFSET 0)
+    OR EXISTS (SELECT FROM $_stream WHERE session = s.id OFFSET 0)
+    OR EXISTS (SELECT FROM $_call WHERE session = s.id OFFSET 0))
+"""
+"""True of a session `s` that has any outside its checkpoints, be it only in an input or an error."""
 
 
 async def last_uses(
@@ -74,7 +82,7 @@ async def last_uses(
 ) -> AsyncIterator[tuple[int, datetime]]:
     """Each session that has something to prune, and a time at or after which it was last used.
 
-    That is the `whole` session, its steps' `content`, or more checkpoints than it may `keep`.
+    That is the `whole` session, its `content`, or more checkpoints than it may `keep`.
     """
     labelled = "AND labels @> CAST(:labels AS jsonb)" if labels else ""
     async for page in db.pages(
@@ -82,8 +90,7 @@ async def last_uses(
         SELECT id, greatest(active_at, loaded_at) FROM $_session s WHERE id > :after {labelled}
             AND (CAST(:namespace AS text) IS NULL OR namespace = :namespace)
             AND (:whole OR EXISTS (SELECT FROM $_checkpoint WHERE session = s.id OFFSET :keep)
-                OR (:content AND EXISTS (
-                    SELECT FROM $_attempt WHERE session = s.id AND {_HAS_CONTENT} OFFSET 0)))
+                OR (:content AND {_SESSION_HAS_CONTENT}))
         ORDER BY id LIMIT 1000
         """,
         -1,
@@ -111,7 +118,7 @@ async def session_use(db: Executor, session: int) -> SessionUse | None:
             greatest(s.last_active_at, s.loaded_at) AS used_at,
             (SELECT count(*) FROM $_attempt_status WHERE session = :session AND is_final
                 AND {_HAS_CONTENT}
-            ) AS steps_with_content,
+            ) AS steps_with_content, {_SESSION_HAS_CONTENT} AS has_content,
             (SELECT coalesce(sum(pg_column_size(delta)), 0) FROM $_attempt WHERE session = :session)
                 + (SELECT coalesce(sum(stored_size), 0) FROM $_sized_blob
                     WHERE id = ANY (ARRAY(SELECT blob FROM $_pin WHERE session = :session))) AS bytes

@@ -72,6 +72,7 @@ class SessionUse:
     used_at: datetime
     steps: int
     steps_with_content: int
+    has_content: bool
     bytes: int
 
 

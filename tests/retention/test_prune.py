@@ -132,3 +132,13 @@ async def test_a_bad_policy_deletes_nothing(store, options, why):
     with pytest.raises(ConfigurationError, match=why):
         await store.prune(**{"older_than": "0s"} | options, apply=True)
     assert await saved(store, "thread") == ["text"]
+
+
+async def test_content_goes_also_where_no_step_has_any(store, sql):
+    app = chat_graph().compile(checkpointer=store.checkpointer(), interrupt_before=["talk"])
+    await app.ainvoke({"messages": ["private"]}, {"configurable": {"thread_id": "t"}})
+    await backdate(sql)
+    policy = {"content_only": True, "keep_checkpoints": 5, "include_waiting": True}
+    for pruned in (1, 0):
+        assert (await store.prune(older_than="90d", apply=True, **policy)).sessions == pruned
+    assert "private" not in str(await sql("SELECT * FROM stepstore._attempt"))
