@@ -28,6 +28,7 @@ from stepstore.sessions import repository as sessions
 from stepstore.sessions import run_repository
 from stepstore.sessions.records import SessionRef
 from stepstore.sessions.registry import unknown_session
+from stepstore.sessions.remote_ids import remote_workflow_id
 from stepstore.storage_driver import repository as storage
 from stepstore.storage_driver.bodies import Bodies
 from stepstore.storage_driver.rewriter import Rewriter
@@ -84,6 +85,7 @@ class Erasure:
         self._names = plan.sessions = list(dict.fromkeys(names))
         self._erased = Erased([name_digest(plan.namespace, name) for name in self._names], [], [])
         self._scopes: list[SessionRef] = []
+        self._remote_scopes: list[SessionRef] = []
         self._deleted: list[Holder] = []
         self._log: LogDetails
 
@@ -131,15 +133,21 @@ class Erasure:
 
     async def _find_sessions(self) -> None:
         for name, digest in zip(self._names, self._erased.digests, strict=True):
+            # A remote call that no worker took up has left only its input, under this id.
+            workflow_id = remote_workflow_id(name)
+            if remote := await sessions.find(self._database, self._namespace, workflow_id):
+                self._remote_scopes.append(remote)
             if found := await sessions.find(self._database, self._namespace, name):
                 self._erased.sessions.append(found.id)
-            # Nothing may be left of it but what the workflows that loaded it have.
-            elif not await sessions.has_readers(self._database, digest):
+            # Nothing may be left of it but what its workflows have.
+            elif not (remote or await sessions.has_readers(self._database, digest)):
                 raise unknown_session(name, self._namespace)
 
     async def _erase(self, delete_workflows: bool) -> None:
         database, plan = self._database, self._plan
-        await self._include(await queries.scopes_to_erase(database, self._erased))
+        await self._include(
+            [*await queries.scopes_to_erase(database, self._erased), *self._remote_scopes]
+        )
         self._refuse_if_blocked()
         plan.obstacles += [
             f"{run} also served session {escape_id(other)}; erase both in one command"
@@ -229,11 +237,10 @@ class Erasure:
 
     async def _known_runs(self) -> set[Holder]:
         # A scope that is no session was pruned, or never recorded: it may still be a workflow's.
-        return await queries.runs_to_erase(self._database, self._erased) | {
-            Holder("run", scope.name)
-            for scope in self._scopes
-            if not scope.is_session and sql_safe(scope.name) == scope.name
-        }
+        names = {s.name for s in self._scopes if not s.is_session and sql_safe(s.name) == s.name}
+        names.update(map(remote_workflow_id, self._names))
+        recorded = await queries.runs_to_erase(self._database, self._erased)
+        return recorded | {Holder("run", name) for name in names}
 
     async def _check_claims(
         self, markers: dict[str, Marker], own: Sequence[Holder], excused: Sequence[Holder]

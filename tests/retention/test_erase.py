@@ -4,7 +4,13 @@ import json
 import pytest
 from temporalio.service import RPCError
 
-from stepstore.errors import ConfigurationError, NotFoundError, RefusedError, UnavailableError
+from stepstore.errors import (
+    ConfigurationError,
+    NotFoundError,
+    RefusedError,
+    RunCancelledError,
+    UnavailableError,
+)
 from stepstore.storage_driver.s3 import S3Bodies
 from tests.retention.support import (
     blob_ids,
@@ -19,7 +25,7 @@ from tests.retention.support import (
     sweep,
 )
 from tests.support.agents import Agent, chat, chat_graph, prose, run_agent, serving
-from tests.support.servers import appears_in, delete_run
+from tests.support.servers import appears_in, delete_run, eventually
 
 TEXT = prose("erase", 20_000)
 
@@ -272,3 +278,30 @@ async def test_a_hold_stops_erase_and_prune_and_all_is_logged(store, sql):
     assert all(row["role"] and row["ended_at"] >= row["started_at"] for row in log)
     assert log[-1]["details"]["bytes"] == plan.bytes > 0
     assert "patient-7" not in json.dumps(log, default=str)
+
+
+@pytest.mark.parametrize(
+    ("thread", "has_steps", "size"),
+    [("t", True, 10), ("t\n", True, 300_000), ("t", False, 300_000)],
+)
+async def test_a_remote_call_that_no_worker_took_up_goes_too(
+    client, store, sql, thread, has_steps, size
+):
+    await put(store, TEXT, "bystander")
+    others = await blob_ids(sql)
+    if has_steps:
+        await save(store, thread, "earlier")
+    config = {"configurable": {"thread_id": thread}}
+    app = store.remote("app", client, task_queue="nobody")
+    call = asyncio.create_task(app.ainvoke(prose("input", size), config))
+    run = await eventually(lambda: anext(client.list_workflows(), None))
+    assert "is open" in (await store.erase(thread, delete_workflows=True)).obstacles[0]
+
+    await client.get_workflow_handle(run.id).terminate()
+    with pytest.raises(RunCancelledError):
+        await call
+    await store.erase(thread, delete_workflows=True, apply=True)
+    with pytest.raises(RPCError):
+        await client.get_workflow_handle(run.id).describe()
+    assert await blob_ids(sql) == others
+    assert await sql.column("SELECT name FROM stepstore._scope") == ["bystander"]
