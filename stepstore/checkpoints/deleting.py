@@ -26,7 +26,13 @@ async def delete_thread(database: Database, namespace: str, thread: str) -> None
         await steps.clear_content(connection, session)
         await sessions.note_cleared(connection, session)
 
+    async def delete_late_write(connection: Connection, session: int) -> None:
+        if await repository.has_checkpoints_or_writes(connection, session):
+            await delete(connection, session)
+
     await _unless_held(database, namespace, thread, delete)
+    # A write that waited for the lock had already checked its origin, and so has gone through.
+    await _unless_held(database, namespace, thread, delete_late_write)
 
 
 async def keep_latest(database: Database, namespace: str, thread: str) -> None:

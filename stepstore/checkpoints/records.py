@@ -57,6 +57,8 @@ class Query:
     """Where the previous page ended."""
     with_ancestors: bool = False
     """Also read the ancestors that the newest match needs for its DeltaChannels."""
+    as_stored: bool = False
+    """Also match those that pruning has kept only as ancestors."""
 
     @classmethod
     def at(cls, address: Address) -> "Query":
@@ -88,6 +90,16 @@ class FenceState:
     """Other such runs, which followed this one or took its place."""
     predecessor_cut_short: bool
     """After a restore, the previous run continued as this one sooner than it once did."""
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """The checkpoint that a write continues."""
+
+    session: int
+    ref: UUID
+    made_at: datetime | None
+    """Set where it may not have been stored yet. Only a deletion after this time then counts."""
 
 
 @dataclass(frozen=True, slots=True)

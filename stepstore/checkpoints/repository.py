@@ -1,6 +1,7 @@
 """SQL on checkpoints, pending writes, the fence and recorded calls."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import asdict
 from datetime import datetime
 from typing import Any
 from uuid import UUID
@@ -14,6 +15,7 @@ from stepstore.checkpoints.records import (
     Fence,
     FenceState,
     NewCheckpoint,
+    Origin,
     Query,
     StatusChange,
     StoredCheckpoint,
@@ -35,6 +37,9 @@ SELECT c.*, s.name, s.exact_name, ARRAY(
 ) AS writes, (SELECT max(id) FROM $_checkpoint WHERE session = c.session AND ns = c.ns) AS newest_id
 FROM $_checkpoint c JOIN $_scope s ON s.id = c.session
 """
+_ONLY_AN_ANCESTOR = -1
+"""The `ancestors_needed` of a checkpoint that has lost some of those, and so its own state."""
+_IS_WHOLE = f"c.ancestors_needed <> {_ONLY_AN_ANCESTOR}"
 _OF_THREAD = "c.session = (SELECT id FROM $_scope WHERE digest = :thread)"
 
 
@@ -60,6 +65,7 @@ async def find(
         "s.namespace = :namespace" if query.thread is None else _OF_THREAD: True,
         "c.ns = :ns": query.ns is not None,
         "c.id = :id": query.id,
+        _IS_WHOLE: not (query.with_ancestors or query.as_stored),
         "c.id < :before": query.before,
         "c.id <= :after_id AND (c.id < :after_id OR c.ref < :after_ref)": after,
     }
@@ -125,7 +131,7 @@ async def checkpoint_after(db: Executor, step: Step) -> str | None:
     # an update_state.
     found: str | None = await db.value(
         f"""
-        SELECT c.id FROM $_checkpoint c WHERE {_OF_THREAD} AND c.ns = :ns
+        SELECT c.id FROM $_checkpoint c WHERE {_OF_THREAD} AND c.ns = :ns AND {_IS_WHOLE}
             AND (c.id = :id OR (:advanced AND c.parent_id = :id AND NOT EXISTS (
                 SELECT FROM $_attempt WHERE session = c.session AND kind = 'update'
                     AND CAST(checkpoint_id AS text) = c.id)))
@@ -230,6 +236,19 @@ def add_writes(
     )
 
 
+_ORIGIN_IS_DELETED = """EXISTS (
+    SELECT FROM $_session WHERE id = :session
+        AND cleared_at > coalesce(CAST(:made_at AS timestamptz), '-infinity')
+        AND NOT EXISTS (SELECT FROM $_checkpoint WHERE ref = :ref))
+"""
+
+
+def require_origin(work: UnitOfWork, origin: Origin) -> None:
+    """The work is not allowed if its origin went with its thread. `deleted` then tells so."""
+    work.guard(f"SELECT WHERE NOT {_ORIGIN_IS_DELETED}", **asdict(origin))
+    work.ask("deleted", _ORIGIN_IS_DELETED, **asdict(origin))
+
+
 # A thread's status
 
 
@@ -301,17 +320,6 @@ async def clear_error(db: Executor, session: int) -> None:
 
 # The fence
 
-# After a restore, a later task has lower event ids. So Temporal's clock decides which task is the
-# later one, and event order only breaks ties.
-_MOVE_FENCE = """
-INSERT INTO $_fence AS old (run, write_sequence, task, task_at, previous_run, original_run)
-VALUES (:run, :sequence, :task, :task_at, :previous_run, :original_run)
-ON CONFLICT (run) DO UPDATE SET write_sequence = :sequence, task = :task, task_at = :task_at,
-    previous_run = :previous_run, original_run = :original_run
-WHERE (:backwards OR old.write_sequence < :sequence)
-    AND CASE WHEN old.task_at <> :task_at THEN old.task_at < :task_at ELSE old.task <= :task END
-RETURNING run
-"""
 _CUT_SHORT = "run = :ended_run AND write_sequence > :ended_with AND task_at < :task_at"
 
 
@@ -328,15 +336,35 @@ def _params(fence: Fence) -> dict[str, Any]:
     }
 
 
-def advance_fence(work: UnitOfWork, fence: Fence) -> None:
-    """The work is allowed only if there is nothing to undo first."""
-    work.guard(_MOVE_FENCE, sequence=fence.sequence, backwards=fence.writes_again, **_params(fence))
+def _move_fence(condition: str = "true") -> str:
+    # After a restore, a later task has lower event ids. So Temporal's clock decides which task is
+    # the later one, and event order only breaks ties.
+    return f"""
+    INSERT INTO $_fence AS old (run, write_sequence, task, task_at, previous_run, original_run)
+    SELECT :run, :sequence, :task, :task_at, :previous_run, :original_run WHERE {condition}
+    ON CONFLICT (run) DO UPDATE SET write_sequence = :sequence, task = :task, task_at = :task_at,
+        previous_run = :previous_run, original_run = :original_run
+    WHERE (:backwards OR old.write_sequence < :sequence)
+        AND CASE WHEN old.task_at <> :task_at THEN old.task_at < :task_at ELSE old.task <= :task END
+    RETURNING run
+    """
+
+
+def advance_fence(work: UnitOfWork, fence: Fence, origin: Origin | None) -> None:
+    """The work is allowed only if there is nothing to undo first, and as in `require_origin`."""
+    params = _params(fence) | {"sequence": fence.sequence, "backwards": fence.writes_again}
+    if origin:
+        work.guard(_move_fence(f"NOT {_ORIGIN_IS_DELETED}"), **params, **asdict(origin))
+        work.ask("deleted", _ORIGIN_IS_DELETED, **asdict(origin))
+    else:
+        work.guard(_move_fence(), **params)
 
 
 async def move_fence_back(connection: Connection, fence: Fence) -> bool:
     """To just before this operation. False if a later workflow task has written."""
     sequence = fence.sequence - 1
-    return await connection.exists(_MOVE_FENCE, sequence=sequence, backwards=True, **_params(fence))
+    move = _move_fence()
+    return await connection.exists(move, sequence=sequence, backwards=True, **_params(fence))
 
 
 async def fence_state(db: Executor, fence: Fence) -> FenceState:
@@ -395,7 +423,7 @@ WITH RECURSIVE kept (ref, ns, parent_id, ancestors) AS (
         ON (parent.session, parent.ns, parent.id) = (:session, kept.ns, kept.parent_id)
     WHERE kept.ancestors > 0
 ), dropped AS (
-    SELECT ref, document FROM $_checkpoint
+    SELECT ref, ns, document FROM $_checkpoint
     WHERE session = :session AND ref NOT IN (SELECT ref FROM kept)
 )"""
 
@@ -403,17 +431,38 @@ WITH RECURSIVE kept (ref, ns, parent_id, ancestors) AS (
 async def trim(
     db: Executor, session: int, *, keep: int = 2**62, graph_runs: Sequence[UUID] = ()
 ) -> None:
-    """Delete all but the last checkpoints, and those of some graph runs, unless the rest need them."""
+    """Delete all but the last checkpoints, and those of some graph runs, unless the rest need them.
+
+    One that stays for the others, while its own ancestors go, is no longer read by itself.
+    """
     await db.fetch(
         f"""{_DROPPED}, writes AS (
             DELETE FROM $_checkpoint_write
             WHERE session = :session AND checkpoint IN (SELECT ref FROM dropped)
+        ), cut_off AS (
+            UPDATE $_checkpoint c SET ancestors_needed = {_ONLY_AN_ANCESTOR}
+            FROM (SELECT ref, max(ancestors) AS ancestors FROM kept GROUP BY ref) staying
+            WHERE c.ref = staying.ref AND c.ancestors_needed > staying.ancestors
+                AND c.ns IN (SELECT ns FROM dropped)
         )
         DELETE FROM $_checkpoint WHERE ref IN (SELECT ref FROM dropped)
         """,
         session=session,
         keep=keep,
         graph_runs=graph_runs,
+    )
+
+
+async def copy_cut_offs(db: Executor, namespace: str, source: str, target: str) -> None:
+    """What is only an ancestor in a thread is so in its copy too."""
+    await db.fetch(
+        f"""
+        UPDATE $_checkpoint SET ancestors_needed = {_ONLY_AN_ANCESTOR}
+        WHERE session = (SELECT id FROM $_scope WHERE digest = :target)
+            AND (ns, id) IN (SELECT ns, id FROM $_checkpoint c WHERE {_OF_THREAD} AND NOT {_IS_WHOLE})
+        """,
+        thread=name_digest(namespace, source),
+        target=name_digest(namespace, target),
     )
 
 
@@ -432,6 +481,14 @@ async def measure_trim(db: Executor, session: int, keep: int) -> tuple[int, int]
         graph_runs=[],
     )
     return count, size
+
+
+async def has_checkpoints_or_writes(db: Executor, session: int) -> bool:
+    return await db.exists(
+        "SELECT FROM $_checkpoint WHERE session = :session "
+        "UNION ALL SELECT FROM $_checkpoint_write WHERE session = :session LIMIT 1",
+        session=session,
+    )
 
 
 async def delete_checkpoints(db: Executor, session: int) -> None:

@@ -23,7 +23,8 @@ from langgraph.constants import START
 from langgraph.errors import GraphBubbleUp, ParentCommand
 from temporalio import activity
 
-from stepstore.checkpoints import deleting, keep_alive, statuses
+from stepstore._util.text import escape_id
+from stepstore.checkpoints import deleting, keep_alive, repository, statuses
 from stepstore.checkpoints.base import RecordSaver, next_version
 from stepstore.checkpoints.call_records import CallRecords
 from stepstore.checkpoints.commit_queue import Change, CommitQueue, Destination
@@ -35,7 +36,7 @@ from stepstore.checkpoints.records import Fence, Put, Query, Saved, StatusChange
 from stepstore.checkpoints.serde import AllowedTypes
 from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import Database
-from stepstore.errors import ConfigurationError, StepstoreError
+from stepstore.errors import ConfigurationError, RefusedError, StepstoreError
 from stepstore.history_sink.attempt import CallStore, current_attempt
 from stepstore.history_sink.billing.ledger import Ledger
 from stepstore.history_sink.billing.meter import Origin
@@ -43,6 +44,7 @@ from stepstore.history_sink.nodes import entrypoint_of
 from stepstore.history_sink.records import StepKind
 from stepstore.sessions.records import RunContext, RunRef
 from stepstore.sessions.registry import SessionRegistry
+from stepstore.sessions.repository import copy_labels
 from stepstore.storage_driver.handoff import seconds_left
 from stepstore.upstream import saver_hooks
 
@@ -155,6 +157,7 @@ class Checkpointer(RecordSaver):
         await deleting.delete_thread(self._database, self._namespace(), str(thread_id))
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        _require_list(thread_ids, "thread_ids")
         if strategy == "keep_latest":
             for thread_id in thread_ids:
                 await deleting.keep_latest(self._database, self._namespace(), str(thread_id))
@@ -165,22 +168,35 @@ class Checkpointer(RecordSaver):
             raise ConfigurationError(f"Unknown strategy {strategy!r}. Use keep_latest or delete.")
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
+        _require_list(run_ids, "run_ids")
         await deleting.delete_graph_runs(self._database, self._namespace(), run_ids)
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """The copy has blobs of its own, so either thread can be erased without the other."""
-        namespace = self._namespace()
-        addresses = await self._reader.addresses(namespace, str(source_thread_id))
+        namespace, source, target = self._namespace(), str(source_thread_id), str(target_thread_id)
+        addresses = await self._reader.addresses(namespace, source)
+        # An earlier try at this copy may have left some of the source's own.
+        existing = await self._reader.addresses(namespace, target)
+        if {replace(each, thread=source) for each in existing}.difference(addresses):
+            raise RefusedError(
+                f"Thread {escape_id(target)} has checkpoints of its own, which a copy would be "
+                "mixed with. Copy to a new thread, or delete that one first."
+            )
         head = max((each for each in addresses if not each.ns), key=lambda a: a.id, default=None)
         for address in addresses:
-            for saved in await self._page(Query.at(address)):
-                saved.address = replace(saved.address, thread=str(target_thread_id))
+            for saved in await self._page(replace(Query.at(address), as_stored=True)):
+                saved.address = replace(saved.address, thread=target)
                 now = self._now()
                 changes = changes_of(saved, now)
                 if address == head:
                     changes[0].inputs = stored_state_notes(saved, now)
                 write = partial(self._writer.write, namespace, changes, begun=now)
                 await self._database.with_retries(write)
+        if addresses:
+            for finish in (repository.copy_cut_offs, copy_labels):
+                await self._database.with_retries(
+                    partial(finish, self._database, namespace, source, target)
+                )
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return self._wait(self.aget_tuple(config))
@@ -315,3 +331,9 @@ class Checkpointer(RecordSaver):
         except ConfigurationError:
             coroutine.close()
             raise
+
+
+def _require_list(ids: Sequence[str], name: str) -> None:
+    """A string is a sequence too, and "12" must not delete the threads "1" and "2"."""
+    if isinstance(ids, str | bytes):
+        raise ConfigurationError(f"`{name}` is a list of ids. For one, write [{ids[:100]!r}].")

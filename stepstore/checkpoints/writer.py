@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
+from uuid import UUID
 
 from cachetools import LRUCache
 
@@ -17,10 +18,12 @@ from stepstore.checkpoints.records import (
     Address,
     Document,
     Fence,
+    Origin,
     Put,
     StatusChange,
     Writes,
     ref_of,
+    time_of,
 )
 from stepstore.database import Database, UnitOfWork
 from stepstore.errors import ErasedError
@@ -57,6 +60,8 @@ class ThreadWriter:
         self._recorder = recorder
         self._ledger = ledger
         self._known: LRUCache[object, Known] = database.cached(LRUCache(4096))
+        self._refused: LRUCache[UUID, None] = LRUCache(4096)
+        """The checkpoints that were not written, because their thread had been deleted."""
 
     async def write(
         self,
@@ -82,6 +87,7 @@ class ThreadWriter:
                 raise
             context = await enter(begun=_AFTER_ANY_ERASURE)
         sequence = fence.sequence if fence else None
+        origin = None if begun else self._origin(namespace, context.session.id, first)
         while True:
             changeset = Changeset(
                 self._blobs.batch(), self._reader, self._recorder, context, sequence, self._known
@@ -95,12 +101,21 @@ class ThreadWriter:
             if status := statuses.newest(changes):
                 repository.add_status(work, context, sequence, status)
             if fence:
-                repository.advance_fence(work, fence)
+                repository.advance_fence(work, fence, origin)
+            elif origin:
+                repository.require_origin(work, origin)
             await self._ledger.add_group(work, (namespace, first.address.thread, run), context)
             await changeset.commit(work)
-            if not fence or work.is_true("allowed"):
+            if work.is_true("allowed"):
                 break
-            await self.rewind(fence, refused=True)
+            if fence:  # First, since a superseded task's origin has been undone, not deleted.
+                await self.rewind(fence, refused=True)
+            if work.is_true("deleted"):
+                self._refused.update({ref_of(namespace, each.address): None for each in changes})
+                raise ErasedError(
+                    f"Thread {escape_id(first.address.thread)} was deleted after this work had "
+                    "loaded it, and a write would bring it back. Start it afresh."
+                )
         if work.is_true("forked"):
             logger.warning(
                 "Thread %s has forked: workflow %s continued a checkpoint that another writer had "
@@ -123,6 +138,22 @@ class ThreadWriter:
             return known.document
         found = await self._reader.document(namespace, address)
         return found[1] if found else None
+
+    def _origin(self, namespace: str, session: int, change: Put | Writes) -> Origin | None:
+        """A run holds its thread's whole state, which it must not store again after a deletion."""
+        address = change.address
+        if isinstance(change, Put) and change.parent_id:
+            return Origin(session, ref_of(namespace, replace(address, id=change.parent_id)), None)
+        if isinstance(change, Writes):
+            ns, origin = address.ns, change.continues()
+        else:
+            # A subgraph's first checkpoint holds what the root graph gave it.
+            lineage = change.config.get("configurable", {}).get("checkpoint_map") or {}
+            ns, origin = "", lineage.get("") if address.ns else None
+        if not (made_at := time_of(origin)):
+            return None
+        ref = ref_of(namespace, Address(address.thread, ns, str(origin)))
+        return Origin(session, ref, None if ref in self._refused else made_at)
 
     async def _continues_erased(self, namespace: str, change: Put | Writes) -> bool:
         """Such work must not bring the thread back. No clock can tell it from a fresh start."""

@@ -433,6 +433,28 @@ async def set_labels(db: Executor, digest: UUID, labels: Labels, removed: Sequen
     )
 
 
+async def copy_labels(db: Executor, namespace: str, source: str, target: str) -> None:
+    """The target takes them as if from a config: its later configs win, and what it has `set`."""
+    await db.fetch(
+        """
+        WITH taken AS (
+            SELECT own.id, key, source.labels -> key AS value, replace(origin, 'set', 'named') origin
+            FROM $_session source, $_session own,
+                jsonb_each_text(source.label_sources) each (key, origin)
+            WHERE source.id = (SELECT id FROM $_scope WHERE digest = :source)
+                AND own.id = (SELECT id FROM $_scope WHERE digest = :target)
+                AND own.label_sources ->> key IS DISTINCT FROM 'set'
+        )
+        UPDATE $_session SET
+            labels = jsonb_strip_nulls(labels || (SELECT jsonb_object_agg(key, value) FROM taken)),
+            label_sources = label_sources || (SELECT jsonb_object_agg(key, origin) FROM taken)
+        WHERE id IN (SELECT id FROM taken)
+        """,
+        source=name_digest(namespace, source),
+        target=name_digest(namespace, target),
+    )
+
+
 async def labelled(
     db: Executor, namespace: str, labels: Labels, *, pruned: bool = False
 ) -> list[SessionRef]:

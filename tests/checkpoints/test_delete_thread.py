@@ -1,14 +1,19 @@
 """`adelete_thread` takes the content of a thread's steps with it."""
 
+import asyncio
+
 import pytest
 from langchain_core.messages import AIMessage
 from langgraph.types import Command, interrupt
 from temporalio.client import WorkflowFailureError
 from temporalio.common import RetryPolicy
 
+from stepstore.errors import ConfigurationError, StepstoreError
 from tests.checkpoints.scenarios import Log
 from tests.checkpoints.workflows import thread
+from tests.graphs.conftest import serve  # noqa: F401
 from tests.support.agents import Job, chain, run_agent
+from tests.support.servers import eventually
 
 USAGE = {"input_tokens": 1, "output_tokens": 2, "total_tokens": 3}
 KEPT = "SELECT node, attempt, started_at, ended_at FROM stepstore.steps ORDER BY started_at"
@@ -82,3 +87,66 @@ async def test_reconciling_does_not_bring_it_back(store, client, sql, last):
 
     await run_agent(client, chain(tells, state=Log), job, "next")
     assert (await store.history.steps("t"))[-1].delta["log"][0]["content"] == "private"
+
+
+def pausing(reached, released):
+    """A graph that waits when told to, and then passes its state to a subgraph."""
+
+    async def waits(state):
+        if state["log"][-1] == "wait":
+            reached.set()
+            await released.wait()
+        return {"log": [f"after {state['log'][0]}"]}
+
+    async def repeats(state):
+        return {"log": [state["log"][0]]}
+
+    async def calls(state):
+        return await inner.ainvoke({"log": state["log"][:1]})
+
+    inner = chain(repeats, state=Log).compile()
+    return chain(waits, calls, state=Log)
+
+
+@pytest.mark.parametrize("way", ["sync", "async", "exit", "remote"])
+async def test_a_run_under_way_does_not_bring_it_back(serve, open_store, sql, way):  # noqa: F811
+    reached, released = asyncio.Event(), asyncio.Event()
+    builder = pausing(reached, released)
+
+    async def is_stored():
+        return (await app.aget_state(thread("t"))).next == ("waits",)
+
+    async with serve(builder) as served:
+        app, options = (
+            builder.compile(checkpointer=served.store.checkpointer()),
+            {"durability": way},
+        )
+        if way == "remote":
+            app, options = served.remote(), {}
+        await app.ainvoke({"log": ["private"]}, thread("t"), **options)
+        turn = asyncio.create_task(app.ainvoke({"log": ["wait"]}, thread("t"), **options))
+        await reached.wait()
+        if way == "async":
+            await eventually(is_stored)
+        await (await open_store()).checkpointer().adelete_thread("t")
+        released.set()
+        with pytest.raises(StepstoreError, match="was deleted"):
+            await turn
+        assert (await app.aget_state(thread("t"))).values == {}
+        if way in ("sync", "remote"):  # Otherwise the subgraph runs ahead of the root's write.
+            assert await sql.value("SELECT count(*) FROM stepstore._pin") == 0
+            assert "private" not in str(await sql("SELECT * FROM stepstore._attempt"))
+
+        for words in ("new", "again"):
+            state = await app.ainvoke({"log": [words]}, thread("t"), **options)
+        assert state["log"][0] == "new"
+        assert (await app.aget_state(thread("t"))).values == state
+
+
+async def test_one_id_is_not_taken_for_a_list_of_its_characters(store):
+    saver = store.checkpointer()
+    await chain(tells, state=Log).compile(checkpointer=saver).ainvoke({"log": []}, thread("1"))
+    for call in (saver.aprune("12", strategy="delete"), saver.adelete_for_runs("12")):
+        with pytest.raises(ConfigurationError, match=r"\['12'\]"):
+            await call
+    assert await saver.aget_tuple(thread("1"))
