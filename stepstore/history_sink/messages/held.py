@@ -1,8 +1,9 @@
 """Tells what is new in a node's update from what its input already held."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice, zip_longest
 from typing import Any, Self
 
 from stepstore.history_sink.messages.forms import (
@@ -13,11 +14,14 @@ from stepstore.history_sink.messages.forms import (
     message_lists,
     read,
 )
+from stepstore.history_sink.sql_copy import changed_text
 
 Selection = Sequence[tuple[MessageList, Sequence[int]]]
 """Each list of messages in a value, with the indexes of its new items."""
 
 _OVERWRITE = "__overwrite__"
+_LONGEST_SMALL = 256
+_MOST_ALIKE = 8
 
 
 @dataclass(frozen=True)
@@ -97,8 +101,10 @@ class Held:
             if isinstance(value, list) and path in ways:
                 return [reduced(item, None, (*path, index)) for index, item in enumerate(value)]
             if isinstance(value, list) and isinstance(before, list | tuple):
-                pairs = zip(value, before, strict=False)
-                return [item for item, old in pairs if not equal(item, old)] + value[len(before) :]
+                return _new_items(value, before)
+            # `redact` might not know a secret by the part of it that has changed.
+            if isinstance(value, str) and isinstance(before, str) and not keep_small:
+                return changed_text(value, before)
             if not isinstance(value, dict):
                 return value
             before = before if isinstance(before, Mapping) else {}
@@ -145,11 +151,59 @@ def equal(plain: Any, live: Any, depth: int = 0) -> bool:
     return False
 
 
+def _new_items(items: list[Any], before: Sequence[Any]) -> list[Any]:
+    """Those that a list did not hold, though it may have been sorted, trimmed or prepended to."""
+    same = [equal(item, old) for item, old in zip(items, before, strict=False)]
+    new = [item for item, is_same in zip_longest(items, same) if not is_same]
+    # A short update is added by a reducer, and must not cost a look at the whole list.
+    if len(new) < 2 or len(before) > 4 * len(items):
+        return new
+    moved: dict[Hashable, list[Any]] = {}
+    for old, is_same in zip_longest(before, same):
+        if not is_same and (mark := _mark(old)):
+            moved.setdefault(mark, []).append(old)
+    if not moved:
+        return new
+    kept = []
+    for item in new:
+        alike = moved.get(_mark(item), [])[:_MOST_ALIKE]
+        if not any(equal(item, old) for old in alike):
+            kept.append(_new_fields(item, fields_of(alike[0])) if alike else item)
+    return kept
+
+
+def _mark(item: Any, levels: int = 4) -> Hashable:
+    """What an item is looked up by: its longest text if that is long, or else its first values."""
+    item = fields_of(item)
+    if isinstance(item, str):
+        return item
+    if not (levels and isinstance(item, Mapping | list | tuple)):
+        return None
+    values = list(islice(item.values() if isinstance(item, Mapping) else item, 16))
+    longest = max((each for each in values if isinstance(each, str)), key=len, default="")
+    if len(longest) > _LONGEST_SMALL:
+        return longest
+    return frozenset(
+        each if isinstance(each, int | float) else _mark(each, levels - 1) for each in values
+    )
+
+
+def _new_fields(item: Any, old: Any) -> Any:
+    """Of an item that has changed, as by a new score. Its small fields say which one it is."""
+    if not (isinstance(item, dict) and isinstance(old, Mapping)):
+        return item
+    return {
+        key: value
+        for key, value in item.items()
+        if _is_small(value, 2) or not equal(value, old.get(key))
+    }
+
+
 def _is_small(value: Any, levels: int) -> bool:
     if isinstance(value, dict | list):
         items = value.values() if isinstance(value, dict) else value
         return levels > 0 and len(value) <= 32 and all(_is_small(i, levels - 1) for i in items)
-    return not isinstance(value, str | bytes) or len(value) <= 256
+    return not isinstance(value, str | bytes) or len(value) <= _LONGEST_SMALL
 
 
 def _outer_copy(value: Any, levels: int) -> Any:
