@@ -37,6 +37,8 @@ class Known:
     blob: UUID | None = None
     document: Document | None = None
     writes: list[UUID] = field(default_factory=list)
+    snapshots: Mapping[str, UUID] = field(default_factory=dict)
+    """The last blob of each channel that has none here, as a DeltaChannel between its snapshots."""
 
 
 class Changeset:
@@ -82,13 +84,14 @@ class Changeset:
             if value is None or len(value[1]) <= _LARGEST_INLINE:
                 channels[name] = version, value
                 continue
-            # A subgraph's first value, or a DeltaChannel's snapshot, has its last version elsewhere.
-            previous = old if isinstance(old, UUID) else None
+            # A subgraph's first value has its last version elsewhere, so that is sought.
+            previous = old if isinstance(old, UUID) else parent.snapshots.get(name)
             near = parent.writes[::-1] if previous else None
             blob = await self._batch.add(session, pack_value(value), previous=previous, near=near)
             channels[name] = version, blob
         known, ref = self._about(address), ref_of(self._namespace, address)
         known.document = Document(put.head, put.metadata, channels)
+        known.snapshots = _snapshots(parent, known.document)
         known.blob = await self._batch.add(
             session, known.document.pack(), previous=parent.blob, near=()
         )
@@ -192,7 +195,7 @@ class Changeset:
         key = ref_of(self._namespace, address)
         if key not in self.learned:
             old = self._known.get(key) or Known()
-            self.learned[key] = Known(old.blob, old.document, list(old.writes))
+            self.learned[key] = replace(old, writes=list(old.writes))
         return self.learned[key]
 
     async def _with_document(self, address: Address) -> Known:
@@ -200,3 +203,12 @@ class Changeset:
         if not known.document and (found := await self._reader.document(self._namespace, address)):
             known.blob, known.document = found
         return known
+
+
+def _snapshots(parent: Known, document: Document) -> Mapping[str, UUID]:
+    dropped = {
+        name: value
+        for name, (_, value) in (parent.document.channels if parent.document else {}).items()
+        if isinstance(value, UUID) and document.channels.get(name, (None, None))[1] is None
+    }
+    return {**parent.snapshots, **dropped} if dropped else parent.snapshots

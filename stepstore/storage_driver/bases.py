@@ -18,6 +18,7 @@ from stepstore.storage_driver.reader import BlobReader
 from stepstore.storage_driver.records import Scope
 
 _MOST_RELOADED = 64
+_MOST_GLANCED_AT = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +52,7 @@ class BaseFinder:
         near: Sequence[UUID],
         unsaved: Mapping[UUID, Blob],
     ) -> Overlap:
-        """Look only at the blobs that the caller names."""
+        """Look at the blobs that the caller names, and briefly for a version that it cannot."""
         loaded = await self.load([previous], unsaved) if previous else {}
         known = next(iter(loaded.values()), None)
         if known and not chains.comparable(known.chain.size, len(content)):
@@ -61,7 +62,16 @@ class BaseFinder:
             evicted = {key.int: sizes[key.int] for key in gone if key.int in sizes}
             loaded |= await self._reload(evicted, len(content))
         found = (unsaved.get(key) or loaded.get(key) or self._cache.peek(key) for key in near)
-        return await _overlap(content, list(filter(None, found)), known, loaded)
+        overlap = await _overlap(content, list(filter(None, found)), known, loaded)
+        if overlap.previous or overlap.parts or len(content) < 2 * chains.SMALLEST_PART:
+            return overlap
+        # A node may return all of a DeltaChannel again, of which no checkpoint has a blob.
+        recent = self._cache.recent([scope.id], content).items()
+        alike = (key for key, size in recent if chains.close(len(content), size))
+        for blob in self._cache.peek_many(islice(alike, _MOST_GLANCED_AT)):
+            if await compute(len(content), chains.is_edit, content, blob.content):
+                return Overlap(blob.chain, [], loaded)
+        return overlap
 
     async def search(self, scope: Scope, content: bytes, unsaved: Mapping[UUID, Blob]) -> Overlap:
         """Look at the batch's own blobs, and at the recent ones of the scope and of its session."""

@@ -23,7 +23,9 @@ _MOST_PARTS = 1024
 _PROBES = 8
 _PROBE_SIZE = 32
 _MOST_VERSIONS_TRIED = 6
+_MOST_CLOSE_TRIED = 3
 _MOST_MISSES = 16
+_LONGEST_SCAN = 64 * 1024
 
 
 @dataclass(eq=False, slots=True)
@@ -63,20 +65,31 @@ def comparable(size: int, other: int) -> bool:
     return other // 8 <= size <= other * 8
 
 
+def close(size: int, other: int) -> bool:
+    return size * 3 // 4 <= other <= size * 4 // 3
+
+
 def find_overlap(
     content: bytes, recent: Sequence[Blob], previous: Blob | None = None
 ) -> tuple[DiffChain | None, list[DiffChain]]:
     """The previous version of `content`, and its parts, among `recent` (newest first)."""
     size = len(content)
     if previous:
-        covered = min(size, previous.chain.size)
+        # A node's result may be the whole value. As the next version, it is paid for only once.
+        whole = (
+            blob for blob in recent if size <= blob.chain.size and close(size, blob.chain.size)
+        )
+        previous = next((blob for blob in whole if is_edit(content, blob.content)), previous)
+        known = previous.chain.size
     else:
-        previous, covered = _most_similar(content, recent)
+        previous, known = _most_similar(content, recent)
+    # More than the previous version's size is known of content that holds it twice.
+    covered = old_end = min(size, known, previous.chain.size) if previous else 0
 
     parts: list[DiffChain] = []
+    spans: list[range] = []
     misses = 0
-    old_end = covered
-    mostly_known = covered > size * 3 // 4
+    mostly_known = known > size * 3 // 4
     for blob in recent:
         # What came before a close previous version is already in it, if it is wanted at all.
         if misses == _MOST_MISSES or (mostly_known and blob is previous):
@@ -84,10 +97,9 @@ def find_overlap(
         room = max(size - covered, size // 4) * 5 // 4 + 1024
         if blob is previous or not SMALLEST_PART <= blob.chain.size <= room:
             continue
-        # New content mostly follows the old.
-        probes = (_probe(blob.content, blob.chain.size * at // 4) for at in (2, 1, 3))
-        if any(_holds(content, probe, near=old_end) for probe in probes):
+        if span := _new_span(content, blob.content, previous, old_end, spans):
             parts.append(blob.chain)
+            spans.append(span)
             covered += blob.chain.size
             misses = 0
         else:
@@ -95,17 +107,36 @@ def find_overlap(
     return previous.chain if previous else None, parts[::-1]
 
 
+def _new_span(
+    content: bytes, part: bytes, previous: Blob | None, old_end: int, taken: Sequence[range]
+) -> range | None:
+    """About where `content` holds a part, unless the previous version or another part has that.
+
+    A session has many copies of the same text, and each part costs a row and a longer read.
+    """
+    for offset in (len(part) * quarter // 4 for quarter in (2, 1, 3)):
+        probe = _probe(part, offset)
+        # New content mostly follows the old.
+        position = _find(content, probe, near=old_end)
+        if position < 0 or any(position in span for span in taken):
+            continue
+        # To find that a large version lacks something, all of it would have to be scanned.
+        is_added = position >= old_end > _LONGEST_SCAN
+        if not previous or is_added or _find(previous.content, probe, near=position) < 0:
+            return range(position - offset, position - offset + len(part))
+    return None
+
+
 def _most_similar(content: bytes, recent: Sequence[Blob]) -> tuple[Blob | None, int]:
+    """And about how many bytes of the content it has."""
     size = len(content)
-    positions = [size * (2 * probe + 1) // (2 * _PROBES) for probe in range(_PROBES)]
-    candidates = (blob for blob in recent if comparable(blob.chain.size, size))
     best, best_hits = None, 1  # One hit may be mere boilerplate.
-    for blob in islice(candidates, _MOST_VERSIONS_TRIED):
+    for blob in _likely_versions(size, recent):
         hits = misses = 0
-        for position in positions:
+        for position in _positions(size):
             probe = _probe(content, position)
             forms = (probe, unescaped(probe)) if b"\\" in probe else (probe,)
-            if any(_holds(blob.content, form, near=position) for form in forms):
+            if any(_find(blob.content, form, near=position) >= 0 for form in forms):
                 hits += 1
             elif (misses := misses + 1) >= _PROBES - best_hits:
                 break
@@ -113,17 +144,43 @@ def _most_similar(content: bytes, recent: Sequence[Blob]) -> tuple[Blob | None, 
             best, best_hits = blob, hits
         if best_hits >= _PROBES - 1:
             break
-    return (best, min(best.chain.size, size * best_hits // _PROBES)) if best else (None, 0)
+    return (best, size * best_hits // _PROBES) if best else (None, 0)
+
+
+def _likely_versions(size: int, recent: Sequence[Blob]) -> Iterator[Blob]:
+    """Those of about the same size come first: a state's keys must not crowd out the last state."""
+    alike = (blob for blob in recent if close(size, blob.chain.size))
+    tried = set()
+    for blob in islice(alike, _MOST_CLOSE_TRIED):
+        tried.add(blob.chain)
+        yield blob
+    newest = (blob for blob in recent if comparable(blob.chain.size, size))
+    yield from (blob for blob in islice(newest, _MOST_VERSIONS_TRIED) if blob.chain not in tried)
+
+
+def is_edit(content: bytes, other: bytes) -> bool:
+    """Whether much of the content is at about the same place in the other. It scans little."""
+    reach = abs(len(content) - len(other)) + 1024
+    found = (
+        other.find(_probe(content, at), max(0, at - reach), at + reach) >= 0
+        for at in _positions(len(content))[1::2]
+    )
+    return sum(found) >= 3
+
+
+def _positions(size: int) -> list[int]:
+    return [size * (2 * probe + 1) // (2 * _PROBES) for probe in range(_PROBES)]
 
 
 def _probe(content: bytes, position: int) -> bytes:
     return content[position : position + _PROBE_SIZE]
 
 
-def _holds(haystack: bytes, needle: bytes, near: int) -> bool:
+def _find(haystack: bytes, needle: bytes, near: int) -> int:
     """Searches from about `near` first, since a match is mostly there."""
     start = max(0, near - 4096)
-    return haystack.find(needle, start) >= 0 or haystack.find(needle, 0, start + _PROBE_SIZE) >= 0
+    position = haystack.find(needle, start)
+    return position if position >= 0 else haystack.find(needle, 0, start + _PROBE_SIZE)
 
 
 def plan(
@@ -131,28 +188,51 @@ def plan(
 ) -> DiffChain:
     """The chain of a new blob. It starts afresh where a longer one would be slow to read."""
     budget = 32 * size + 1024 * 1024
-    if previous and size > 2 * previous.size:
+    choices: list[tuple[int, DiffChain | None, Sequence[DiffChain]]] = [(0, None, parts)]
+    if previous:
+        version_number, base, needed = _next_version(size, previous, parts)
+        # The base holds most of the content, so parts with long chains of their own go first.
+        alone = [part for part in needed if not part.base]
+        choices[:0] = [(version_number, base, needed), (version_number, base, alone)]
+    for version_number, chosen, contained in choices:
+        chain = DiffChain(blob_id, size, version_number, chosen, _largest(contained))
+        if chain.cost > budget:
+            chain.cost = _exact_cost(chain)
+        if chain.cost <= budget:
+            return chain
+    return DiffChain(blob_id, size)
+
+
+def _next_version(
+    size: int, previous: DiffChain, parts: Sequence[DiffChain]
+) -> tuple[int, DiffChain, Sequence[DiffChain]]:
+    """Its number, its base, and its parts with those of the versions that it skips."""
+    if size > 2 * previous.size:
         # Later versions would skip back past all this new content, and store it again.
-        chain = DiffChain(blob_id, size, 0, previous, _largest(parts))
-        if chain.cost <= budget:
-            return chain
-    elif previous:
-        version_number = previous.version_number + 1
-        radix = next((radix for least, radix in _SMALLER_RADIXES if size >= least), RADIX)
-        stride = 1
-        while version_number % (stride * radix) == 0:
-            stride *= radix
-        inherited = list(parts)
-        for base in previous.versions():
-            if base.version_number <= version_number - stride or base.base is None:
-                break
-            inherited = [*base.parts, *inherited]
-        unique = list({part.id: part for part in inherited if part.id != base.id}.values())
-        chain = DiffChain(blob_id, size, version_number, base, _largest(unique))
-        if chain.cost <= budget:
-            return chain
-    chain = DiffChain(blob_id, size, parts=_largest(parts))
-    return chain if chain.cost <= budget else DiffChain(blob_id, size)
+        return 0, previous, parts
+    version_number = previous.version_number + 1
+    radix = next((radix for least, radix in _SMALLER_RADIXES if size >= least), RADIX)
+    stride = 1
+    while version_number % (stride * radix) == 0:
+        stride *= radix
+    inherited = list(parts)
+    for base in previous.versions():
+        if base.version_number <= version_number - stride or base.base is None:
+            break
+        inherited = [*base.parts, *inherited]
+    unique = {part.id: part for part in inherited if part.id != base.id}
+    return version_number, base, list(unique.values())
+
+
+def _exact_cost(chain: DiffChain) -> int:
+    """A reader decodes a blob once, however many others depend on it."""
+    sizes, waiting = {}, [chain]
+    while waiting:
+        each = waiting.pop()
+        if each.id.int not in sizes:
+            sizes[each.id.int] = each.size
+            waiting += each.dependencies
+    return sum(sizes.values())
 
 
 def _largest(parts: Sequence[DiffChain]) -> Sequence[DiffChain]:
