@@ -1,10 +1,13 @@
 """Tells what is new in a node's update from what its input already held."""
 
+from collections import deque
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, zip_longest
+from itertools import islice, takewhile
 from typing import Any, Self
+
+import ormsgpack
 
 from stepstore.history_sink.messages.forms import (
     MessageList,
@@ -100,13 +103,9 @@ class Held:
                 return value
             if isinstance(value, list) and path in ways:
                 return [reduced(item, None, (*path, index)) for index, item in enumerate(value)]
-            if isinstance(value, list) and isinstance(before, list | tuple):
-                return _new_items(value, before)
-            # `redact` might not know a secret by the part of it that has changed.
-            if isinstance(value, str) and isinstance(before, str) and not keep_small:
-                return changed_text(value, before)
             if not isinstance(value, dict):
-                return value
+                # `redact` might not know a secret by the part of it that has changed.
+                return _changes(value, before, cuts_text=not keep_small)
             before = before if isinstance(before, Mapping) else {}
             return {
                 key: reduced(item, before.get(key), (*path, key))
@@ -151,31 +150,68 @@ def equal(plain: Any, live: Any, depth: int = 0) -> bool:
     return False
 
 
-def _new_items(items: list[Any], before: Sequence[Any]) -> list[Any]:
-    """Those that a list did not hold, though it may have been sorted, trimmed or prepended to."""
-    same = [equal(item, old) for item, old in zip(items, before, strict=False)]
-    new = [item for item, is_same in zip_longest(items, same) if not is_same]
-    # A short update is added by a reducer, and must not cost a look at the whole list.
-    if len(new) < 2 or len(before) > 4 * len(items):
-        return new
+def _changes(value: Any, before: Any, cuts_text: bool, levels: int = 8) -> Any:
+    """What is new in a value. A dict keeps its small fields, which say which one it is."""
+    before = fields_of(before)
+    if isinstance(value, str) and isinstance(before, str) and cuts_text:
+        return changed_text(value, before)
+    if levels and isinstance(value, list) and isinstance(before, list | tuple | set | deque):
+        return [
+            item if _is_small(item, 2) else _changes(item, old, cuts_text, levels - 1)
+            for item, old in _new_items(value, list(before))
+        ]
+    if levels and isinstance(value, dict) and isinstance(before, Mapping):
+        return {
+            key: item if is_small else _changes(item, before.get(key), cuts_text, levels - 1)
+            for key, item in value.items()
+            if (is_small := _is_small(item, 2)) or not equal(item, before.get(key))
+        }
+    return value
+
+
+def _new_items(items: list[Any], before: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    """Those that a list did not hold, each with its earlier version or None.
+
+    The list may have been sorted, trimmed or prepended to.
+    """
+    start = sum(takewhile(bool, map(equal, items, before)))
+    places: Sequence[int] = range(start, len(items))
     moved: dict[Hashable, list[Any]] = {}
-    for old, is_same in zip_longest(before, same):
-        if not is_same and (mark := _mark(old)):
-            moved.setdefault(mark, []).append(old)
-    if not moved:
-        return new
-    kept = []
-    for item in new:
-        alike = moved.get(_mark(item), [])[:_MOST_ALIKE]
-        if not any(equal(item, old) for old in alike):
-            kept.append(_new_fields(item, fields_of(alike[0])) if alike else item)
-    return kept
+    # A short update is added by a reducer, and must not cost a look at the whole list.
+    if len(items) > 1 and start < len(before) <= 4 * len(items):
+        new, old = _by_bytes(items, start), _by_bytes(before, start)
+        places = _only_in(new, old)
+        for place in _only_in(old, new) if places else ():
+            moved.setdefault(_mark(before[place]), []).append(before[place])
+    for place in places:
+        item = items[place]
+        alike = moved.get(_mark(item), [])[:_MOST_ALIKE] if moved else []
+        if not alike:
+            yield item, before[place] if place < len(before) <= len(items) else None
+        elif not any(equal(item, each) for each in alike):
+            yield item, alike[0]
+
+
+def _by_bytes(items: Sequence[Any], start: int) -> dict[object, list[int]]:
+    """The places of the items from `start` on. Packing matches plain data far faster than `equal`."""
+    places: dict[object, list[int]] = {}
+    for place in range(start, len(items)):
+        try:
+            key: object = ormsgpack.packb(items[place])
+        except TypeError:
+            key = object()
+        places.setdefault(key, []).append(place)
+    return places
+
+
+def _only_in(these: Mapping[object, list[int]], others: Collection[object]) -> list[int]:
+    return sorted(place for key, places in these.items() if key not in others for place in places)
 
 
 def _mark(item: Any, levels: int = 4) -> Hashable:
     """What an item is looked up by: its longest text if that is long, or else its first values."""
     item = fields_of(item)
-    if isinstance(item, str):
+    if isinstance(item, str | int | float):
         return item
     if not (levels and isinstance(item, Mapping | list | tuple)):
         return None
@@ -183,20 +219,7 @@ def _mark(item: Any, levels: int = 4) -> Hashable:
     longest = max((each for each in values if isinstance(each, str)), key=len, default="")
     if len(longest) > _LONGEST_SMALL:
         return longest
-    return frozenset(
-        each if isinstance(each, int | float) else _mark(each, levels - 1) for each in values
-    )
-
-
-def _new_fields(item: Any, old: Any) -> Any:
-    """Of an item that has changed, as by a new score. Its small fields say which one it is."""
-    if not (isinstance(item, dict) and isinstance(old, Mapping)):
-        return item
-    return {
-        key: value
-        for key, value in item.items()
-        if _is_small(value, 2) or not equal(value, old.get(key))
-    }
+    return frozenset(_mark(each, levels - 1) for each in values)
 
 
 def _is_small(value: Any, levels: int) -> bool:
