@@ -148,7 +148,7 @@ class NodeRun:
             pregel.READ: pregel.reader(
                 self._channels, self._managed, self._pad, self._writes, self._channels.fresh_reads
             ),
-            pregel.READ_STATE: self._read_state if is_sent else None,
+            pregel.READ_STATE: self._state_for_sent_node if is_sent else None,
             pregel.CHECKPOINTER: self._saver,
             pregel.SCRATCHPAD: self._pad,
             pregel.RUNTIME: self._runtime(configurable),
@@ -205,6 +205,13 @@ class NodeRun:
     def _read_state(self) -> Any:
         assert self._target.node
         return pregel.node_input(self._target.node, self._channels, self._managed, self._pad)
+
+    def _state_for_sent_node(self) -> Any:
+        """A tool may return much of the state that it asks for, and that is then not new."""
+        state = self._read_state()
+        if (attempt := current_attempt.get()) and attempt.node:
+            attempt.given.held = Held.copy_of(state, appended_to(self._target.level.graph.channels))
+        return state
 
     def _null_resume(self, consume: bool = False) -> Any:
         if consume and self._resume:
