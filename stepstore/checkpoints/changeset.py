@@ -84,9 +84,9 @@ class Changeset:
             if value is None or len(value[1]) <= _LARGEST_INLINE:
                 channels[name] = version, value
                 continue
-            # A subgraph's first value has its last version elsewhere, so that is sought.
+            # A subgraph's first value, or a DeltaChannel's snapshot, has its last version elsewhere.
             previous = old if isinstance(old, UUID) else parent.snapshots.get(name)
-            near = parent.writes[::-1] if previous else None
+            near = parent.writes[::-1] if isinstance(old, UUID) else None
             blob = await self._batch.add(session, pack_value(value), previous=previous, near=near)
             channels[name] = version, blob
         known, ref = self._about(address), ref_of(self._namespace, address)

@@ -52,7 +52,7 @@ class BaseFinder:
         near: Sequence[UUID],
         unsaved: Mapping[UUID, Blob],
     ) -> Overlap:
-        """Look at the blobs that the caller names, and briefly for a version that it cannot."""
+        """Look at the blobs that the caller names. If it names no version, glance at the newest."""
         loaded = await self.load([previous], unsaved) if previous else {}
         known = next(iter(loaded.values()), None)
         if known and not chains.comparable(known.chain.size, len(content)):
@@ -62,19 +62,38 @@ class BaseFinder:
             evicted = {key.int: sizes[key.int] for key in gone if key.int in sizes}
             loaded |= await self._reload(evicted, len(content))
         found = (unsaved.get(key) or loaded.get(key) or self._cache.peek(key) for key in near)
-        overlap = await _overlap(content, list(filter(None, found)), known, loaded)
-        if overlap.previous or overlap.parts or len(content) < 2 * chains.SMALLEST_PART:
-            return overlap
-        # A node may return all of a DeltaChannel again, of which no checkpoint has a blob.
-        recent = self._cache.recent([scope.id], content).items()
-        alike = (key for key, size in recent if chains.close(len(content), size))
-        for blob in self._cache.peek_many(islice(alike, _MOST_GLANCED_AT)):
-            if await compute(len(content), chains.is_edit, content, blob.content):
-                return Overlap(blob.chain, [], loaded)
-        return overlap
+        candidates = list(filter(None, found))
+        if not known and (newest := await self._newest_edit(scope, content, unsaved)):
+            candidates = [
+                newest,
+                *(blob for blob in candidates if blob.chain.id != newest.chain.id),
+            ]
+        return await _overlap(content, candidates, known, loaded)
 
-    async def search(self, scope: Scope, content: bytes, unsaved: Mapping[UUID, Blob]) -> Overlap:
-        """Look at the batch's own blobs, and at the recent ones of the scope and of its session."""
+    async def _newest_edit(
+        self, scope: Scope, content: bytes, unsaved: Mapping[UUID, Blob]
+    ) -> Blob | None:
+        """A node may return what its subgraph has just stored, or all of a DeltaChannel."""
+        size = len(content)
+        if size < 2 * chains.SMALLEST_PART:
+            return None
+        recent = self._cache.recent([scope.id], content)
+        keys = islice((key for key in recent if chains.close(size, recent[key])), _MOST_GLANCED_AT)
+        alike = [
+            blob for blob in reversed(list(unsaved.values())) if chains.close(size, blob.chain.size)
+        ]
+        for blob in [*alike, *self._cache.peek_many(keys)][:_MOST_GLANCED_AT]:
+            if chains.is_edit(content, blob.content):
+                return blob
+        return None
+
+    async def search(
+        self, scope: Scope, content: bytes, older: UUID | None, unsaved: Mapping[UUID, Blob]
+    ) -> Overlap:
+        """Look at the batch's own blobs, and at the recent ones of the scope and of its session.
+
+        If those have no previous version, try the `older` one.
+        """
         size = len(content)
         scopes = await self._neighbours.related_scopes(scope)
         recent = self._cache.recent(scopes, content)
@@ -88,6 +107,10 @@ class BaseFinder:
             # A workflow may return, as JSON, the state that its graph has stored.
             binary = self._cache.peek_many(self._cache.recent(scopes, b""))
             overlap = await _overlap(content, [*at_hand, *binary], None, loaded)
+        if not overlap.previous and older:
+            found = await self.load([older], unsaved)
+            loaded |= found
+            overlap = await _overlap(content, [*found.values(), *at_hand], None, loaded)
         if overlap.previous or size < max(
             chains.SMALLEST_PART, 2 * self._searched.get(scope.id, 0)
         ):

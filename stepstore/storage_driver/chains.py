@@ -121,7 +121,7 @@ def _new_span(
         if position < 0 or any(position in span for span in taken):
             continue
         # To find that a large version lacks something, all of it would have to be scanned.
-        is_added = position >= old_end > _LONGEST_SCAN
+        is_added = old_end > _LONGEST_SCAN and content.find(probe, max(position, old_end)) >= 0
         if not previous or is_added or _find(previous.content, probe, near=position) < 0:
             return range(position - offset, position - offset + len(part))
     return None

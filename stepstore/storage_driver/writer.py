@@ -85,7 +85,7 @@ class BlobWriter:
             return blob_id, None
 
         if near is None:
-            overlap = await self._bases.search(scope, content, unsaved)
+            overlap = await self._bases.search(scope, content, previous, unsaved)
         else:
             overlap = await self._bases.among(scope, content, previous, near, unsaved)
         chain = chains.plan(blob_id, size, overlap.previous, overlap.parts)
@@ -143,8 +143,9 @@ class BlobBatch:
     ) -> UUID:
         """Returns the id that the content has once the batch is committed.
 
-        A caller that knows the `previous` version, or the blobs `near` it (newest first), says
-        so. Otherwise they are sought among the recent blobs of the scope and of its session.
+        A caller that knows the blobs `near` it (newest first) names them, and any `previous`
+        version. Otherwise they are sought among the recent blobs of the scope and of its session,
+        and `previous` is the last resort.
         """
         self._writer.check_size(len(content), ciphertext=ciphertext)
         blob_id, draft = await self._writer.draft(scope, content, previous, near, self._unsaved)

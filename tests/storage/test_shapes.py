@@ -6,8 +6,13 @@ from uuid import uuid4
 
 import pytest
 from langchain_core.documents import Document
+from langchain_core.messages import ToolMessage
+from langchain_core.tools import InjectedToolCallId
 from langgraph.channels.delta import DeltaChannel
 from langgraph.graph import END, START, StateGraph
+from langgraph.prebuilt import InjectedState, ToolNode
+from langgraph.types import Command, Send
+from temporalio.worker import Worker
 
 from stepstore.history_sink.messages.held import Held
 from stepstore.storage_driver import chains
@@ -145,3 +150,26 @@ async def test_a_snapshot_is_a_diff_from_one_long_before(store, sql):
     bases = await sql.column("SELECT base FROM stepstore._blob WHERE size > 28000")
     assert bases
     assert all(bases)
+
+
+class Files(TypedDict):
+    messages: list
+    files: dict
+
+
+def write_file(state: Annotated[dict, InjectedState], call: Annotated[str, InjectedToolCallId]):
+    """Adds a file, and returns all of them."""
+    done = ToolMessage("done", tool_call_id=call)
+    return Command(update={"files": state["files"] | {"new": A}, "messages": [done]})
+
+
+async def test_a_tool_that_returns_the_state_it_read_copies_what_it_added(store, client):
+    call = {"name": "write_file", "args": {}, "id": "1", "type": "tool_call"}
+    builder = StateGraph(Files).add_node("tools", ToolNode([write_file]))
+    builder.add_conditional_edges(START, lambda _: [Send("tools", [call])])
+    async with Worker(client, task_queue="q", plugins=[store.graphs({"agent": builder})]):
+        given = {"messages": [], "files": {"old": prose("old", 5000)}}
+        app = store.remote("agent", client, task_queue="q")
+        await app.ainvoke(given, {"configurable": {"thread_id": "t"}})
+    (step,) = await store.history.steps("t")
+    assert step.delta["files"] == {"new": A}
