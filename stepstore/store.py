@@ -338,7 +338,10 @@ class Stepstore:
                 "Client.connect(..., plugins=[store.plugin()])."
             )
         keep = parse_duration(keep_chunks)
-        return RemoteGraph(name, client, task_queue, self._streams, keep, allowed_types)
+        was_deleted = partial(self._sessions.was_deleted, client.namespace)
+        return RemoteGraph(
+            name, client, task_queue, self._streams, was_deleted, keep, allowed_types
+        )
 
     def driver(self) -> StorageDriver:
         """The bare driver, for a hand-built DataConverter. It records no steps."""
@@ -536,6 +539,8 @@ class Stepstore:
         namespace = self._namespace_or_default(
             client.namespace if client and namespace is None else namespace
         )
+        if isinstance(also, str | bytes):  # "12" must not erase the sessions "1" and "2".
+            raise ConfigurationError(f"`also` is a list of ids. For one, write [{also[:100]!r}].")
         names = await selected(self._database, namespace, [session_id, *also], labels)
         find, plan = self._clients.finder(client), ErasePlan(apply, namespace)
         survey = Survey(self._database, self._converters, find, progress)

@@ -1,6 +1,6 @@
 """`store.remote`: a graph that runs on Temporal's workers, called from a backend."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
 from stepstore._util.concurrency import in_thread
-from stepstore._util.text import escape_id, name_digest
+from stepstore._util.text import escape_id
 from stepstore.checkpoints.serde import AllowedTypes, StrictSerializer
 from stepstore.errors import ConfigurationError, NotFoundError, ThreadBusyError
 from stepstore.graphs.chunks import is_interrupt
@@ -22,10 +22,10 @@ from stepstore.graphs.run_stream import Run, RunStream, outcome_of, wait_until_c
 from stepstore.graphs.values import Values
 from stepstore.graphs.workflow import WORKFLOW_TYPE
 from stepstore.history_sink.graph_payloads import Request
+from stepstore.sessions.remote_ids import remote_workflow_id
 from stepstore.streams.reader import StreamReader
 
 _MEMO = "stepstore"
-_LONGEST_ID = 200
 _MODES = (*MODES, "retries")
 _OPTIONS = {"context", "debug", "durability", "interrupt_after", "interrupt_before", "output_keys"}
 
@@ -42,6 +42,7 @@ class RemoteGraph(GraphMethods):
         client: Client,
         task_queue: str,
         streams: StreamReader,
+        was_deleted: Callable[[str, datetime], Awaitable[bool]],
         keep_chunks: timedelta,
         allowed_types: AllowedTypes,
     ) -> None:
@@ -49,6 +50,7 @@ class RemoteGraph(GraphMethods):
         self._client = client
         self._task_queue = task_queue
         self._streams = streams
+        self._was_deleted = was_deleted
         self._keep_chunks = keep_chunks
         self._serialized = Values(StrictSerializer(allowed_types))
 
@@ -162,12 +164,14 @@ class RemoteGraph(GraphMethods):
     async def _latest_run(self, config: Any) -> Run:
         found = await self._describe(config)
         memo = await found.memo_value(_MEMO, None) if found else None
+        name = str(config["configurable"]["thread_id"])
+        if found and found.close_time and await self._was_deleted(name, found.start_time):
+            found = None
         if not (found and memo and memo["method"] == "run"):
-            # Temporal has dropped the run, or an update has come after it.
+            # Temporal has dropped the run, or an update or a deletion has come after it.
             snapshot = await self.aget_state(config)
             if snapshot.metadata is None:
-                thread = escape_id(str(config["configurable"]["thread_id"]))
-                raise NotFoundError(f"Thread {thread} has had no run to join.")
+                raise NotFoundError(f"Thread {escape_id(name)} has had no run to join.")
             return Run.over(snapshot)
         handle = self._client.get_workflow_handle(found.id, run_id=found.run_id)
         has_expired = False
@@ -236,7 +240,4 @@ def workflow_id_of(config: Any) -> str:
     """Temporal keeps a workflow id to one open run, and so a thread too."""
     if not names_thread(config["configurable"]):
         return f"stepstore-call/{uuid4()}"
-    name = str(config["configurable"]["thread_id"])
-    if name.isprintable() and len(name.encode()) <= _LONGEST_ID:
-        return f"stepstore-thread/{name}"
-    return f"stepstore-thread#{name_digest(name).hex}"
+    return remote_workflow_id(str(config["configurable"]["thread_id"]))

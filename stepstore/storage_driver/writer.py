@@ -89,6 +89,11 @@ class BlobWriter:
         else:
             overlap = await self._bases.among(scope, content, previous, near, unsaved)
         chain = chains.plan(blob_id, size, overlap.previous, overlap.parts)
+        # A blob that gc has deleted may still be in memory, and pass for a base of itself or of its
+        # batch. A foreign key accepts a cycle within one statement, and nothing could read it.
+        together = (chain, *(blob.chain for blob in unsaved.values()))
+        if any(base.id == blob_id for each in together for base in each.dependencies):
+            chain = DiffChain(blob_id, size)
         at_hand = {**unsaved, **overlap.loaded} if overlap.loaded else unsaved
         bases = await self._bases.load([base.id for base in chain.dependencies], at_hand)
         if len(bases) < len(chain.dependencies):

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 from langchain_core.messages import AIMessage
+from langgraph.graph import MessagesState
 from langgraph.types import Command, interrupt
 from temporalio.client import WorkflowFailureError
 from temporalio.common import RetryPolicy
@@ -150,3 +151,14 @@ async def test_one_id_is_not_taken_for_a_list_of_its_characters(store):
         with pytest.raises(ConfigurationError, match=r"\['12'\]"):
             await call
     assert await saver.aget_tuple(thread("1"))
+
+
+async def test_words_that_come_again_are_listed_again(store, open_store):
+    async def answers(state):
+        return {"messages": [AIMessage("Hello")]}
+
+    app = chain(answers, state=MessagesState).compile(checkpointer=store.checkpointer())
+    for _ in range(2):
+        await app.ainvoke({"messages": "Hi"}, thread("t"), durability="exit")
+        assert [each.text for each in await store.history.messages("t")] == ["Hi", "Hello"]
+        await (await open_store()).checkpointer().adelete_thread("t")

@@ -293,3 +293,19 @@ async def test_any_thread_id_has_a_workflow_of_its_own(serve):
         states = await asyncio.gather(*(served.remote().ainvoke(EMPTY, each) for each in configs))
         assert states == [{"log": ["a"]}] * len(threads)
     assert len(await served.store.history.sessions()) == len(threads)
+
+
+@pytest.mark.parametrize("how", ["delete", "prune", "content"])
+async def test_join_does_not_give_a_deleted_thread(serve, how):
+    async with serve(chain(a=says("private"))) as served:
+        app, store = served.remote(), served.store
+        state = await app.ainvoke(EMPTY, THREAD)
+        assert await app.join(THREAD) == state
+        if how == "delete":
+            await store.checkpointer().adelete_thread("thread")
+        else:
+            await store.reconcile()
+            plan = await store.prune(older_than="0s", content_only=how == "content", apply=True)
+            assert plan.sessions == 1
+        with pytest.raises(NotFoundError):
+            await app.join(THREAD)

@@ -305,3 +305,8 @@ async def test_a_remote_call_that_no_worker_took_up_goes_too(
         await client.get_workflow_handle(run.id).describe()
     assert await blob_ids(sql) == others
     assert await sql.column("SELECT name FROM stepstore._scope") == ["bystander"]
+
+
+async def test_one_id_is_not_taken_for_a_list_of_its_characters(store):
+    with pytest.raises(ConfigurationError, match=r"\['12'\]"):
+        await store.erase("3", also="12", apply=True)

@@ -285,3 +285,32 @@ async def test_blobs_in_a_cycle_stop_no_sweep_and_go_with_the_rest(client, store
         await sql("UPDATE stepstore._blob SET base = $2 WHERE id = $1", blob, base)
     assert await sweep(store) == length + 1
     assert await blob_ids(sql) == set()
+
+
+async def test_a_worker_stores_again_what_another_process_has_collected(store, open_store):
+    text = prose("again", 20_000)
+    await save(store, "thread", text)
+    operator = await open_store()
+    await operator.checkpointer().adelete_thread("thread")
+    await sweep(operator)
+    await save(store, "thread", text)
+    assert await saved(await open_store(), "thread") == [text]
+    assert (await operator.verify(deep=True)).ok
+
+
+async def test_collected_blobs_that_are_stored_again_together_form_no_cycle(store, open_store, sql):
+    texts = [prose("again", 20_000).encode() + end for end in (b"one", b"two")]
+    scope = await store._scopes.open(store.namespace, "scope")
+
+    async def store_both(ids):
+        batch = store._writer.batch()
+        pairs = zip(texts, ids[::-1], strict=True)
+        ids = [await batch.add(scope, text, previous=other, near=()) for text, other in pairs]
+        await batch.commit()
+        return ids
+
+    ids = await store_both([None, None])
+    await sql("DELETE FROM stepstore._blob")
+    assert await store_both(ids) == ids
+    cold = await open_store()
+    assert [await cold._reader.read(each) for each in ids] == texts

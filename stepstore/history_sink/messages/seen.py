@@ -119,12 +119,13 @@ class SeenMessages:
         # In a thread's own checkpoints a message keeps its id, so another id is another message.
         ids_hold = row.kind == "carried" and not row.checkpoint_ns
         if ids_hold or (doubtful and starts_subgraph):
-            asked += [item for tail in tails for item in tail.items]
+            # A list with nothing unread may be that of a new thread, after a deletion.
+            asked += [item for tail in tails for item in tail.items or tail.ending]
         recorded: dict[str, list[RecordedMessage]] = defaultdict(list)
         if asked:
             prints = {each for item in asked for each in item.prints}
             found = await repository.recorded_messages(self._database, row, prints)
-            if found is None and opens and (memory.counts or memory.lists):
+            if found is None and (opens or ids_hold) and (memory.counts or memory.lists):
                 self._memories.pop(session.id, None)  # Its content has been deleted.
                 return await self.unseen(session, row, state, size, opens=opens)
             for message in found or ():
