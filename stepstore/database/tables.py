@@ -426,7 +426,7 @@ checkpoint = _table(
     _required("session", BigInteger, ForeignKey("_scope.id")),
     _required("written_at", _Time),
     Column("write_sequence", Integer),
-    _required("ancestors_needed", Integer),  # To rebuild its DeltaChannels.
+    _required("ancestors_needed", Integer),  # To rebuild its DeltaChannels. -1 if pruned away.
     _required("ns", _SortedText),
     _required("id", _SortedText),
     Column("parent_id", _SortedText),
