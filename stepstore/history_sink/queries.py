@@ -37,6 +37,7 @@ SELECT * FROM (
             checkpoint_id, step, path, node, min(started_at) OVER (
                 PARTITION BY run, kind = 'update', coalesce(checkpoint_id::text, key)) AS superstep_at
         FROM $_attempt_status WHERE session = :session AND is_final
+            AND joined_run = ANY (ARRAY(SELECT DISTINCT run FROM $_attempt WHERE session = :session))
     ) placed
 ) numbered
 WHERE (CAST(:graph AS text) IS NULL OR graph = :graph)
@@ -317,9 +318,9 @@ async def messages(
 ) -> list[ListedMessage]:
     rows = await db.fetch(
         """
-        SELECT m.*, CASE WHEN r.workflow IS NOT NULL THEN CAST(r.id AS text) END AS run_id
-        FROM $_message m JOIN $_run r ON r.id = m.run
-        WHERE m.session = :session ORDER BY position LIMIT :limit OFFSET :offset
+        SELECT m.*,
+            (SELECT CAST(id AS text) FROM $_run WHERE id = m.run AND workflow IS NOT NULL) AS run_id
+        FROM $_message m WHERE session = :session ORDER BY position LIMIT :limit OFFSET :offset
         """,
         session=session.id,
         limit=limit,
