@@ -171,9 +171,14 @@ class Oracle:
         rows = await self._sql("SELECT * FROM stepstore.runs WHERE session_id = $1", thread)
         expected = {history.run_id: ("continued_as_new", True) for history in histories}
         expected[histories[-1].run_id] = "completed", True
+        starts = [history.events[0].event_time.ToNanoseconds() / 1e9 for history in histories]
         for row in rows:
             started = row["started_at"].timestamp()
-            if row["run_id"] not in expected and any(a < started < b for a, b in self._lost_times):
+            # Temporal stamps a start before it commits it. So a backup may lack a run that bears an
+            # earlier time, and then the run that took its place began after the backup.
+            replaced = min((start for start in starts if start > started), default=started)
+            is_lost = any(backup < replaced and started < end for backup, end in self._lost_times)
+            if row["run_id"] not in expected and is_lost:
                 self.checked["runs lost with a restore"] += 1
                 expected[row["run_id"]] = "unknown", False
         found = {row["run_id"]: (row["status"], row["history_complete"]) for row in rows}
