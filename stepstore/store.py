@@ -539,8 +539,7 @@ class Stepstore:
         namespace = self._namespace_or_default(
             client.namespace if client and namespace is None else namespace
         )
-        if isinstance(also, str | bytes):  # "12" must not erase the sessions "1" and "2".
-            raise ConfigurationError(f"`also` is a list of ids. For one, write [{also[:100]!r}].")
+        settings.require_list(also, "also")
         names = await selected(self._database, namespace, [session_id, *also], labels)
         find, plan = self._clients.finder(client), ErasePlan(apply, namespace)
         survey = Survey(self._database, self._converters, find, progress)

@@ -64,3 +64,9 @@ def from_environment() -> dict[str, Any]:
                     f"Cannot use {name}={text}: {first_line(error)}.{form}"
                 ) from error
     return settings
+
+
+def require_list(ids: object, name: str) -> None:
+    """A string is a sequence too, and "12" must not delete the threads "1" and "2"."""
+    if isinstance(ids, str | bytes):
+        raise ConfigurationError(f"`{name}` is a list of ids. For one, write [{ids[:100]!r}].")

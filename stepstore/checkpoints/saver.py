@@ -23,6 +23,7 @@ from langgraph.constants import START
 from langgraph.errors import GraphBubbleUp, ParentCommand
 from temporalio import activity
 
+from stepstore._util.settings import require_list
 from stepstore._util.text import escape_id
 from stepstore.checkpoints import deleting, keep_alive, repository, statuses
 from stepstore.checkpoints.base import RecordSaver, next_version
@@ -157,7 +158,7 @@ class Checkpointer(RecordSaver):
         await deleting.delete_thread(self._database, self._namespace(), str(thread_id))
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        _require_list(thread_ids, "thread_ids")
+        require_list(thread_ids, "thread_ids")
         if strategy == "keep_latest":
             for thread_id in thread_ids:
                 await deleting.keep_latest(self._database, self._namespace(), str(thread_id))
@@ -168,7 +169,7 @@ class Checkpointer(RecordSaver):
             raise ConfigurationError(f"Unknown strategy {strategy!r}. Use keep_latest or delete.")
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
-        _require_list(run_ids, "run_ids")
+        require_list(run_ids, "run_ids")
         await deleting.delete_graph_runs(self._database, self._namespace(), run_ids)
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
@@ -331,9 +332,3 @@ class Checkpointer(RecordSaver):
         except ConfigurationError:
             coroutine.close()
             raise
-
-
-def _require_list(ids: Sequence[str], name: str) -> None:
-    """A string is a sequence too, and "12" must not delete the threads "1" and "2"."""
-    if isinstance(ids, str | bytes):
-        raise ConfigurationError(f"`{name}` is a list of ids. For one, write [{ids[:100]!r}].")

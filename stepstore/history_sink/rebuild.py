@@ -134,10 +134,11 @@ class Rebuilder:
             await content.set_given(received)
         if activity.status == "completed":
             for result in await _decode(converter, activity.ended.result.payloads[:1]):
-                size = len(result.data)
+                data = result.data  # Each read of the field copies it.
+                size = len(data)
                 await content.set_result(result, size, is_graph_node(node))
                 # Without the input, old responses would pass for new ones.
-                if received and not row.inherited_from and b"usage" in result.data:
+                if received and not row.inherited_from and b"usage" in data:
                     meter = await compute(
                         size + given.ByteSize(), self._meter, row, step, received, result, values
                     )
