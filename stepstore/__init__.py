@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from stepstore.checkpoints.workflow_saver import WorkflowSaver
     from stepstore.doctor import Check
     from stepstore.errors import StepstoreError
+    from stepstore.graph_runs.records import GraphRun, GraphRunStatus
     from stepstore.graphs.in_workflow import WorkflowGraph, graph
     from stepstore.graphs.remote import RemoteGraph
     from stepstore.graphs.run_stream import RunStream
@@ -46,6 +47,8 @@ __all__ = [
     "ErasePlan",
     "Fork",
     "GcPlan",
+    "GraphRun",
+    "GraphRunStatus",
     "History",
     "Hold",
     "ImportReport",
@@ -85,6 +88,7 @@ _EXPORTS = {
     "checkpoints.workflow_saver": ["WorkflowSaver"],
     "doctor": ["Check"],
     "errors": ["StepstoreError"],
+    "graph_runs.records": ["GraphRun", "GraphRunStatus"],
     "graphs.in_workflow": ["WorkflowGraph", "graph"],
     "graphs.remote": ["RemoteGraph"],
     "graphs.run_stream": ["RunStream"],

@@ -29,9 +29,8 @@ from stepstore.clients import Clients
 from stepstore.database import Database
 from stepstore.doctor import Check, Doctor
 from stepstore.errors import ConfigurationError
+from stepstore.graph_runs.repository import descendants
 from stepstore.history_sink.attempt import RunningAttempt
-from stepstore.history_sink.billing import repricing
-from stepstore.history_sink.billing.ledger import Ledger
 from stepstore.history_sink.content import ActivityContent
 from stepstore.history_sink.copy_policy import CopyPolicy
 from stepstore.history_sink.delivery import Delivery
@@ -72,8 +71,12 @@ from stepstore.storage_driver.s3 import S3Bodies
 from stepstore.storage_driver.scopes import Scopes
 from stepstore.storage_driver.writer import BlobWriter
 from stepstore.streams.reader import StreamReader
+from stepstore.usage import repricing
+from stepstore.usage.ledger import Ledger
 
 if TYPE_CHECKING:
+    from langgraph.checkpoint.serde.base import SerializerProtocol
+
     from stepstore.checkpoints.importer import ImportReport
     from stepstore.checkpoints.saver import Checkpointer
     from stepstore.graphs.plugin import GraphsPlugin
@@ -105,6 +108,7 @@ class Stepstore:
         pool_size: The most Postgres connections.
         temporal_rate: The most calls a second that `gc`, `erase`, `verify` and `reconcile` make
             to Temporal, together.
+        watch_clients: Whether to patch the model SDKs, so that every request is counted.
 
     Its methods share some arguments. `namespace` is by default `store.namespace`. `client` is a
     Temporal client; without one, the plugin's or a new one from the TEMPORAL_* variables is used.
@@ -129,6 +133,7 @@ class Stepstore:
         cache_size: int = 64 * MIB,
         pool_size: int = 10,
         temporal_rate: float = 15,
+        watch_clients: bool = True,
     ) -> None:
         if min(threshold, s3_threshold, cache_size) < 0 or pool_size < 1:
             raise ConfigurationError("Sizes cannot be negative, and `pool_size` is at least 1.")
@@ -174,7 +179,7 @@ class Stepstore:
         self._label_keys = LabelKeys(labels)
         recorder = self._recorder = Recorder(policy, SeenMessages(database), self._label_keys)
         self._new_content = partial(ActivityContent, writer, converters, recorder, threshold)
-        self._ledger = Ledger(database)
+        self._ledger = Ledger(database, watch_clients)
         self.history = History(database, reader, converters, self._namespace_or_default)
 
         self._thread_reader = ThreadReader(database, reader)
@@ -393,6 +398,7 @@ class Stepstore:
         source_url: str,
         *,
         source_schema: str = "public",
+        serde: "SerializerProtocol | None" = None,
         namespace: str | None = None,
         progress: Progress = silent,
     ) -> "ImportReport":
@@ -401,6 +407,7 @@ class Stepstore:
         Args:
             source_url: Its Postgres URL.
             source_schema: The schema of its tables.
+            serde: The serializer that its saver was given, such as an EncryptedSerializer.
         """
         from stepstore.checkpoints.importer import Importer
 
@@ -413,6 +420,7 @@ class Stepstore:
                 source,
                 self._namespace_or_default(namespace),
                 self._max_payload_size,
+                serde,
             ).run(progress)
         finally:
             await source.close()
@@ -541,6 +549,7 @@ class Stepstore:
         )
         settings.require_list(also, "also")
         names = await selected(self._database, namespace, [session_id, *also], labels)
+        names += await descendants(self._database, namespace, names)
         find, plan = self._clients.finder(client), ErasePlan(apply, namespace)
         survey = Survey(self._database, self._converters, find, progress)
         erasure = Erasure(

@@ -7,7 +7,7 @@ from benchmarks.lab import Lab
 from benchmarks.report import MB, at_least, figure, targets
 from stepstore import migrations
 from stepstore.database import Database
-from stepstore.history_sink.billing import repricing
+from stepstore.usage import repricing
 from tests.released.samples import read_sample, run_psql
 
 _STEPS = "SELECT count(*) FROM stepstore.steps"

@@ -276,7 +276,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
             unchanged=serialized,
             written_at=self._now(),
             ancestors_needed=ancestors_needed(metadata),
-            graph_run=str(metadata["run_id"]) if metadata.get("run_id") else None,
+            metadata_run=str(metadata["run_id"]) if metadata.get("run_id") else None,
         )
         put.status = statuses.at_checkpoint(checkpoint, metadata.get("source"))
         if metadata.get("source") == "update":

@@ -52,7 +52,9 @@ class Changeset:
         context: RunContext,
         sequence: int | None,
         known: Mapping[object, Known],
+        graph_run: UUID | None = None,
     ) -> None:
+        self._graph_run = graph_run
         self.learned: dict[object, Known] = {}
         self._batch = batch
         self._reader = reader
@@ -99,7 +101,7 @@ class Changeset:
         self._checkpoints[ref] = NewCheckpoint(
             ref,
             known.blob,
-            name_digest(put.graph_run) if put.graph_run else None,
+            name_digest(put.metadata_run) if put.metadata_run else None,
             put.written_at,
             put.ancestors_needed,
             sql_safe(address.ns),
@@ -123,14 +125,16 @@ class Changeset:
             self._context.session, content, near=None if is_sought else near
         )
         known.writes.append(blob)
-        self._writes.append((ref_of(self._namespace, writes.address), blob))
+        if not writes.is_only_a_step:
+            self._writes.append((ref_of(self._namespace, writes.address), blob))
         await self.inputs(writes.inputs, [blob])
         if writes.step:
             await self._step(writes.step, blob, len(content))
 
     async def commit(self, work: UnitOfWork) -> None:
         context = self._context
-        writer = context.session.id, context.run if context.workflow else None, self._sequence
+        run = context.run if context.workflow else None
+        writer = context.session.id, run, self._sequence, self._graph_run
         if self._checkpoints:
             repository.add_checkpoints(work, *writer, list(self._checkpoints.values()))
         if self._pins:
@@ -188,6 +192,7 @@ class Changeset:
             started_at=note.started_at,
             ended_at=note.ended_at,
             write_sequence=self._sequence,
+            graph_run=self._graph_run,
         ).of(note.node)
 
     def _about(self, address: Address) -> Known:

@@ -22,7 +22,7 @@ def changes_of(saved: Saved, written_at: datetime) -> list[Put | Writes]:
         unchanged=saved.values.get,
         written_at=written_at,
         ancestors_needed=ancestors_needed(metadata),
-        graph_run=str(metadata["run_id"]) if metadata.get("run_id") else None,
+        metadata_run=str(metadata["run_id"]) if metadata.get("run_id") else None,
         config={"metadata": metadata},
     )
     changes: list[Put | Writes] = [put, *(Writes(saved.address, task) for task in saved.writes)]

@@ -7,6 +7,7 @@ from stepstore._util.text import name_digest
 from stepstore.checkpoints import repository
 from stepstore.database import LONG, Connection, Database
 from stepstore.errors import RefusedError
+from stepstore.graph_runs import repository as graph_runs
 from stepstore.history_sink import repository as steps
 from stepstore.sessions import repository as sessions
 from stepstore.sessions import run_repository
@@ -16,11 +17,16 @@ from stepstore.streams.repository import delete_streams
 
 async def delete_thread(database: Database, namespace: str, thread: str) -> None:
     """Its checkpoints and its steps' content go. Timings and counts stay."""
+    for each in [thread, *await graph_runs.descendants(database, namespace, [thread])]:
+        await _delete_one_thread(database, namespace, each)
 
+
+async def _delete_one_thread(database: Database, namespace: str, thread: str) -> None:
     async def delete(connection: Connection, session: int) -> None:
         await run_repository.clear_run_errors(connection, session)
         await repository.delete_calls(connection, session)
         await delete_streams(connection, session)
+        await graph_runs.clear_content(connection, session)
         await repository.delete_checkpoints(connection, session)
         await steps.cancel_open_interrupts(connection, session)
         await steps.clear_content(connection, session)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import partial
 
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
 from stepstore._util.concurrency import Progress
 from stepstore.checkpoints import inputs
 from stepstore.checkpoints import postgres_saver_source as source_sql
@@ -47,7 +49,9 @@ class Importer:
         source: Database,
         namespace: str,
         max_payload_size: int,
+        serde: SerializerProtocol | None,
     ) -> None:
+        self._serde = serde
         self._database = database.with_timeout(LONG)
         self._reader = reader
         self._writer = writer

@@ -108,7 +108,7 @@ class NewCheckpoint:
 
     ref: UUID
     document: UUID
-    graph_run: UUID | None
+    metadata_run: UUID | None
     written_at: datetime
     ancestors_needed: int
     ns: str
@@ -204,7 +204,7 @@ class Put:
     """Asked only for a value that the parent checkpoint cannot supply."""
     written_at: datetime
     ancestors_needed: int = 0
-    graph_run: str | None = None
+    metadata_run: str | None = None
     steps: list[StepNote] = field(default_factory=list)
     inputs: list[StepNote] = field(default_factory=list)
     config: Mapping[str, Any] = field(default_factory=dict)
@@ -225,6 +225,8 @@ class Writes:
     ticket: Ticket | None = None
     repeats_result: bool = False
     """An activity's result holds the same bytes, and may be stored already."""
+    is_only_a_step: bool = False
+    """Its step is recorded, but it is no pending write of any checkpoint."""
 
 
 @dataclass(slots=True)

@@ -149,7 +149,7 @@ async def checkpoint_after(db: Executor, step: Step) -> str | None:
 async def threads_of_graph_runs(db: Executor, namespace: str, runs: Sequence[UUID]) -> list[str]:
     rows = await db.fetch(
         "SELECT name, exact_name FROM $_scope WHERE namespace = :namespace AND id IN "
-        "(SELECT session FROM $_checkpoint WHERE graph_run = ANY (:runs))",
+        "(SELECT session FROM $_checkpoint WHERE metadata_run = ANY (:runs))",
         namespace=namespace,
         runs=runs,
     )
@@ -164,15 +164,17 @@ def add_checkpoints(
     session: int,
     run: UUID | None,
     sequence: int | None,
+    graph_run: UUID | None,
     rows: Sequence[NewCheckpoint],
 ) -> None:
     work.add(
         "checkpoints",
         f"""
-        INSERT INTO $_checkpoint (session, run, write_sequence,
-            ref, document, graph_run, written_at, ancestors_needed, ns, id, parent_id)
-        SELECT CAST(:session AS bigint), CAST(:run AS uuid), CAST(:sequence AS int), * FROM unnest(
-            CAST(:ref AS uuid[]), CAST(:document AS uuid[]), CAST(:graph_run AS uuid[]),
+        INSERT INTO $_checkpoint (session, run, write_sequence, graph_run,
+            ref, document, metadata_run, written_at, ancestors_needed, ns, id, parent_id)
+        SELECT CAST(:session AS bigint), CAST(:run AS uuid), CAST(:sequence AS int),
+            CAST(:graph_run AS uuid), * FROM unnest(
+            CAST(:ref AS uuid[]), CAST(:document AS uuid[]), CAST(:metadata_run AS uuid[]),
             CAST(:written_at AS timestamptz[]), CAST(:ancestors_needed AS int[]),
             CAST(:ns AS text[]), CAST(:id AS text[]), CAST(:parent_id AS text[]))
         WHERE {IF_ALLOWED}
@@ -183,6 +185,7 @@ def add_checkpoints(
         session=session,
         run=run,
         sequence=sequence,
+        graph_run=graph_run,
         **{name: [getattr(row, name) for row in rows] for name in NewCheckpoint.__slots__},
     )
     if sequence:
@@ -218,19 +221,22 @@ def add_writes(
     session: int,
     run: UUID | None,
     sequence: int | None,
+    graph_run: UUID | None,
     writes: Sequence[tuple[UUID, UUID]],
 ) -> None:
     """Each is a checkpoint's ref and a blob."""
     work.add(
         "writes",
         f"""
-        INSERT INTO $_checkpoint_write (session, run, write_sequence, checkpoint, blob)
-        SELECT CAST(:session AS bigint), CAST(:run AS uuid), CAST(:sequence AS int), *
+        INSERT INTO $_checkpoint_write (session, run, write_sequence, graph_run, checkpoint, blob)
+        SELECT CAST(:session AS bigint), CAST(:run AS uuid), CAST(:sequence AS int),
+            CAST(:graph_run AS uuid), *
         FROM unnest(CAST(:refs AS uuid[]), CAST(:blobs AS uuid[])) WHERE {IF_ALLOWED}
         """,
         session=session,
         run=run,
         sequence=sequence,
+        graph_run=graph_run,
         refs=[ref for ref, _ in writes],
         blobs=[blob for _, blob in writes],
     )
@@ -245,7 +251,7 @@ _ORIGIN_IS_DELETED = """EXISTS (
 
 def require_origin(work: UnitOfWork, origin: Origin) -> None:
     """The work is not allowed if its origin went with its thread. `deleted` then tells so."""
-    work.guard(f"SELECT WHERE NOT {_ORIGIN_IS_DELETED}", **asdict(origin))
+    work.guard(f"SELECT FROM required WHERE NOT {_ORIGIN_IS_DELETED}", **asdict(origin))
     work.ask("deleted", _ORIGIN_IS_DELETED, **asdict(origin))
 
 
@@ -400,6 +406,12 @@ async def undo_writes(connection: Connection, run: UUID, first_sequence: int) ->
         await connection.fetch(delete(table).where(table.c.run == run, undone))
 
 
+async def undo_graph_run(connection: Connection, session: int, graph_run: UUID) -> None:
+    for table in (checkpoint_write, checkpoint):
+        own = table.c.session == session, table.c.graph_run == graph_run
+        await connection.fetch(delete(table).where(*own))
+
+
 async def drop_lost_runs(connection: Connection, runs: Collection[UUID]) -> None:
     """A lost run keeps its fence, which refuses any worker that is still running it."""
     fences = update(tables.fence).where(among(tables.fence.c.run, runs))
@@ -416,7 +428,7 @@ WITH RECURSIVE kept (ref, ns, parent_id, ancestors) AS (
     SELECT ref, ns, parent_id, ancestors_needed FROM (
         SELECT *, row_number() OVER (PARTITION BY ns ORDER BY id DESC) AS age
         FROM $_checkpoint WHERE session = :session
-    ) ranked WHERE age <= :keep AND (graph_run IS NULL OR graph_run <> ALL (:graph_runs))
+    ) ranked WHERE age <= :keep AND (metadata_run IS NULL OR metadata_run <> ALL (:graph_runs))
     UNION
     SELECT parent.ref, parent.ns, parent.parent_id, kept.ancestors - 1
     FROM kept JOIN $_checkpoint parent

@@ -39,8 +39,6 @@ from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import Database
 from stepstore.errors import ConfigurationError, RefusedError, StepstoreError
 from stepstore.history_sink.attempt import CallStore, current_attempt
-from stepstore.history_sink.billing.ledger import Ledger
-from stepstore.history_sink.billing.meter import Origin
 from stepstore.history_sink.nodes import entrypoint_of
 from stepstore.history_sink.records import StepKind
 from stepstore.sessions.records import RunContext, RunRef
@@ -48,6 +46,8 @@ from stepstore.sessions.registry import SessionRegistry
 from stepstore.sessions.repository import copy_labels
 from stepstore.storage_driver.handoff import seconds_left
 from stepstore.upstream import saver_hooks
+from stepstore.usage.ledger import Ledger
+from stepstore.usage.meter import Origin
 
 T = TypeVar("T")
 logger = logging.getLogger("stepstore")

@@ -27,13 +27,13 @@ from stepstore.checkpoints.records import (
 )
 from stepstore.database import Database, UnitOfWork
 from stepstore.errors import ErasedError
-from stepstore.history_sink.billing.ledger import Ledger
 from stepstore.history_sink.copy_policy import CopyPolicy
 from stepstore.history_sink.recorder import Recorder
 from stepstore.sessions.records import RunRef
 from stepstore.sessions.registry import SessionRegistry
 from stepstore.sessions.repository import keep_listed
 from stepstore.storage_driver.writer import BlobWriter
+from stepstore.usage.ledger import Ledger
 
 logger = logging.getLogger("stepstore")
 

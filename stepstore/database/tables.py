@@ -40,6 +40,7 @@ VIEWS = (
     *("_session_summary", "_sized_blob"),
     *("messages", "tool_calls", "inputs", "_message", "_message_row"),
     *("_may_be_waiting", "_open_question"),
+    *("graph_runs", "_graph_run_summary"),
 )
 FUNCTIONS = (
     *("_entries_of", "_folded", "_label_terms", "_message_of", "_searchable", "_text_of"),
@@ -312,6 +313,7 @@ attempt = _table(
     Column("delta", JSONB),
     Column("messages", JSONB),  # history_sink/messages/entries.py explains these two.
     Column("message_copies", JSONB),
+    Column("graph_run", Uuid),
     PrimaryKeyConstraint("run", "key", "attempt"),
     _index("session"),
     _index("started_at"),
@@ -340,8 +342,10 @@ input_value = _table(
 )
 """The values that a step's input names, under `store.graphs`. The step pins them with it."""
 
+# usage: model calls and their prices.
+
 model_call = _table(
-    "history_sink",
+    "usage",
     "_model_call",
     _key("mark", BigInteger),  # A keyed digest of the response's id, or else of its place.
     Column("session", BigInteger, ForeignKey("_session.id", onupdate="CASCADE")),
@@ -365,17 +369,19 @@ model_call = _table(
     Column("provider", Text),
     Column("service_tier", Text),
     Column("list_cost", Numeric),  # In US dollars.
+    Column("graph_run", Uuid),
     _index("session", "run", "key"),
+    _index_if_set("graph_run"),
     _index("called_at"),
     Index("_model_call_day_idx", text("CAST(timezone('UTC', called_at) AS date)")),
 )
 """One request to a model. A row with no session is a day's total from removed sessions."""
 
-price_currency = _table("history_sink", "_price_currency", Column("code", String(3)))
+price_currency = _table("usage", "_price_currency", Column("code", String(3)))
 """That of `model_prices`. Null is unknown, and no row means US dollars."""
 
 model_prices = _table(
-    "history_sink",
+    "usage",
     "model_prices",
     _key("model", Text),
     _required("input_per_million", Numeric),
@@ -386,17 +392,97 @@ model_prices = _table(
 )
 """Users fill this one."""
 
-# streams: the chunks of remote runs.
+# graph_runs: each call of a graph, and who may write for it.
+
+graph_run = _table(
+    "graph_runs",
+    "_graph_run",
+    _key("id", Uuid),  # Also that of its stream.
+    _required("version", Uuid),  # Random. Each commit of its loop names the last, and sets another.
+    Column("workflow_run", Uuid),  # The Temporal run that worked on it last.
+    Column("input", Uuid, ForeignKey("_blob.id")),
+    Column("output", Uuid, ForeignKey("_blob.id")),  # What it returned or raised.
+    _required(
+        "session", BigInteger, ForeignKey("_session.id", onupdate="CASCADE", ondelete="CASCADE")
+    ),
+    Column("position", BigInteger, Identity(always=True), nullable=False),  # The order of arrival.
+    _required("created_at", _Time, default="now()"),
+    Column("started_at", _Time),
+    Column("ended_at", _Time),
+    Column("stop_at", _Time),
+    Column("check_at", _Time),  # When to see next whether its workflow is still there.
+    Column("advanced_at", _Time),  # When Temporal started the task that last ran its loop.
+    _required("keep", Interval),  # How long its chunks are kept after its end.
+    _required("losses", Integer, default="0"),  # Attempts at the whole run since a node last ended.
+    _required("has_turn", Boolean),  # It has its thread.
+    _required("is_asking", Boolean, default="false"),  # It has streamed an interrupt.
+    _required("is_cleared", Boolean, default="false"),  # Its content was deleted with its thread's.
+    _required("name", Text),  # The run id that users see.
+    _required("graph", Text),
+    _required("method", Text),
+    _required("status", Text, default="'queued'"),
+    Column("stop", Text),  # The status that it has been told to end with.
+    Column("own_ns", Text),  # A call without a thread has this checkpoint namespace, and no queue.
+    _required("workflow_id", Text),
+    Column("task_queue", Text),  # Null where a workflow of the user's has called it.
+    Column("checkpoint_id", Text),  # Its last one in the root graph.
+    Column("error", Text),
+    _required("streamed", JSONB),
+    # These two pass through the codec, and are cleared when it ends.
+    Column("request", LargeBinary),  # The call's config and context, which may hold secrets.
+    Column("state", LargeBinary),  # Where its loops stand.
+    _index("session", "name", unique=True),
+    _index("session", "position"),
+    Index("_graph_run_open", "session", "position", postgresql_where=text("ended_at IS NULL")),
+    Index(
+        "_graph_run_turn",
+        "session",
+        unique=True,
+        postgresql_where=text("has_turn AND own_ns IS NULL"),
+    ),
+    _index_if_set("check_at"),
+    _index_if_set("input"),
+    _index_if_set("output"),
+)
+"""One call of a graph that runs it or updates its state."""
+
+task_fence = _table(
+    "graph_runs",
+    "_task_fence",
+    _key("run", Uuid, ForeignKey("_graph_run.id", ondelete="CASCADE")),
+    _key("task", Uuid),
+    _required("started_at", _Time),
+)
+"""An attempt at a task that started before this time may write no checkpoint and no chunk."""
+
+graph_read = _table(
+    "graph_runs",
+    "_graph_read",
+    _key("id", Uuid),
+    _required("expires_at", _Time),
+    _required("request", LargeBinary),
+)
+"""The config of a remote `aget_state`, for as long as that takes."""
+
+child_session = _table(
+    "graph_runs",
+    "_child_session",
+    _key("session", BigInteger, _to_scope("CASCADE")),
+    _required("parent", Uuid),  # The digest, since another saver may keep the parent's thread.
+    _index("parent"),
+)
+"""The thread of a remote graph that a node has called like a subgraph."""
+
+# streams: the chunks of graph runs.
 
 stream = _table(
     "streams",
     "_stream",
     _key("id", Uuid),
-    _required("run", Uuid, ForeignKey("_run.id", ondelete="CASCADE")),  # The latest to write it.
+    Column("run", Uuid, ForeignKey("_run.id", ondelete="CASCADE")),  # Only from revision 0002.
     _required("session", BigInteger, _to_scope("CASCADE")),
-    _required("keep", Interval),  # How long after that run's end.
+    _required("keep", Interval),  # How long after its run's end.
     _required("length", Integer, default="0"),
-    _required("counts", JSONB, default="'{}'"),  # The chunks from the workflow, by lane.
     _index("run"),
     _index("session"),
 )
@@ -406,11 +492,9 @@ stream_batch = _table(
     "_stream_batch",
     _key("stream", Uuid, ForeignKey("_stream.id", ondelete="CASCADE")),
     _required("blob", Uuid, ForeignKey("_blob.id")),
-    Column("activity", Uuid),  # A digest of the run and the activity id. Null for the workflow's.
     _key("position", Integer),
-    Column("attempt", Integer),
-    Column("number", Integer),
-    _index("stream", "activity", "attempt", "number", where="activity IS NOT NULL", unique=True),
+    Column("id", Uuid),  # Random, so that a statement which is sent again adds nothing.
+    _index("id", where="id IS NOT NULL", unique=True),
     _index("blob"),
 )
 
@@ -422,7 +506,8 @@ checkpoint = _table(
     _key("ref", Uuid),  # A digest of the session, `ns` and `id`.
     _required("document", Uuid, ForeignKey("_blob.id")),
     Column("run", Uuid),  # The workflow run that wrote it.
-    Column("graph_run", Uuid),  # A digest of LangGraph's own run id.
+    Column("metadata_run", Uuid),  # A digest of the `run_id` in its metadata.
+    Column("graph_run", Uuid),
     _required("session", BigInteger, ForeignKey("_scope.id")),
     _required("written_at", _Time),
     Column("write_sequence", Integer),
@@ -433,7 +518,7 @@ checkpoint = _table(
     _index("session", "ns", "id"),
     _index("document"),
     _index_if_set("run"),
-    _index_if_set("graph_run"),
+    _index_if_set("metadata_run"),
 )
 
 checkpoint_value = _table(
@@ -454,6 +539,7 @@ checkpoint_write = _table(
     _key("session", BigInteger, ForeignKey("_scope.id")),
     Column("position", BigInteger, Identity(always=True), primary_key=True),
     Column("write_sequence", Integer),
+    Column("graph_run", Uuid),
     PrimaryKeyConstraint("session", "checkpoint", "position"),
     _index("blob"),
     _index_if_set("run"),
@@ -502,6 +588,16 @@ call = _table(
     _index("session", "name", where="session IS NOT NULL"),
 )
 """A result that `once` recorded."""
+
+call_lease = _table(
+    "checkpoints",
+    "_call_lease",
+    _key("session", BigInteger, _to_scope("CASCADE")),
+    _key("name", Uuid),
+    _required("owner", Uuid),
+    _required("expires_at", _Time),
+)
+"""A call that `once` is making now. Another attempt waits for its result."""
 
 # retention: what Temporal holds, the lease and the log.
 

@@ -19,7 +19,7 @@ class UnitOfWork:
     """
 
     def __init__(self) -> None:
-        self._parts = {"allowed": "SELECT"}
+        self._parts = {"required": "SELECT", "allowed": "SELECT FROM required"}
         self._questions: dict[str, str] = {}
         self._answers: Row
         self._callbacks: list[Callable[[], None]] = []
@@ -32,6 +32,10 @@ class UnitOfWork:
     def guard(self, sql: str, /, **params: Any) -> None:
         """Unless this returns a row, the parts that test IF_ALLOWED do nothing."""
         self.add("allowed", sql, **params)
+
+    def require(self, sql: str, /, **params: Any) -> None:
+        """Like `guard`, but a guard may be added that selects from `required`."""
+        self.add("required", sql, **params)
 
     def ask(self, name: str, condition: str, /, **params: Any) -> None:
         """Have the statement also test a condition, which `is_true` then tells."""

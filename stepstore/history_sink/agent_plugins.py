@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from stepstore.history_sink.billing.meter import Meter
 from stepstore.history_sink.nodes import Node, member
+from stepstore.usage.meter import Meter
 
 TOOL_HEADER = "stepstore-tool"
 """Marks an ordinary activity that a model was offered as a tool. It has no content."""

@@ -19,8 +19,6 @@ from stepstore.database import Database, UnitOfWork
 from stepstore.errors import ErasedError, UnavailableError
 from stepstore.history_sink import repository, rows
 from stepstore.history_sink.agent_plugins import named_after_model, requested_model
-from stepstore.history_sink.billing.ledger import Ledger
-from stepstore.history_sink.billing.meter import Origin
 from stepstore.history_sink.content import ActivityContent, NewContent, describe_error
 from stepstore.history_sink.messages.given import Given
 from stepstore.history_sink.nodes import Node, is_graph_node
@@ -29,6 +27,8 @@ from stepstore.history_sink.values import Typed
 from stepstore.sessions.records import RunContext, RunRef
 from stepstore.sessions.registry import SessionRegistry
 from stepstore.storage_driver.handoff import Handoff, arrival
+from stepstore.usage.ledger import Ledger
+from stepstore.usage.meter import Origin
 
 T = TypeVar("T")
 logger = logging.getLogger("stepstore")
@@ -97,6 +97,7 @@ class RunningAttempt:
             self.now,
             self.run_context,
             requested_model(self._step),
+            graph_run=self._step.graph_run,
         )
         self.meter = ledger.meter(origin, (), self.loop)
 

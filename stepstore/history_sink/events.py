@@ -38,6 +38,16 @@ _PASSING_CAUSES = (
 )
 
 
+STOPPED = "stepstore.Stopped"
+"""The type of the failure of an attempt that its graph run has cancelled, ahead of Temporal."""
+
+
+def status_of(failure: Failure) -> StepStatus:
+    if failure.application_failure_info.type == STOPPED:
+        return "cancelled"
+    return "timed_out" if failure.HasField("timeout_failure_info") else "failed"
+
+
 def time_of(event: HistoryEvent) -> datetime:
     return event.event_time.ToDatetime(UTC)
 
@@ -93,6 +103,8 @@ def read_segment(events: Sequence[HistoryEvent]) -> HistorySegment:
         elif kind in _ACTIVITY_ENDS:
             if activity := by_event.get(attributes(event).scheduled_event_id):
                 activity.status = _ACTIVITY_ENDS[kind]
+                if activity.status == "failed":
+                    activity.status = status_of(attributes(event).failure)
                 activity.ended, activity.ended_at = attributes(event), time_of(event)
         elif kind == "workflow_execution_started_event_attributes":
             segment.started_at = time_of(event)

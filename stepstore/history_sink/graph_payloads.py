@@ -73,6 +73,8 @@ class TaskInput(GraphPayload):
     checkpoint_id: str
     path: str | None = None
     thread: bytes | None = None
+    run: bytes | None = None
+    """The id of its graph run. Release 0.2 had none."""
     store: str | None = None
     channels: dict[str, Typed | bytes] = field(default_factory=dict)
     """Each value, or the id of its blob in `store`."""

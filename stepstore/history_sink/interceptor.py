@@ -12,7 +12,7 @@ from uuid import UUID
 from temporalio import activity, workflow
 from temporalio.api.common.v1 import Payload
 from temporalio.converter import DefaultPayloadConverter
-from temporalio.exceptions import CancelledError
+from temporalio.exceptions import ApplicationError, CancelledError
 from temporalio.worker import (
     ActivityInboundInterceptor,
     ActivityOutboundInterceptor,
@@ -33,6 +33,7 @@ from stepstore.history_sink import agent_plugins, oversize
 from stepstore.history_sink.attempt import RunningAttempt, current_attempt
 from stepstore.history_sink.copy_policy import contained
 from stepstore.history_sink.delivery import Delivery, Heartbeats
+from stepstore.history_sink.events import STOPPED
 from stepstore.history_sink.messages.given import add_deep_agents_note, add_note, given_to
 from stepstore.history_sink.nodes import Node, is_graph_node, node_of
 from stepstore.history_sink.reconciler_loop import ReconcilerLoop
@@ -326,7 +327,8 @@ def _input_of(input: ExecuteActivityInput) -> Payload | UUID | None:
 
 
 def _status_of(error: BaseException, attempt: RunningAttempt) -> StepStatus:
-    if not isinstance(error, asyncio.CancelledError | CancelledError):
+    is_stopped = isinstance(error, ApplicationError) and error.type == STOPPED
+    if not (is_stopped or isinstance(error, asyncio.CancelledError | CancelledError)):
         return "failed"
     details = activity.cancellation_details()
     late = time.monotonic() > attempt.handoff.deadline

@@ -25,6 +25,7 @@ class Node:
     """A LangGraph node, or else an activity of another agent plugin."""
     input_blobs: tuple[UUID, ...] = ()
     """The blobs that its input names in place of large values."""
+    graph_run: UUID | None = None
 
     def session(self, workflow_id: str) -> str | None:
         """None stands for the session that the run has."""
@@ -83,6 +84,7 @@ def _node_of_task(given: TaskInput) -> Node:
         task_id=given.task_id,
         thread_id=None if given.thread is None else from_bytes(given.thread),
         input_blobs=tuple(given.blobs.values()),
+        graph_run=UUID(bytes=given.run) if given.run else None,
     )
 
 

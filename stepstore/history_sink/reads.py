@@ -10,6 +10,8 @@ from stepstore._util.text import escape_id, unescape_id
 from stepstore._util.times import parse_time
 from stepstore.database import LONG, Database
 from stepstore.errors import ConfigurationError, NotFoundError
+from stepstore.graph_runs.records import GraphRun
+from stepstore.graph_runs.repository import summaries
 from stepstore.history_sink import queries, total_queries
 from stepstore.history_sink.exact import ExactValues
 from stepstore.history_sink.exact_messages import read_messages
@@ -186,6 +188,18 @@ class History(ExactValues):
         """The workflow runs that served a session, oldest first."""
         session = await self._find(session_id, namespace)
         return await queries.runs(self._database, session, limit, offset)
+
+    async def graph_runs(
+        self,
+        session_id: object,
+        *,
+        namespace: str | None = None,
+        limit: int = 1000,
+        offset: int = 0,
+    ) -> list[GraphRun]:
+        """The calls of a session's graphs under `store.graphs`, in their order of arrival."""
+        session = await self._find(session_id, namespace)
+        return await summaries(self._database, session, limit, offset)
 
     async def steps(
         self,

@@ -29,22 +29,21 @@ from stepstore.history_sink.agent_plugins import (
     named_after_model,
     requested_model,
 )
-from stepstore.history_sink.billing.ledger import add_rebuilt_calls
-from stepstore.history_sink.billing.meter import Meter, Origin
 from stepstore.history_sink.content import NewContent, describe_error
 from stepstore.history_sink.copy_policy import CopyPolicy, contained
-from stepstore.history_sink.events import Activity
+from stepstore.history_sink.events import Activity, status_of
 from stepstore.history_sink.exact import ExactValues
 from stepstore.history_sink.graph_payloads import TaskInput
 from stepstore.history_sink.messages.given import Given
 from stepstore.history_sink.nodes import Node, is_graph_node, node_of, outcome_of
-from stepstore.history_sink.records import StepStatus
 from stepstore.history_sink.rows import AttemptRow
 from stepstore.history_sink.values import join_arguments, payload_value
 from stepstore.sessions.labels import LabelKeys
 from stepstore.sessions.records import RunContext, RunRef
 from stepstore.sessions.registry import SessionRegistry
 from stepstore.storage_driver.codecs import CODEC_SETTING
+from stepstore.usage.ledger import add_rebuilt_calls
+from stepstore.usage.meter import Meter, Origin
 
 
 class Rebuilder:
@@ -157,6 +156,7 @@ class Rebuilder:
         origin = Origin(
             self._namespace, step.graph, step.name, row.key, row.attempt, lambda: at, None, model
         )
+        origin.graph_run = step.graph_run
         meter = Meter(origin, [given.held.state], lambda _: None)
         value = payload_value(result, values)
         meter.read_result(outcome_of(value)[1] if is_graph_node(step) else value)
@@ -223,10 +223,6 @@ class Rebuilder:
             workflow_type=run.workflow_type,
             is_local=False,
         )
-
-
-def status_of(failure: Failure) -> StepStatus:
-    return "timed_out" if failure.HasField("timeout_failure_info") else "failed"
 
 
 async def _decode(converter: DataConverter, payloads: Sequence[Payload]) -> list[Payload]:

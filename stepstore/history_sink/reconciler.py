@@ -14,8 +14,8 @@ from stepstore._util.temporal import Namespace
 from stepstore.database import Connection, Database
 from stepstore.errors import ErasedError, StepstoreError
 from stepstore.history_sink import repository
-from stepstore.history_sink.events import Activity, HistorySegment, read_segment, time_of
-from stepstore.history_sink.rebuild import Rebuilder, status_of
+from stepstore.history_sink.events import Activity, HistorySegment, read_segment, status_of, time_of
+from stepstore.history_sink.rebuild import Rebuilder
 from stepstore.history_sink.rows import RecordedAttempt, Verdicts
 from stepstore.sessions import identity, run_repository
 from stepstore.sessions import repository as runs

@@ -78,7 +78,8 @@ class Recorder:
 def input_row(at: AttemptRow, kind: InputKind) -> AttemptRow:
     """A row that is no step, for what was given at the start of `at`."""
     row = AttemptRow(at.run, at.key, 1, at.session, kind, "completed", at.started_at, at.started_at)
-    kept = ("graph", "step", "path", "checkpoint_ns", "checkpoint_id", "write_sequence")
+    place = ("graph", "step", "path", "checkpoint_ns", "checkpoint_id")
+    kept = (*place, "write_sequence", "graph_run")
     return replace(row, **{name: getattr(at, name) for name in kept})
 
 

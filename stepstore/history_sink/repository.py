@@ -4,17 +4,15 @@ import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, fields
-from decimal import Decimal
 from uuid import UUID
 
-from sqlalchemy import delete, func, insert, null, update
+from sqlalchemy import delete, func, null, update
 
 from stepstore._util.concurrency import chunks
 from stepstore.database import Connection, Executor, UnitOfWork
 from stepstore.database.statements import among
-from stepstore.database.tables import attempt, model_call, price_currency
+from stepstore.database.tables import attempt
 from stepstore.database.unit_of_work import IF_ALLOWED
-from stepstore.history_sink.call_rows import COUNTS, REBUILT, ModelCallRow
 from stepstore.history_sink.rows import (
     AttemptKey,
     AttemptRow,
@@ -23,7 +21,7 @@ from stepstore.history_sink.rows import (
     RecordedMessage,
     Verdicts,
 )
-from stepstore.sessions.records import RunContext, RunState
+from stepstore.sessions.records import RunState
 
 HAS_COPY = "(delta IS NOT NULL OR message_copies IS NOT NULL OR error LIKE '%: %')"
 """True of an attempt's row that shows content. An error without its message is only a type."""
@@ -245,6 +243,12 @@ async def clear_content(db: Executor, session_id: int) -> None:
     await db.fetch(steps.values(error=func.split_part(attempt.c.error, ": ", 1), **cleared))
 
 
+async def drop_messages(db: Executor, session_id: int, graph_run: UUID) -> None:
+    """For a run that is rolled back. A trigger keeps them out of the rows that come later."""
+    of_run = attempt.c.session == session_id, attempt.c.graph_run == graph_run
+    await db.fetch(update(attempt).where(*of_run).values(messages=null(), message_copies=null()))
+
+
 async def cancel_open_interrupts(db: Executor, session_id: int) -> None:
     await db.fetch(
         """
@@ -289,94 +293,3 @@ def replace_copy(work: UnitOfWork, row: AttemptRow, version: int) -> None:
         attempt=row.attempt,
         version=version,
     )
-
-
-# Model calls
-
-_CALL_NAMES = [field.name for field in fields(ModelCallRow)]
-_CALL_COLUMNS = ", ".join(_CALL_NAMES)
-_LATER_KNOWN = ("node", "model", "provider", "service_tier", "list_cost", *COUNTS)
-_TOTALED = ("list_cost", *COUNTS)
-
-
-def add_model_calls(work: UnitOfWork, rows: Iterable[ModelCallRow]) -> None:
-    """A watched call is always added, and updated as more is known. Any other counts only once."""
-    distinct = {(row.mark, row.nonce): row for row in rows}.values()
-    calls = [{name: getattr(row, name) for name in _CALL_NAMES} for row in distinct]
-    # The lock waits for a prune or an erase. The foreign key then sends the writer back.
-    work.add(
-        "model_calls",
-        f"""
-        INSERT INTO $_model_call AS old ({_CALL_COLUMNS}) SELECT {_CALL_COLUMNS}
-        FROM jsonb_populate_recordset(CAST(NULL AS $_model_call), CAST(:calls AS jsonb)) given
-        LEFT JOIN LATERAL (SELECT FROM $_scope WHERE id = given.session FOR KEY SHARE) locked ON true
-        WHERE (nonce > 0 OR NOT EXISTS (SELECT FROM $_model_call WHERE mark = given.mark))
-            AND (nonce > {REBUILT} OR NOT EXISTS (
-                SELECT FROM $_model_call WHERE (session, run, key, attempt)
-                    = (given.session, given.run, given.key, given.attempt)))
-        ON CONFLICT (mark, nonce) DO UPDATE SET failed = coalesce(excluded.failed, old.failed),
-            {", ".join(f"{name} = excluded.{name}" for name in _LATER_KNOWN)}
-        WHERE old.nonce > 0 AND coalesce(excluded.output_tokens, 0) >= coalesce(old.output_tokens, 0)
-        """,
-        calls=json.dumps(calls, default=str),
-    )
-
-
-async def delete_rebuilt_calls(db: Executor, context: RunContext, key: str, number: int) -> None:
-    call = model_call.c
-    of_attempt = call.session == context.session.id, call.run == context.run, call.key == key
-    await db.fetch(
-        delete(model_call).where(*of_attempt, call.attempt == number, call.nonce <= REBUILT)
-    )
-
-
-async def total_model_calls(db: Executor, session_id: int, namespace: str) -> None:
-    """Replace a session's calls by totals, and merge those with the totals of the same days."""
-    await db.fetch(
-        f"""
-        WITH own AS (
-            DELETE FROM $_model_call c USING $_priced_call priced
-            WHERE c.session = :session AND (priced.mark, priced.nonce) = (c.mark, c.nonce)
-            RETURNING c.*, priced.lost
-        ), earlier AS (
-            DELETE FROM $_model_call WHERE (mark, nonce) IN (
-                SELECT mark, nonce FROM $_model_call
-                WHERE session IS NULL AND namespace = :namespace
-                    AND called_at = ANY (ARRAY(
-                        SELECT DISTINCT date_trunc('day', called_at, 'UTC') FROM own))
-                FOR UPDATE SKIP LOCKED)
-            RETURNING *, coalesce(failed, false) AS lost
-        )
-        INSERT INTO $_model_call (mark, nonce, namespace, called_at, model, provider, service_tier,
-            failed, calls, {", ".join(_TOTALED)})
-        SELECT hashtextextended(CAST(gen_random_uuid() AS text), 0), 1, :namespace,
-            date_trunc('day', called_at, 'UTC') AS day, model, provider, service_tier, lost,
-            sum(coalesce(calls, 1)), {", ".join(f"sum({name})" for name in _TOTALED)}
-        FROM (SELECT * FROM own UNION ALL SELECT * FROM earlier) removed
-        GROUP BY day, model, provider, service_tier, lost, list_cost IS NULL, input_tokens IS NULL
-        """,
-        session=session_id,
-        namespace=namespace,
-    )
-
-
-async def set_list_costs(db: Executor, prices: Sequence[tuple[int, int, str, Decimal]]) -> None:
-    """Each is a call's mark and nonce, its provider and its cost."""
-    marks, nonces, providers, costs = zip(*prices, strict=True)
-    await db.fetch(
-        """
-        UPDATE $_model_call c SET provider = given.provider, list_cost = given.cost
-        FROM unnest(CAST(:marks AS bigint[]), CAST(:nonces AS int[]), CAST(:providers AS text[]),
-            CAST(:costs AS numeric[])) given (mark, nonce, provider, cost)
-        WHERE (c.mark, c.nonce) = (given.mark, given.nonce) AND c.list_cost IS NULL
-        """,
-        marks=marks,
-        nonces=nonces,
-        providers=providers,
-        costs=costs,
-    )
-
-
-async def set_currency(connection: Connection, code: str) -> None:
-    await connection.fetch(delete(price_currency))
-    await connection.fetch(insert(price_currency).values(code=code))

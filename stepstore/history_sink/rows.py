@@ -39,12 +39,14 @@ class AttemptRow:
     error: str | None = None
     codec_context: dict[str, Any] | None = None
     write_sequence: int | None = None
+    graph_run: UUID | None = None
 
     def of(self, node: Node) -> Self:
         self.graph = node.graph and sql_safe(node.graph)
         self.node = sql_safe(node.name)
         self.checkpoint_ns = node.checkpoint_ns and sql_safe(node.checkpoint_ns)
         self.step, self.path, self.checkpoint_id = node.step, node.path, node.checkpoint_id
+        self.graph_run = node.graph_run or self.graph_run
         return self
 
 

@@ -1,13 +1,12 @@
 """SQL that sums steps, model calls and storage across sessions."""
 
 import json
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from stepstore._util.text import sql_safe
 from stepstore.database import Executor
-from stepstore.history_sink.call_rows import COUNTS, UnpricedCall
 from stepstore.history_sink.queries import LABELLED
 from stepstore.history_sink.records import (
     Selection,
@@ -136,30 +135,3 @@ async def costs(
         **_selecting(selection),
     )
     return [dict(row) for row in rows]
-
-
-async def unpriced_calls(db: Executor) -> AsyncIterator[list[UnpricedCall]]:
-    """A total of removed sessions is left out, since a price depends on each prompt's length."""
-    after = -(2**63), -(2**31)
-    while rows := await db.fetch(
-        """
-        SELECT * FROM $_model_call WHERE (mark, nonce) > (:mark, :nonce) AND list_cost IS NULL
-            AND calls IS NULL AND model IS NOT NULL AND input_tokens IS NOT NULL
-        ORDER BY mark, nonce LIMIT 5000
-        """,
-        mark=after[0],
-        nonce=after[1],
-    ):
-        after = rows[-1]["mark"], rows[-1]["nonce"]
-        yield [
-            UnpricedCall(
-                row["mark"],
-                row["nonce"],
-                row["called_at"],
-                row["model"],
-                row["provider"],
-                row["service_tier"],
-                {name: row[name] or 0 for name in COUNTS},
-            )
-            for row in rows
-        ]

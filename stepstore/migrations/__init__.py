@@ -9,7 +9,7 @@ from stepstore.database import LONG, Connection, Database, tables
 from stepstore.database.pool import check_schema_name
 from stepstore.errors import ConfigurationError
 
-REVISIONS = ("0001", "0002")
+REVISIONS = ("0001", "0002", "0003")
 """Oldest first. Listed here so that the check at start-up need not import Alembic."""
 VERSION_TABLE = tables.version.name
 

@@ -28,7 +28,7 @@ from stepstore.sessions import repository as sessions
 from stepstore.sessions import run_repository
 from stepstore.sessions.records import SessionRef
 from stepstore.sessions.registry import unknown_session
-from stepstore.sessions.remote_ids import remote_workflow_id
+from stepstore.sessions.remote_ids import CALL_WITHOUT_THREAD, remote_workflow_id
 from stepstore.storage_driver import repository as storage
 from stepstore.storage_driver.bodies import Bodies
 from stepstore.storage_driver.rewriter import Rewriter
@@ -239,6 +239,7 @@ class Erasure:
         # A scope that is no session was pruned, or never recorded: it may still be a workflow's.
         names = {s.name for s in self._scopes if not s.is_session and sql_safe(s.name) == s.name}
         names.update(map(remote_workflow_id, self._names))
+        names.update(name for name in self._names if name.startswith(CALL_WITHOUT_THREAD))
         recorded = await queries.runs_to_erase(self._database, self._erased)
         return recorded | {Holder("run", name) for name in names}
 

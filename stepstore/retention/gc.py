@@ -13,6 +13,7 @@ from stepstore._util.temporal import FindNamespace
 from stepstore.checkpoints.repository import delete_finished_calls
 from stepstore.database import LONG, Connection, Database
 from stepstore.errors import BlobError, ConfigurationError, RefusedError, StepstoreError
+from stepstore.graph_runs.repository import expire_outputs
 from stepstore.retention import queries, repository
 from stepstore.retention.lease import lease
 from stepstore.retention.log import logged
@@ -111,6 +112,7 @@ class Collector:
         if plan.applied:
             await delete_finished_calls(database)
             await delete_expired_streams(database)
+            await expire_outputs(database)
         await self._delete_blobs(plan, await self._classify(plan, started, cutoff, busy))
 
         async for orphans in queries.orphans(database, cutoff):

@@ -5,6 +5,7 @@ from functools import partial
 from stepstore._util.concurrency import Progress
 from stepstore.database import LONG, Connection, Database
 from stepstore.errors import RefusedError, UnavailableError
+from stepstore.graph_runs import private
 from stepstore.retention.lease import lease
 from stepstore.retention.queries import count_encoded
 from stepstore.sessions.repository import get_namespace, set_namespace
@@ -31,6 +32,7 @@ async def lift_codec(
         if encoded := await count_encoded(patient, name):
             await _check_decodable(database, converters, name, encoded, decode)
             await bodies.require_s3_url()
+            await private.store_again(patient, converters, name, encoded=False)
             async for scope in scopes_in(patient, [name]):
                 await rewriter.store_again(scope, encoded=False)
         await database.transact(partial(_lift, name))

@@ -9,6 +9,7 @@ from stepstore._util.text import sql_safe
 from stepstore.checkpoints import repository as checkpoints
 from stepstore.database import Connection, Database
 from stepstore.errors import BlobError, ConfigurationError
+from stepstore.graph_runs import repository as graph_runs
 from stepstore.history_sink.repository import clear_content
 from stepstore.retention import queries
 from stepstore.retention.log import logged
@@ -193,4 +194,5 @@ async def _expire(
         await checkpoints.clear_error(connection, session)
         await checkpoints.delete_calls(connection, session)
         await delete_streams(connection, session)
+        await graph_runs.clear_content(connection, session)
     return plan

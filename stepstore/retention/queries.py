@@ -65,6 +65,7 @@ _SESSION_HAS_CONTENT = f"""(
     EXISTS (SELECT FROM $_attempt WHERE session = s.id AND {_HAS_CONTENT} OFFSET 0)
     OR EXISTS (SELECT FROM $_run WHERE session = s.id AND error LIKE '%: %' OFFSET 0)
     OR EXISTS (SELECT FROM $_thread WHERE session = s.id AND error LIKE '%: %' OFFSET 0)
+    OR EXISTS (SELECT FROM $_graph_run WHERE session = s.id AND NOT is_cleared OFFSET 0)
     OR EXISTS (SELECT FROM $_stream WHERE session = s.id OFFSET 0)
     OR EXISTS (SELECT FROM $_call WHERE session = s.id OFFSET 0))
 """
@@ -114,6 +115,8 @@ async def session_use(db: Executor, session: int) -> SessionUse | None:
             ) OR EXISTS (
                 SELECT FROM $_session_reader reader JOIN $_run r USING (workflow)
                 WHERE reader.session = s.digest AND r.due_at IS NOT NULL
+            ) OR EXISTS (
+                SELECT FROM $_graph_run WHERE session = :session AND ended_at IS NULL
             ) AS is_open,
             greatest(s.last_active_at, s.loaded_at) AS used_at,
             (SELECT count(*) FROM $_attempt_status WHERE session = :session AND is_final

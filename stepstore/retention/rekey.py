@@ -7,6 +7,8 @@ from stepstore._util.concurrency import Progress
 from stepstore.checkpoints import repository as checkpoints
 from stepstore.database import LONG, Database
 from stepstore.errors import ConfigurationError
+from stepstore.graph_runs import private
+from stepstore.graph_runs import repository as graph_runs
 from stepstore.history_sink.copy_policy import CopyPolicy
 from stepstore.retention.copies import Copies
 from stepstore.retention.lease import lease
@@ -82,9 +84,12 @@ async def rekey(
                     report.copies += await copies.renew(session)
                     await run_repository.clear_run_errors(database, session.id)
                     await checkpoints.clear_error(database, session.id)
+                    await graph_runs.clear_errors(database, session.id)
                     progress(f"Cleared {report.copies:,} copies")
         for name in (*encoded, *redacted):
             await sessions.drop_default_labels(database, name, named_labels)
+        for name in encoded:
+            await private.store_again(database, converters, name, encoded=True)
         async for scope in scopes_in(database, encoded):
             report.bodies += await rewriter.store_again(scope, encoded=True)
             report.keys += 1

@@ -7,6 +7,7 @@ from stepstore.sessions import repository as sessions
 from stepstore.sessions import run_repository
 from stepstore.sessions.records import SessionRef
 from stepstore.streams.repository import delete_streams
+from stepstore.usage.repository import total_model_calls
 
 
 async def delete_history(connection: Connection, session: SessionRef) -> None:
@@ -16,6 +17,6 @@ async def delete_history(connection: Connection, session: SessionRef) -> None:
     await checkpoints.delete_calls(connection, session.id)
     await delete_streams(connection, session.id)
     await checkpoints.delete_checkpoints(connection, session.id)
-    await steps.total_model_calls(connection, session.id, session.namespace)
+    await total_model_calls(connection, session.id, session.namespace)
     await steps.delete_steps(connection, session.id)
     await sessions.delete_session(connection, session)

@@ -2,6 +2,8 @@
 
 from stepstore._util.text import name_digest
 
+CALL_WITHOUT_THREAD = "stepstore-call/"
+"""Starts the workflow id of a call that names no thread, which is also its session's id."""
 _LONGEST_NAME = 200
 
 

@@ -14,9 +14,9 @@ from langgraph.graph import MessagesState
 from langgraph.types import RetryPolicy
 
 from stepstore.errors import ConfigurationError
-from stepstore.history_sink.billing import results
-from stepstore.history_sink.billing.prices import list_price
-from stepstore.history_sink.billing.usage import Usage
+from stepstore.usage import results
+from stepstore.usage.prices import list_price
+from stepstore.usage.usage import Usage
 from tests.billing.cases import CLAUDE, GPT, HELLO, claude, gpt
 from tests.billing.conftest import invoice, recorded
 from tests.support.agents import Agent, Job, chain, serving

@@ -21,8 +21,8 @@ import stepstore
 from stepstore.checkpoints.serde import StrictSerializer
 from stepstore.graphs.lists import RevivedLists
 from stepstore.history_sink.attempt import RunningAttempt
-from stepstore.history_sink.billing.meter import Meter
 from stepstore.history_sink.graph_payloads import MAGIC
+from stepstore.usage.meter import Meter
 from tests.graphs.patterns.functional import double
 from tests.graphs.patterns.parts import EMPTY, chain, says
 from tests.graphs.support import THREAD, events, repeating

@@ -12,8 +12,9 @@ from functools import wraps
 from typing import Any
 from uuid import UUID
 
-from stepstore.history_sink.billing.meter import Call, Meter, current_meter
-from stepstore.history_sink.billing.usage import (
+from stepstore.upstream import model_clients
+from stepstore.usage.meter import Call, Meter, current_meter
+from stepstore.usage.usage import (
     counts_holder,
     fields_of,
     is_from_cache,
@@ -21,7 +22,6 @@ from stepstore.history_sink.billing.usage import (
     response_id,
     value_at,
 )
-from stepstore.upstream import model_clients
 
 logger = logging.getLogger("stepstore")
 

@@ -8,10 +8,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
+from uuid import UUID
 
-from stepstore.history_sink.billing import results
-from stepstore.history_sink.billing.usage import Usage, is_from_cache, read_usage, response_id
 from stepstore.sessions.records import RunContext
+from stepstore.usage import results
+from stepstore.usage.usage import Usage, is_from_cache, read_usage, response_id
 
 logger = logging.getLogger("stepstore")
 
@@ -33,6 +34,7 @@ class Origin:
     """The model of a response that names none."""
     group: object = None
     """Calls are written along with any statement of this group."""
+    graph_run: UUID | None = None
 
 
 @dataclass(eq=False, slots=True)

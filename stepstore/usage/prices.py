@@ -7,7 +7,7 @@ from decimal import Decimal
 from functools import cache, lru_cache
 from typing import Any
 
-from stepstore.history_sink.billing.usage import Usage
+from stepstore.usage.usage import Usage
 
 # They serve models of any name on the user's own machines.
 _SELF_HOSTED = ("ollama", "llamacpp")

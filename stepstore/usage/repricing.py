@@ -8,10 +8,10 @@ from functools import partial
 
 from stepstore.database import LONG, Database
 from stepstore.errors import ConfigurationError
-from stepstore.history_sink import repository, total_queries
-from stepstore.history_sink.billing.prices import list_price
-from stepstore.history_sink.billing.usage import Usage
-from stepstore.history_sink.call_rows import UnpricedCall
+from stepstore.usage import repository
+from stepstore.usage.prices import list_price
+from stepstore.usage.records import UnpricedCall
+from stepstore.usage.usage import Usage
 
 
 async def set_currency(database: Database, code: str) -> None:
@@ -22,7 +22,7 @@ async def set_currency(database: Database, code: str) -> None:
 
 async def fill_in(database: Database) -> int:
     priced, database = 0, database.with_timeout(LONG)
-    async for calls in total_queries.unpriced_calls(database):
+    async for calls in repository.unpriced_calls(database):
         if prices := await asyncio.to_thread(_prices, calls):
             await repository.set_list_costs(database, prices)
             priced += len(prices)

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 
-from stepstore.history_sink.billing.usage import (
+from stepstore.usage.usage import (
     HOLDERS,
     counts_holder,
     fields_of,
     read_usage,
     response_id,
 )
-from stepstore.history_sink.sql_copy import DEEPEST
 
 Response = Mapping[str, Any]
 
+_DEEPEST = 64
 _CONTENT = ("content", "choices", "candidates", "output")
 _LATEST = 16
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
@@ -103,7 +103,7 @@ class _Search:
     visited: set[int] = field(default_factory=set)
 
     def responses(self, value: Any, depth: int = 0) -> Iterator[Response]:
-        if depth > DEEPEST or id(value) in self.visited:
+        if depth > _DEEPEST or id(value) in self.visited:
             return
         self.visited.add(id(value))
         if isinstance(value, list | tuple):

@@ -16,13 +16,13 @@ from typing import Any
 from stepstore._util.text import first_line
 from stepstore.database import Database, UnitOfWork
 from stepstore.errors import ErasedError
-from stepstore.history_sink import repository
-from stepstore.history_sink.billing.clients import watch_clients
-from stepstore.history_sink.billing.meter import Meter, Origin
-from stepstore.history_sink.billing.prices import load_prices, prices_are_loaded
-from stepstore.history_sink.billing.rows import rows_of
-from stepstore.history_sink.call_rows import REBUILT
 from stepstore.sessions.records import RunContext
+from stepstore.usage import repository
+from stepstore.usage.clients import watch_clients
+from stepstore.usage.meter import Meter, Origin
+from stepstore.usage.prices import load_prices, prices_are_loaded
+from stepstore.usage.records import REBUILT
+from stepstore.usage.rows import rows_of
 
 logger = logging.getLogger("stepstore")
 
@@ -32,8 +32,9 @@ _LAST_SECONDS = 5.0
 
 
 class Ledger:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, watches_clients: bool) -> None:
         self._database = database
+        self._watches_clients = watches_clients
         self._waiting: dict[object, set[Meter]] = defaultdict(set)
         """The meters that may have unsaved calls, by their group."""
         self._timers: dict[Meter, asyncio.TimerHandle] = {}
@@ -48,7 +49,8 @@ class Ledger:
             with suppress(RuntimeError):  # A node's thread can outlive the loop.
                 loop.call_soon_threadsafe(self._schedule, meter, context=contextvars.Context())
 
-        watch_clients()
+        if self._watches_clients:
+            watch_clients()
         return Meter(origin, arguments, on_change)
 
     async def add_group(self, work: UnitOfWork, group: object, context: RunContext) -> None:

@@ -5,11 +5,11 @@ from dataclasses import replace
 from decimal import Decimal
 
 from stepstore._util.text import sql_safe, to_bytes
-from stepstore.history_sink.billing.meter import Call, Meter
-from stepstore.history_sink.billing.prices import list_price
-from stepstore.history_sink.billing.usage import Usage
-from stepstore.history_sink.call_rows import COUNTS, FROM_RESULT, ModelCallRow
 from stepstore.sessions.records import RunContext
+from stepstore.usage.meter import Call, Meter
+from stepstore.usage.prices import list_price
+from stepstore.usage.records import COUNTS, FROM_RESULT, ModelCallRow
+from stepstore.usage.usage import Usage
 
 
 def rows_of(
@@ -36,6 +36,7 @@ def rows_of(
             session=context.session.id if context else None,
             namespace=None,
             run=context.run if context else None,
+            graph_run=origin.graph_run if context else None,
             key=origin.key,
             attempt=origin.attempt,
             graph=origin.graph and sql_safe(origin.graph),

@@ -36,6 +36,7 @@ class ModelCallRow:
     cache_write_1h_tokens: int | None
     output_reasoning_tokens: int | None
     list_cost: Decimal | None
+    graph_run: UUID | None
 
 
 @dataclass(frozen=True, slots=True)
