@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from stepstore.doctor import Check
     from stepstore.errors import StepstoreError
     from stepstore.graph_runs.records import GraphRun, GraphRunStatus
-    from stepstore.graphs.in_workflow import WorkflowGraph, graph
-    from stepstore.graphs.remote import RemoteGraph
-    from stepstore.graphs.run_stream import RunStream
+    from stepstore.graphs.client.remote import RemoteGraph
+    from stepstore.graphs.client.run_stream import RunStream
+    from stepstore.graphs.workflow.in_workflow import WorkflowGraph, graph
     from stepstore.history_sink.reads import History
     from stepstore.history_sink.reconciler import ReconcileReport
     from stepstore.history_sink.records import (
@@ -89,9 +89,9 @@ _EXPORTS = {
     "doctor": ["Check"],
     "errors": ["StepstoreError"],
     "graph_runs.records": ["GraphRun", "GraphRunStatus"],
-    "graphs.in_workflow": ["WorkflowGraph", "graph"],
-    "graphs.remote": ["RemoteGraph"],
-    "graphs.run_stream": ["RunStream"],
+    "graphs.workflow.in_workflow": ["WorkflowGraph", "graph"],
+    "graphs.client.remote": ["RemoteGraph"],
+    "graphs.client.run_stream": ["RunStream"],
     "history_sink.reads": ["History"],
     "history_sink.reconciler": ["ReconcileReport"],
     "history_sink.records": [

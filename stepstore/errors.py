@@ -76,11 +76,23 @@ class NodeLostError(StepstoreError):
 
 
 class ThreadBusyError(StepstoreError):
-    """A thread has a remote run already."""
+    """A thread has a run already."""
+
+
+class GraphChangedError(StepstoreError):
+    """A thread was to go on at a node that its graph no longer has."""
+
+
+class NoWorkerError(StepstoreError):
+    """No worker took up a call that needs one at once."""
+
+
+class FencedError(StepstoreError):
+    """A write comes from a run that was cancelled, or from an attempt that another has replaced."""
 
 
 class RunCancelledError(StepstoreError):
-    """A remote run was cancelled or terminated."""
+    """A run was cancelled or terminated."""
 
 
 class ChunksExpiredError(StepstoreError):

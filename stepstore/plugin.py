@@ -221,7 +221,7 @@ def _register_local_activity(
     config: worker.WorkerConfig, plugins: Sequence[object], function: Callable[..., Any]
 ) -> bool:
     """Add an activity without making a workflow-only worker poll for other workers' activities."""
-    polls = (getattr(p, "activities", None) or getattr(p, "runs_graphs", False) for p in plugins)
+    polls = (getattr(p, "activities", None) for p in plugins)
     if not (config.get("activities") or any(polls)):
         predictable = (SimplePlugin.configure_worker, StepstorePlugin.configure_worker, None)
         if any(getattr(type(p), "configure_worker", None) not in predictable for p in plugins):

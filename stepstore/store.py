@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from sqlalchemy.ext.asyncio import AsyncEngine
 from temporalio import activity
@@ -30,6 +30,8 @@ from stepstore.database import Database
 from stepstore.doctor import Check, Doctor
 from stepstore.errors import ConfigurationError
 from stepstore.graph_runs.repository import descendants
+from stepstore.graphs.client.watcher import RunWatcher
+from stepstore.graphs.queue import RunQueue
 from stepstore.history_sink.attempt import RunningAttempt
 from stepstore.history_sink.content import ActivityContent
 from stepstore.history_sink.copy_policy import CopyPolicy
@@ -79,8 +81,8 @@ if TYPE_CHECKING:
 
     from stepstore.checkpoints.importer import ImportReport
     from stepstore.checkpoints.saver import Checkpointer
+    from stepstore.graphs.client.remote import RemoteGraph
     from stepstore.graphs.plugin import GraphsPlugin
-    from stepstore.graphs.remote import RemoteGraph
 
 MIB = 1024 * 1024
 # Postgres holds at most 1 GB in a value, and zstd's window must cover a payload and its bases.
@@ -187,6 +189,8 @@ class Stepstore:
             database, registry, writer, self._thread_reader, recorder, policy, self._ledger
         )
         self._streams = StreamReader(database, reader)
+        self._queue = RunQueue(database, registry, scopes, reader, writer, converters, recorder)
+        self._watcher = RunWatcher(database, self._queue)
         self._calls = CallRecords(database, reader, writer)
 
     @classmethod
@@ -290,20 +294,22 @@ class Stepstore:
         self,
         graphs: Mapping[str, Any],
         *,
+        activity_per: Literal["node", "run"] = "node",
         activity_options: Mapping[str, Any] | None = None,
         allowed_types: Iterable[type | tuple[str, str]] = (),
     ) -> "GraphsPlugin":
-        """A Worker plugin that runs each node of some LangGraph graphs as an activity.
+        """A Worker plugin that runs some LangGraph graphs on Temporal.
 
         Args:
-            graphs: Compiled graphs, builders and entrypoints, by name.
+            graphs: Compiled graphs, builders, entrypoints and graph factories, by name.
+            activity_per: Whether each node is an activity, or each whole run.
             activity_options: Temporal's activity options for all nodes, and under the name of a
-                node or a task, a dict of those for that one.
+                node, a dict of those for that one.
             allowed_types: Classes whose own constructor may be called on a stored value.
         """
-        from stepstore.graphs.catalog import register
         from stepstore.graphs.plugin import GraphsPlugin
-        from stepstore.graphs.storage import GraphStorage
+        from stepstore.graphs.runner.catalog import register
+        from stepstore.graphs.runner.storage import GraphStorage
 
         storage = GraphStorage(
             self._database,
@@ -311,11 +317,16 @@ class Stepstore:
             self._bodies,
             self._reader,
             self._writer,
+            self._thread_reader,
             self._thread_writer,
+            self._streams,
+            self._converters,
+            self._policy,
+            self._label_keys,
+            self._queue,
             self.checkpointer,
-            self._max_payload_size,
         )
-        registered = register(graphs, activity_options or {}, allowed_types)
+        registered = register(graphs, activity_per, activity_options or {}, allowed_types)
         return GraphsPlugin(registered, storage, self.plugin().configure_worker)
 
     def remote(
@@ -335,18 +346,25 @@ class Stepstore:
             keep_chunks: How long after a run's end `join` can still read its stream.
             allowed_types: Classes whose own constructor may be called on a stored value.
         """
-        from stepstore.graphs.remote import RemoteGraph
+        from stepstore.graphs.client.remote import RemoteGraph
+        from stepstore.graphs.client.runs import RemoteRuns
 
         if not has_plugin(client):
             raise ConfigurationError(
                 "store.remote needs a client with stepstore's plugin: "
                 "Client.connect(..., plugins=[store.plugin()])."
             )
-        keep = parse_duration(keep_chunks)
-        was_deleted = partial(self._sessions.was_deleted, client.namespace)
-        return RemoteGraph(
-            name, client, task_queue, self._streams, was_deleted, keep, allowed_types
+        runs = RemoteRuns(
+            self._database,
+            self._queue,
+            self._watcher,
+            self._reader,
+            self._converters,
+            client,
+            task_queue,
+            parse_duration(keep_chunks),
         )
+        return RemoteGraph(name, runs, self._streams, allowed_types)
 
     def driver(self) -> StorageDriver:
         """The bare driver, for a hand-built DataConverter. It records no steps."""
@@ -465,9 +483,12 @@ class Stepstore:
         name = client.namespace if client else self.namespace
         if client:
             self._converters.register(name, client.data_converter)
-        reconciler = self._new_reconciler(await self._clients.finder(client)(name))
+        namespace = await self._clients.finder(client)(name)
         await self._namespaces.refuse_foreign_codec(name)
-        return await reconciler.reconcile_all(everything=everything, progress=progress)
+        reconciler = self._new_reconciler(namespace)
+        report = await reconciler.reconcile_all(everything=everything, progress=progress)
+        await self._sweep_queues(namespace, everything=True)
+        return report
 
     async def gc(
         self,
@@ -721,6 +742,11 @@ class Stepstore:
             self._database, self._sessions, rebuilder, namespace, self._record_activities
         )
 
+    async def _sweep_queues(self, namespace: temporal.Namespace, everything: bool = False) -> None:
+        converter = self._converter_of(namespace.name)
+        client = Client(namespace.client, namespace=namespace.name, data_converter=converter)
+        await self._queue.sweep(client, everything=everything)
+
     def _add_client(self, namespace: temporal.Namespace) -> ClientInterceptor:
         """All the clients and workers of a namespace share one reconciler."""
         database, name = self._database, namespace.name
@@ -728,7 +754,9 @@ class Stepstore:
         self._metrics.send_to((namespace.client.config.runtime or Runtime.default()).metric_meter)
         if name not in self._reconcilers:
             reconciler = self._new_reconciler(namespace)
-            self._reconcilers[name] = ReconcilerLoop(database, reconciler, name, self._metrics)
+            sweep = partial(self._sweep_queues, namespace)
+            loop = ReconcilerLoop(database, reconciler, sweep, name, self._metrics)
+            self._reconcilers[name] = loop
         return ClientInterceptor(
             partial(
                 RunningAttempt,

@@ -28,17 +28,11 @@ HANDOVER = "stepstore-last-operation"
 ATTEMPT = timedelta(seconds=60)
 
 
-Work = Callable[[Fence], Awaitable[bytes | None]]
-"""What a graph under `store.graphs` has done outside the workflow. History keeps its result."""
-
-
 @dataclass(eq=False)
 class Operation:
     run: workflow.Info
-    work: Query | list[Put | Writes] | Work
+    work: Query | list[Put | Writes]
     only_own: bool = False
-    writes: bool = False
-    """Its `Work` starts with a write, which finds out by itself whether there is anything to undo."""
 
 
 # A local activity runs in its workflow's process, and no history keeps its input. So it is given
@@ -82,10 +76,8 @@ class CheckpointActivity:
         work: Callable[[], Awaitable[bytes | None]]
         if isinstance(operation.work, Query):
             work = partial(self._read, operation, operation.work, fence)
-        elif isinstance(operation.work, list):
-            work = partial(self._writer.write, info.namespace, operation.work, run, fence)
         else:
-            work = partial(self._perform, operation.work, operation.writes, fence)
+            work = partial(self._writer.write, info.namespace, operation.work, run, fence)
         try:
             return await self._database.with_retries(work, ATTEMPT.total_seconds() / 2)
         except (SupersededError, ThreadInUseError) as error:
@@ -99,11 +91,6 @@ class CheckpointActivity:
             raise ApplicationError(
                 str(error), type=type(error).__name__, non_retryable=True
             ) from None
-
-    async def _perform(self, work: Work, writes: bool, fence: Fence) -> bytes | None:
-        if not writes:
-            await self._writer.rewind(fence)
-        return await work(fence)
 
     async def _read(self, operation: Operation, query: Query, fence: Fence) -> bytes:
         namespace = operation.run.namespace

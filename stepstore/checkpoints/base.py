@@ -35,6 +35,7 @@ from stepstore.history_sink.nodes import Node, as_uuid, entrypoint_of, path_text
 from stepstore.history_sink.records import StepKind
 from stepstore.history_sink.rows import distinct_key
 from stepstore.history_sink.values import Typed, typed_value
+from stepstore.sessions.labels import LabelKeys
 from stepstore.upstream import saver_hooks
 
 T = TypeVar("T")
@@ -76,6 +77,10 @@ class RecordSaver(BaseCheckpointSaver[str]):
     wants_graph_types = True
     private: tuple[str, str] | None = None
     """For a graph's call without a thread: its session, and a checkpoint namespace of its own."""
+    registered_name: str | None = None
+    """Under `store.graphs`, the graph that every step belongs to."""
+    only_labels: LabelKeys | None = None
+    """If set, metadata takes only these from `configurable`, whose other keys may be secrets."""
 
     @property
     def records_inputs(self) -> bool:
@@ -128,6 +133,9 @@ class RecordSaver(BaseCheckpointSaver[str]):
 
     def _graph_of(self, node: str, task: Any) -> str | None:
         raise NotImplementedError
+
+    def _graph_of_task(self, task: Any) -> str | None:
+        return self.registered_name or entrypoint_of(task.path) or self._graph_of(task.name, task)
 
     def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> Self:
         """LangGraph calls this with a graph's types, and gives the graph the result."""
@@ -258,7 +266,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
     ) -> Put:
         address = Address(*self.thread_of(config), checkpoint["id"])
         values = checkpoint["channel_values"]
-        metadata = get_checkpoint_metadata(config, metadata)
+        metadata = get_checkpoint_metadata(self._for_metadata(config), metadata)
         dump = self.serde.dumps_typed
 
         def serialized(name: str) -> Typed | None:
@@ -266,13 +274,16 @@ class RecordSaver(BaseCheckpointSaver[str]):
                 return sends.dump_list(values[name], dump)
             return dump(values[name]) if name in values else None
 
+        # A trigger whose node a deploy has removed keeps its version, but must lose its value.
+        triggers = filter(statuses.is_trigger, checkpoint["channel_versions"])
+        changed = [*new_versions, *(name for name in triggers if name not in values)]
         put = Put(
             address,
             parent_id=get_checkpoint_id(config) or None,
             head=dump({key: value for key, value in checkpoint.items() if key != "channel_values"}),
             metadata=dump(metadata),
             versions={**checkpoint["channel_versions"], **new_versions},
-            changed={name: serialized(name) for name in new_versions},
+            changed={name: serialized(name) for name in changed},
             unchanged=serialized,
             written_at=self._now(),
             ancestors_needed=ancestors_needed(metadata),
@@ -292,6 +303,13 @@ class RecordSaver(BaseCheckpointSaver[str]):
         self._unwritten[address] = put
         self._begin_step(address.thread, address.ns)
         return put
+
+    def _for_metadata(self, config: RunnableConfig) -> RunnableConfig:
+        if self.only_labels is None:
+            return config
+        configurable = config["configurable"]
+        labels = self.only_labels.of_config({"configurable": configurable})
+        return {**config, "configurable": {key: configurable[key] for key in labels}}
 
     def _writes_of(
         self,
@@ -346,7 +364,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
         with _cache_lock:
             started_at = min(now, self._step_began.get((address.thread, address.ns), now))
         node = Node(
-            graph=entrypoint_of(task.path) or self._graph_of(task.name, task),
+            graph=self._graph_of_task(task),
             name=task.name,
             step=task.config["metadata"].get("langgraph_step"),
             path=path_text(task.path),

@@ -4,14 +4,15 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
-from stepstore.checkpoints.records import Fence, Put, Ticket, Writes
+from stepstore.checkpoints.records import Put, Ticket, Writes
 from stepstore.errors import TooLargeError
+from stepstore.graph_runs.records import AttemptFence
 from stepstore.sessions.records import RunRef
 from stepstore.upstream.saver_hooks import GraphRun
 
 Change = Put | Writes
-Destination = tuple[str, str, RunRef | None, Fence | None]
-"""A namespace, a thread, and the workflow run and the operation that write to it."""
+Destination = tuple[str, str, RunRef | None, AttemptFence | None]
+"""A namespace, a thread, and the workflow run and the attempt that write to it."""
 
 _MOST_IN_A_COMMIT = 64
 # A superstep whose nodes wait for nothing takes fewer turns of the event loop than this.

@@ -77,8 +77,6 @@ class Fence:
     original_run: str | None
     handover: tuple[str, int] | None
     """The run that continued as this one, and the number of its last operation."""
-    writes_again: bool = False
-    """The operation has undone what it had to, and may now write several times."""
 
 
 @dataclass(frozen=True, slots=True)

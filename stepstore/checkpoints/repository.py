@@ -358,7 +358,7 @@ def _move_fence(condition: str = "true") -> str:
 
 def advance_fence(work: UnitOfWork, fence: Fence, origin: Origin | None) -> None:
     """The work is allowed only if there is nothing to undo first, and as in `require_origin`."""
-    params = _params(fence) | {"sequence": fence.sequence, "backwards": fence.writes_again}
+    params = _params(fence) | {"sequence": fence.sequence, "backwards": False}
     if origin:
         work.guard(_move_fence(f"NOT {_ORIGIN_IS_DELETED}"), **params, **asdict(origin))
         work.ask("deleted", _ORIGIN_IS_DELETED, **asdict(origin))

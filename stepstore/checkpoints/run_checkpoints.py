@@ -22,7 +22,7 @@ from temporalio.worker import (
     WorkflowOutboundInterceptor,
 )
 
-from stepstore.checkpoints.activity import ACTIVITY, ATTEMPT, HANDOVER, Operation, Work, operations
+from stepstore.checkpoints.activity import ACTIVITY, ATTEMPT, HANDOVER, Operation, operations
 from stepstore.checkpoints.fence import SupersededError
 from stepstore.checkpoints.memory import ThreadMemory
 from stepstore.checkpoints.own_runs import ThreadInUseError
@@ -50,7 +50,9 @@ def current_run() -> "RunCheckpoints | None":
 def saves_checkpoints(workflow_id: str | None) -> bool:
     """Whether this process is running a workflow of that id which keeps checkpoints."""
     runs = (reference() for reference in _runs.valuerefs())
-    return any(run and run.uses_store and run.workflow_id == workflow_id for run in runs)
+    return any(
+        run.uses_store or run.calls_graphs for run in runs if run and run.workflow_id == workflow_id
+    )
 
 
 class RunCheckpoints(WorkflowOutboundInterceptor):
@@ -69,6 +71,8 @@ class RunCheckpoints(WorkflowOutboundInterceptor):
         self.kinds: dict[str, StepKind | None] = {}
         """The kind of each unfinished task that is not workflow-side. None for an activity."""
         self.in_use = False
+        self.calls_graphs = False
+        """Through `store.graphs`, which keeps their checkpoints itself."""
         self.began_on_first_release = False
         """Such a run continues any thread, and must replay its commands in their old order."""
         self.continuation: ContinueAsNewInput
@@ -137,7 +141,7 @@ class RunCheckpoints(WorkflowOutboundInterceptor):
         return found
 
     @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
+    async def _next_turn(self) -> AsyncIterator[None]:
         """Operations run one at a time."""
         async with self._turn:
             # Conditions are checked once every other task has blocked, so a superstep's writes
@@ -145,20 +149,16 @@ class RunCheckpoints(WorkflowOutboundInterceptor):
             await workflow.wait_condition(lambda: True)
             yield
 
-    async def perform(self, work: Work, *, writes: bool = False) -> bytes:
-        """The caller has the `turn`."""
-        return await self._perform(work, writes=writes)
-
     async def _write_queued(self) -> None:
-        async with self.turn():
+        async with self._next_turn():
             queued, self._queued, self._flush = self._queued, [], None
             by_thread = sorted(queued, key=lambda change: change.address.thread)
             for _, changes in groupby(by_thread, key=lambda change: change.address.thread):
                 await self._perform(list(changes))
 
-    async def _perform(self, work: Query | list[Put | Writes] | Work, **how: bool) -> bytes:
+    async def _perform(self, work: Query | list[Put | Writes], only_own: bool = False) -> bytes:
         self._number += 1
-        operation = Operation(self._info, work, **how)
+        operation = Operation(self._info, work, only_own)
         operations[self._info.run_id, self._number] = operation
         try:
             result: bytes | None = await workflow.execute_local_activity(

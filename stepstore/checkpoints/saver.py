@@ -26,6 +26,7 @@ from temporalio import activity
 from stepstore._util.settings import require_list
 from stepstore._util.text import escape_id
 from stepstore.checkpoints import deleting, keep_alive, repository, statuses
+from stepstore.checkpoints.attempt_fence import FencedAttempt, fenced_attempt
 from stepstore.checkpoints.base import RecordSaver, next_version
 from stepstore.checkpoints.call_records import CallRecords
 from stepstore.checkpoints.commit_queue import Change, CommitQueue, Destination
@@ -33,13 +34,12 @@ from stepstore.checkpoints.copying import changes_of
 from stepstore.checkpoints.inputs import stored_state_notes
 from stepstore.checkpoints.outside import refuse_in_workflow, running_loop, wait_from_thread
 from stepstore.checkpoints.reader import ThreadReader
-from stepstore.checkpoints.records import Fence, Put, Query, Saved, StatusChange, Writes, time_of
+from stepstore.checkpoints.records import Put, Query, Saved, StatusChange, Writes, time_of
 from stepstore.checkpoints.serde import AllowedTypes
 from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import Database
 from stepstore.errors import ConfigurationError, RefusedError, StepstoreError
 from stepstore.history_sink.attempt import CallStore, current_attempt
-from stepstore.history_sink.nodes import entrypoint_of
 from stepstore.history_sink.records import StepKind
 from stepstore.sessions.records import RunContext, RunRef
 from stepstore.sessions.registry import SessionRegistry
@@ -58,9 +58,6 @@ _C = TypeVar("_C", Put, Writes)
 
 class Checkpointer(RecordSaver):
     """A LangGraph checkpointer. Get it from `store.checkpointer()`."""
-
-    fence: Fence | None = None
-    """Set where it writes for one operation of a workflow."""
 
     def __init__(
         self,
@@ -128,14 +125,16 @@ class Checkpointer(RecordSaver):
         configurable, loop = task.config["configurable"], self._loop() or running_loop()
         attempt = current_attempt.get()
         is_activity = attempt and attempt.node and attempt.node.task_id == task.id
-        if is_activity or task.name == START or loop is None or "thread_id" not in configurable:
+        has_thread = self.private or "thread_id" in configurable
+        if is_activity or task.name == START or loop is None or not has_thread:
             yield
             return
-        group = self._namespace(), str(configurable["thread_id"]), self._calling_run()
+        group = self._namespace(), self.thread_of(task.config)[0], self._calling_run()
         now = partial(datetime.now, UTC)
         enter = partial(self._sessions.enter, *group, begun=now(), at=now())
-        graph = entrypoint_of(task.path) or self._graph
+        graph = self._graph_of_task(task)
         origin = Origin(group[0], graph, task.name, task.id, None, now, enter, group=group)
+        origin.graph_run = fenced.fence.run if (fenced := self._fenced()) else None
         meter, failed = self._ledger.meter(origin, [task.input], loop), True
         try:
             with meter.running():
@@ -308,21 +307,29 @@ class Checkpointer(RecordSaver):
 
         return await self._database.with_retries(read, seconds_left())
 
+    def _fenced(self) -> FencedAttempt | None:
+        fenced = fenced_attempt.get()
+        return fenced if fenced and fenced.database is self._database else None
+
     def _calling_run(self) -> RunRef | None:
         info = activity.info() if activity.in_activity() else None
-        if info and info.workflow_id and info.namespace == self._namespace():
-            return RunRef(info.workflow_id, str(info.workflow_run_id), info.workflow_type)
-        return None
+        if not (info and info.workflow_id and info.namespace == self._namespace()):
+            return None
+        # A node that runs beside its loop may outlive the activity in which that loop began.
+        if fenced := self._fenced():
+            return fenced.run
+        return RunRef(info.workflow_id, str(info.workflow_run_id), info.workflow_type)
 
     def _destination(self, change: Change) -> Destination:
-        return self._namespace(), change.address.thread, self._calling_run(), self.fence
+        fence = fenced.fence if (fenced := self._fenced()) else None
+        return self._namespace(), change.address.thread, self._calling_run(), fence
 
     async def _write(self, change: Change) -> None:
         await self._commits.write(self._destination(change), change)
 
     async def _commit(self, destination: Destination, changes: Sequence[Change]) -> None:
-        namespace, _, run, fence = destination
-        write = partial(self._writer.write, namespace, changes, run, fence)
+        namespace, _, run, attempt = destination
+        write = partial(self._writer.write, namespace, changes, run, attempt=attempt)
         await self._database.with_retries(write, seconds_left())
 
     def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:

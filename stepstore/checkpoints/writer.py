@@ -1,7 +1,7 @@
 """Writes checkpoints, pending writes and their steps to one thread, in one statement."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -26,13 +26,15 @@ from stepstore.checkpoints.records import (
     time_of,
 )
 from stepstore.database import Database, UnitOfWork
-from stepstore.errors import ErasedError
+from stepstore.errors import ErasedError, FencedError
+from stepstore.graph_runs.records import AttemptFence
+from stepstore.graph_runs.repository import require_attempt
 from stepstore.history_sink.copy_policy import CopyPolicy
 from stepstore.history_sink.recorder import Recorder
-from stepstore.sessions.records import RunRef
+from stepstore.sessions.records import RunContext, RunRef
 from stepstore.sessions.registry import SessionRegistry
 from stepstore.sessions.repository import keep_listed
-from stepstore.storage_driver.writer import BlobWriter
+from stepstore.storage_driver.writer import BlobBatch, BlobWriter
 from stepstore.usage.ledger import Ledger
 
 logger = logging.getLogger("stepstore")
@@ -71,6 +73,7 @@ class ThreadWriter:
         fence: Fence | None = None,
         *,
         begun: datetime | None = None,
+        attempt: AttemptFence | None = None,
     ) -> None:
         """Write changes, which are all to one thread.
 
@@ -89,23 +92,15 @@ class ThreadWriter:
         sequence = fence.sequence if fence else None
         origin = None if begun else self._origin(namespace, context.session.id, first)
         while True:
-            changeset = Changeset(
-                self._blobs.batch(), self._reader, self._recorder, context, sequence, self._known
-            )
-            for change in changes:
-                await (
-                    changeset.put(change) if isinstance(change, Put) else changeset.writes(change)
-                )
             work = UnitOfWork()
-            keep_listed(work, context, at)
-            if status := statuses.newest(changes):
-                repository.add_status(work, context, sequence, status)
+            if attempt:
+                require_attempt(work, attempt)
             if fence:
                 repository.advance_fence(work, fence, origin)
             elif origin:
                 repository.require_origin(work, origin)
-            await self._ledger.add_group(work, (namespace, first.address.thread, run), context)
-            await changeset.commit(work)
+            graph_run = attempt.run if attempt else None
+            await self.commit(work, context, run, changes, at, sequence, graph_run)
             if work.is_true("allowed"):
                 break
             if fence:  # First, since a superseded task's origin has been undone, not deleted.
@@ -116,6 +111,10 @@ class ThreadWriter:
                     f"Thread {escape_id(first.address.thread)} was deleted after this work had "
                     "loaded it, and a write would bring it back. Start it afresh."
                 )
+            if attempt:
+                raise FencedError(
+                    "This attempt at a node was cancelled or replaced, so it stores no checkpoint."
+                )
         if work.is_true("forked"):
             logger.warning(
                 "Thread %s has forked: workflow %s continued a checkpoint that another writer had "
@@ -123,7 +122,37 @@ class ThreadWriter:
                 escape_id(first.address.thread),
                 escape_id(run.workflow_id if run else ""),
             )
-        self._known.update(changeset.learned)
+
+    async def commit(
+        self,
+        work: UnitOfWork,
+        context: RunContext,
+        run: RunRef | None,
+        changes: Sequence[Put | Writes],
+        at: datetime,
+        sequence: int | None = None,
+        graph_run: UUID | None = None,
+        add_more: Callable[[BlobBatch], Awaitable[None]] | None = None,
+    ) -> None:
+        """Write changes with some work, if its guard allows.
+
+        The blobs of `add_more` come after those of the changes, and so can be diffs from them.
+        """
+        batch, session = self._blobs.batch(), context.session
+        changeset = Changeset(
+            batch, self._reader, self._recorder, context, sequence, self._known, graph_run
+        )
+        for change in changes:
+            await (changeset.put(change) if isinstance(change, Put) else changeset.writes(change))
+        keep_listed(work, context, at)
+        if status := statuses.newest(changes):
+            repository.add_status(work, context, sequence, status)
+        await self._ledger.add_group(work, (session.namespace, session.name, run), context)
+        if add_more:
+            await add_more(batch)
+        await changeset.commit(work)
+        if work.is_true("allowed"):
+            self._known.update(changeset.learned)
 
     async def set_status(
         self, namespace: str, thread: str, run: RunRef | None, change: StatusChange

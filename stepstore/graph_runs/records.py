@@ -1,8 +1,8 @@
 """What the tables of graph runs hold. database/tables.py explains the fields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime, timedelta
-from typing import Literal
+from typing import Literal, Self
 from uuid import UUID
 
 GraphRunStatus = Literal[
@@ -75,19 +75,28 @@ class RunRow(NewRun):
     namespace: str
     thread: str
     session: int
-    status: GraphRunStatus
-    has_turn: bool
-    stop: Stop | None
-    stopping_for: timedelta | None
-    ended_ago: timedelta | None
     version: UUID
-    advanced_at: datetime | None
-    losses: int
     input: UUID | None
-    output: UUID | None
-    error: str | None
-    checkpoint_id: str | None
-    is_cleared: bool
+    has_turn: bool
+    status: GraphRunStatus = "queued"
+    stop: Stop | None = None
+    stopping_for: timedelta | None = None
+    ended_ago: timedelta | None = None
+    advanced_at: datetime | None = None
+    losses: int = 0
+    output: UUID | None = None
+    error: str | None = None
+    checkpoint_id: str | None = None
+    is_cleared: bool = False
+
+    @classmethod
+    def of(
+        cls, new: NewRun, namespace: str, thread: str, session: int, input: UUID, *, has_turn: bool
+    ) -> Self:
+        """The row that has just been added."""
+        given = {field.name: getattr(new, field.name) for field in fields(new)}
+        given |= {"namespace": namespace, "thread": thread, "session": session}
+        return cls(**given, version=new.id, input=input, has_turn=has_turn)
 
     @property
     def has_ended(self) -> bool:

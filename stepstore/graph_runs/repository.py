@@ -66,12 +66,12 @@ async def get_with_private(db: Executor, id: UUID) -> tuple[RunRow, bytes, bytes
     return (_run(row), row["request"] or b"", row["state"]) if row else None
 
 
-async def request_of(db: Executor, id: UUID) -> bytes | None:
-    """None unless the run may go on."""
-    found: bytes | None = await db.value(
-        f"SELECT request FROM $_graph_run WHERE id = :id AND {_MAY_WRITE}", id=id
+async def request_of(db: Executor, id: UUID) -> tuple[int, bytes] | None:
+    """With its session. None unless the run may go on."""
+    row = await db.one(
+        f"SELECT session, request FROM $_graph_run WHERE id = :id AND {_MAY_WRITE}", id=id
     )
-    return found
+    return (row[0], row[1]) if row else None
 
 
 async def find(db: Executor, namespace: str, thread: str, name: str | None) -> RunRow | None:
@@ -106,11 +106,11 @@ async def open_runs(db: Executor, namespace: str, session: int | None = None) ->
     return list(map(_run, rows))
 
 
-async def which_have_ended(db: Executor, ids: Collection[UUID]) -> list[UUID]:
-    """One that is gone counts too."""
+async def which_need_a_look(db: Executor, ids: Collection[UUID]) -> list[UUID]:
+    """Those that have ended, are gone, or have been told to stop."""
     return await db.column(
         "SELECT wanted FROM unnest(CAST(:ids AS uuid[])) wanted WHERE NOT EXISTS "
-        "(SELECT FROM $_graph_run WHERE id = wanted AND ended_at IS NULL OFFSET 0)",
+        f"(SELECT FROM $_graph_run WHERE id = wanted AND {_MAY_WRITE} OFFSET 0)",
         ids=list(ids),
     )
 
@@ -174,11 +174,9 @@ def add(
         )
 
 
-async def withdraw(db: Executor, id: UUID) -> bool:
+async def withdraw(db: Executor, id: UUID) -> None:
     """Take back a run that no worker has taken."""
-    return await db.exists(
-        "DELETE FROM $_graph_run WHERE id = :id AND status = 'queued' RETURNING id", id=id
-    )
+    await db.fetch("DELETE FROM $_graph_run WHERE id = :id AND status = 'queued'", id=id)
 
 
 async def give_turn(db: Executor, run: RunRow) -> bool:
@@ -285,6 +283,12 @@ async def take_over(db: Executor, id: UUID, version: UUID, at: datetime) -> bool
         id=id,
         version=version,
         at=at,
+    )
+
+
+async def note_question(db: Executor, id: UUID) -> None:
+    await db.fetch(
+        "UPDATE $_graph_run SET is_asking = true WHERE id = :id AND NOT is_asking", id=id
     )
 
 

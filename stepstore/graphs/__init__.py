@@ -1,5 +1,5 @@
-"""Runs compiled LangGraph graphs on Temporal: nodes as activities, remote calls and streams."""
+"""Runs compiled LangGraph graphs on Temporal.
 
-from stepstore.upstream import langgraph, require, temporal
-
-require([*langgraph.PRIVATE_NAMES["graphs"], *temporal.PRIVATE_NAMES["graphs"]])
+`client` starts and follows runs, `workflow` is all that Temporal replays, and `runner` runs
+LangGraph's loop and its nodes on a worker. `queue` gives each thread one run at a time.
+"""

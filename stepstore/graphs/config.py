@@ -2,14 +2,18 @@
 
 from collections.abc import Mapping
 from typing import Any
+from uuid import UUID
 
 from langchain_core.runnables.config import CONFIG_KEYS
 
 from stepstore.errors import ConfigurationError
 
+_ADDRESS = ("thread_id", "checkpoint_ns", "checkpoint_id", "checkpoint_map")
+_LONGEST_RUN_ID = 200
+
 
 def config_of_run(config: Any) -> dict[str, Any]:
-    given = _copy(config)
+    given = normalized(config)
     if given.pop("callbacks", None):
         raise ConfigurationError(
             "Callbacks cannot be passed to the nodes' activities. Bind them where the worker gets "
@@ -20,18 +24,40 @@ def config_of_run(config: Any) -> dict[str, Any]:
 
 def config_of_thread(config: Any) -> dict[str, Any]:
     """For a method that runs no node, and must be told a thread."""
-    given = _copy(config)
+    given = normalized(config)
     given.pop("callbacks", None)
-    if not names_thread(given["configurable"]):
+    if thread_of(given) is None:
         raise ConfigurationError('This takes a thread: {"configurable": {"thread_id": ...}}.')
     return given
 
 
-def names_thread(configurable: Mapping[str, Any]) -> bool:
-    return configurable.get("thread_id") not in (None, "")
+def thread_of(config: Mapping[str, Any]) -> str | None:
+    thread = config["configurable"].get("thread_id")
+    return None if thread in (None, "") else str(thread)
 
 
-def _copy(config: Any) -> dict[str, Any]:
+def run_name(run_id: object) -> str | None:
+    if run_id is None:
+        return None
+    name = str(run_id)
+    if not (isinstance(run_id, str | UUID | int) and name.isprintable()) or not (
+        0 < len(name) <= _LONGEST_RUN_ID
+    ):
+        raise ConfigurationError(
+            f"A run_id is a UUID, or printable text of 1 to {_LONGEST_RUN_ID} characters."
+        )
+    return name
+
+
+def only_address(config: Any) -> Any:
+    """A config with only what names a checkpoint. Its other keys may hold secrets."""
+    if not isinstance(config, Mapping):
+        return config
+    configurable = normalized(config)["configurable"]
+    return {"configurable": {key: configurable[key] for key in _ADDRESS if key in configurable}}
+
+
+def normalized(config: Any) -> dict[str, Any]:
     """LangGraph takes any key that it does not know, such as `thread_id`, as configurable."""
     given = _as_dict(config, "A graph's config")
     configurable = _as_dict(given.get("configurable"), "A config's `configurable`")

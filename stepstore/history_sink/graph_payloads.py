@@ -66,7 +66,7 @@ class TaskInput(GraphPayload):
     """The way to the node, through the subgraphs and entrypoints around it."""
     node: str
     role: str
-    """`node`, `task` for a Functional API task, or `routers` for the edges of what ran elsewhere."""
+    """`node`, or `routers` for the edges of what ran elsewhere. Release 0.2 also had `task`."""
     step: int
     task_id: str
     checkpoint_ns: str
@@ -75,6 +75,7 @@ class TaskInput(GraphPayload):
     thread: bytes | None = None
     run: bytes | None = None
     """The id of its graph run. Release 0.2 had none."""
+    key_in_plan: str | None = None
     store: str | None = None
     channels: dict[str, Typed | bytes] = field(default_factory=dict)
     """Each value, or the id of its blob in `store`."""
@@ -82,9 +83,7 @@ class TaskInput(GraphPayload):
     """The channels that make the node's input, unless it has an `argument`."""
     argument: Typed | None = None
     setting: Typed | None = None
-    """The config, the context, resume values and the rest of what LangGraph gives a task."""
-    refusal: Typed | None = None
-    """The error to fail with, in place of an input that could not be sent."""
+    """Resume values and the rest of what LangGraph gives a task, but not the call's config."""
 
     @property
     def blobs(self) -> dict[str, UUID]:
@@ -117,7 +116,7 @@ class TaskInput(GraphPayload):
             "node": self.node,
             "step": self.step,
             "input": await self.received(read_blobs),
-            **{name: setting.get(name) for name in ("config", "context", "resume")},
+            **{name: setting[name] for name in ("config", "context", "resume") if name in setting},
         }
 
 
@@ -133,8 +132,6 @@ class TaskResult(GraphPayload):
     error: Typed | None = None
     mutated: dict[str, Typed] | None = None
     """The channels whose values the node changed in place."""
-    chunks: list[Any] | None = None
-    """What it streamed, where the caller is workflow code."""
     effects: dict[str, Any] | None = None
     """What else it did to the loop, such as taking the resume value."""
 
@@ -167,15 +164,54 @@ class Request(GraphPayload):
 
     graph: str
     method: str
-    arguments: Typed
+    arguments: Typed | None = None
+    """Those of a read. Release 0.2 had them for every method."""
+    run: bytes | None = None
+    """The id of the graph run or, for a read, of the row with its config."""
 
     async def readable(self, read_blobs: ReadBlobs) -> Any:
-        return {"graph": self.graph, "method": self.method, **typed_value(self.arguments)}
+        arguments = typed_value(self.arguments) if self.arguments else {}
+        return {"graph": self.graph, "method": self.method, **arguments}
+
+
+@dataclass(slots=True)
+class Plan(GraphPayload):
+    """What the local activity tells a workflow to do next. A replay only follows these."""
+
+    kind = "plan"
+
+    run: bytes
+    number: int = 0
+    state: bytes | None = None
+    """Where the run's loops stand, for a reset or a restore to go back to."""
+    start: list[tuple[str, str, int]] | None = None
+    """Each new activity's key, type and way of cancellation."""
+    drop: list[str] | None = None
+    """The keys of the activities to cancel."""
+    wait: float | None = None
+    """The most seconds to wait for an activity before asking again."""
+    chunks: list[Any] | None = None
+    position: int | None = None
+    """Where the stream goes on after `chunks`."""
+    only_follows: bool | None = None
+    """The run is that of an earlier call with the same run id."""
+    is_stopping: bool | None = None
+    status: str | None = None
+    """Set once the run has ended."""
+    failure: tuple[str, str] | None = None
+    """The type and message of its error."""
+    answer: bytes | None = None
+    """Its output or its error, for a workflow of the user's."""
+
+    async def readable(self, read_blobs: ReadBlobs) -> Any:
+        if self.answer:
+            return await Answer.unpack(self.answer).readable(read_blobs)
+        return {"start": [name for _, name, _ in self.start or ()], "status": self.status}
 
 
 @dataclass(slots=True)
 class Answer(GraphPayload):
-    """What that workflow gives back, and what a local activity gives a graph."""
+    """What a run or a read returned or raised."""
 
     kind = "answer"
 
@@ -191,4 +227,4 @@ def _readable_error(error: Typed) -> Any:
     return {"error": described["name"], "message": described["message"]}
 
 
-_KINDS = {each.kind: each for each in (TaskInput, TaskResult, Request, Answer)}
+_KINDS = {each.kind: each for each in (TaskInput, TaskResult, Request, Plan, Answer)}

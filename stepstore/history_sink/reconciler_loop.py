@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -30,8 +30,14 @@ _COMPARE_EVERY = timedelta(minutes=10)
 
 class ReconcilerLoop:
     def __init__(
-        self, database: Database, reconciler: Reconciler, namespace: str, metrics: Metrics
+        self,
+        database: Database,
+        reconciler: Reconciler,
+        sweep_queues: Callable[[], Awaitable[None]],
+        namespace: str,
+        metrics: Metrics,
     ) -> None:
+        self._sweep_queues = sweep_queues
         self._database = database
         self._reconciler = reconciler
         self._namespace = namespace
@@ -120,6 +126,7 @@ class ReconcilerLoop:
         due = await run_repository.take_due_runs(self._database, self._namespace, _BATCH)
         self._metrics.reconcile_lag.set(max(due.values(), default=timedelta(0)).total_seconds())
         await self._reconcile(list(due))
+        await self._sweep_queues()
         await self._compare()
         return len(due) == _BATCH
 

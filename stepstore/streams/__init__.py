@@ -1,1 +1,1 @@
-"""The stored chunks of remote runs: written by workers, and followed by readers anywhere."""
+"""The stored chunks of graph runs: written by workers, and followed by readers anywhere."""

@@ -16,6 +16,8 @@ from stepstore.streams.records import PackedChunk, unpack_batch
 _BATCHES_AT_ONCE = 16
 _POLL_SECONDS = 0.02
 
+Batches = list[tuple[int, list[PackedChunk]]]
+
 
 class StreamReader:
     """One query polls for all the readers of a process. Unlike NOTIFY, that passes any pooler."""
@@ -27,18 +29,11 @@ class StreamReader:
         self._poller: asyncio.Task[None] | None = None
 
     async def exists(self, stream: UUID) -> bool:
-        counts = partial(repository.counts, self._database, stream)
-        return await self._database.with_retries(counts) is not None
+        return await self._database.with_retries(partial(repository.exists, self._database, stream))
 
-    async def latest(self, stream: UUID) -> list[PackedChunk]:
-        """The chunks of its last few batches."""
-
-        async def read() -> list[PackedChunk]:
-            last = (await repository.last_positions(self._database, [stream]))[stream]
-            batches = await self._read(stream, last - _BATCHES_AT_ONCE + 1)
-            return [chunk for _, chunks in batches for chunk in chunks]
-
-        return await self._database.with_retries(read)
+    async def read(self, stream: UUID, position: int) -> Batches:
+        """The next few batches."""
+        return await self._database.with_retries(partial(self._read, stream, position))
 
     async def follow(
         self, stream: UUID, position: int, ended: asyncio.Future[Any]
@@ -46,7 +41,7 @@ class StreamReader:
         """Each batch from `position` on, until the run has `ended` and all are read."""
         while True:
             had_ended = ended.done()
-            batches = await self._database.with_retries(partial(self._read, stream, position))
+            batches = await self.read(stream, position)
             for at, chunks in batches:
                 position = at + 1
                 yield at, chunks
@@ -55,14 +50,10 @@ class StreamReader:
                     return
                 await self._wait(stream, position, ended)
 
-    async def _read(self, stream: UUID, position: int) -> list[tuple[int, list[PackedChunk]]]:
+    async def _read(self, stream: UUID, position: int) -> Batches:
         batches = await repository.batches(self._database, stream, position, _BATCHES_AT_ONCE)
-        wanted = {batch.blob for batch in batches if not batch.is_stale}
-        blobs = await self._blobs.read_many(wanted, as_bases=False)
-        return [
-            (batch.position, [] if batch.is_stale else unpack_batch(blobs[batch.blob].content))
-            for batch in batches
-        ]
+        blobs = await self._blobs.read_many(set(batches.values()), as_bases=False)
+        return [(at, unpack_batch(blobs[blob].content)) for at, blob in batches.items()]
 
     async def _wait(self, stream: UUID, position: int, ended: asyncio.Future[Any]) -> None:
         grown = asyncio.get_running_loop().create_future()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from temporalio.client import Client
     from temporalio.worker import Worker
 
-    from stepstore.graphs.remote import RemoteGraph
+    from stepstore.graphs.client.remote import RemoteGraph
     from stepstore.local import LocalStack
     from stepstore.store import Stepstore
 

@@ -15,28 +15,28 @@ PRIVATE_NAMES = {
         for home, names in {
             "_internal._config": "get_async_callback_manager_for_config",
             "_internal._constants": "ERROR INTERRUPT NO_WRITES PREVIOUS RESUME RETURN NULL_TASK_ID "
-            "PULL CONFIG_KEY_CALL CONFIG_KEY_DURABILITY CONFIG_KEY_NODE_ERROR CONFIG_KEY_READ_STATE "
+            "PULL PUSH CONFIG_KEY_DURABILITY CONFIG_KEY_NODE_ERROR CONFIG_KEY_READ_STATE "
             "CONFIG_KEY_REPLAY_STATE CONFIG_KEY_RESUME_MAP CONFIG_KEY_RESUMING CONFIG_KEY_RUNTIME "
             "CONFIG_KEY_SCRATCHPAD CONFIG_KEY_SEND CONFIG_KEY_STREAM CONFIG_KEY_TASK_ID",
             "_internal._replay": "ReplayState._visited_ns",
-            "_internal._runnable": "RunnableCallable RunnableSeq",
+            "_internal._runnable": "RunnableSeq",
             "_internal._scratchpad": "PregelScratchpad",
             "_internal._typing": "MISSING",
-            "func": "_TaskFunction",
             "graph.state": "StateGraph()._output_mapper StateGraph()._state_mapper",
             "pregel._algo": "_proc_input local_read PregelTaskWrites",
-            "pregel._call": "get_runnable_for_task",
             "pregel._io": "read_channels",
             "pregel._loop": "AsyncPregelLoop.aaccept_push PregelLoop._first PregelLoop._emit "
-            "PregelLoop()._written_task_ids PregelLoop()._reapplied_task_ids",
+            "PregelLoop()._written_task_ids PregelLoop()._reapplied_task_ids "
+            "PregelLoop()._addressed PregelLoop()._addressed_checkpoint_superseded "
+            "PregelLoop()._graph_lifecycle_events PregelLoop()._delta_channels_forced_snapshot",
             "pregel._messages": "StreamMessagesHandler ensure_message_ids",
             "pregel._read": "DEFAULT_BOUND PregelNode",
             "pregel._retry": "_should_retry_on",
-            "pregel._runner": "PregelRunner _panic_or_proceed arun_with_retry asyncio",
+            "pregel._runner": "PregelRunner arun_with_retry",
             "pregel._task_status": "read_task_statuses",
             "pregel._tools": "StreamToolCallHandler",
             "pregel._write": "ChannelWrite",
-            "pregel.main": "AsyncPregelLoop _output",
+            "pregel.main": "AsyncPregelLoop _output _coerce_context _build_server_info",
         }.items()
         for name in names.split()
     ),

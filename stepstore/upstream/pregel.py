@@ -1,18 +1,17 @@
 """The private parts of LangGraph's loop that `store.graphs` builds on.
 
-In a workflow, `HostedLoop` takes the place of the loop and decides where each task runs. In an
-activity, `run_task` runs one task as the loop would have.
+`HostedLoop` takes the place of the loop and decides where each task runs. In an activity,
+`run_task` runs one task as the loop would have.
 """
 
 import asyncio
 import itertools
-import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import cache, partial, wraps
-from types import ModuleType
 from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig
@@ -21,10 +20,8 @@ from langgraph._internal._config import get_async_callback_manager_for_config
 from langgraph._internal._replay import ReplayState
 from langgraph._internal._scratchpad import PregelScratchpad
 from langgraph._internal._typing import MISSING
-from langgraph.errors import GraphDrained, GraphInterrupt
-from langgraph.func import _TaskFunction
-from langgraph.pregel import Pregel, _algo, _loop, _runner, main
-from langgraph.pregel._call import get_runnable_for_task
+from langgraph.errors import GraphInterrupt
+from langgraph.pregel import _algo, _loop, _runner, main
 from langgraph.pregel._executor import AsyncBackgroundExecutor
 from langgraph.pregel._io import read_channels
 from langgraph.pregel._messages import StreamMessagesHandler, ensure_message_ids
@@ -34,11 +31,11 @@ from langgraph.pregel._task_status import read_task_statuses
 from langgraph.pregel._tools import StreamToolCallHandler
 from langgraph.pregel._write import ChannelWrite
 from langgraph.pregel.protocol import StreamProtocol
-from langgraph.types import PregelExecutableTask
-from temporalio import workflow
+from langgraph.runtime import Runtime
+from langgraph.types import Command, PregelExecutableTask
 
-from stepstore.errors import ConfigurationError
 from stepstore.upstream.langgraph import setting
+from stepstore.upstream.saver_hooks import prepare_savers
 
 __all__ = [
     "DEFAULT_BOUND",
@@ -49,13 +46,10 @@ __all__ = [
     "StreamMessagesHandler",
     "StreamToolCallHandler",
     "ensure_message_ids",
-    "get_runnable_for_task",
     "setting",
 ]
 
-TaskFunction = _TaskFunction
 RunnableSeq = _runnable.RunnableSeq
-RunnableCallable = _runnable.RunnableCallable
 should_retry_on = _should_retry_on
 
 # Reserved channels.
@@ -68,10 +62,10 @@ RETURN = _constants.RETURN
 TASKS = _constants.TASKS
 NULL_TASK_ID = _constants.NULL_TASK_ID
 PULL = _constants.PULL
+PUSH = _constants.PUSH
 
 # Keys of `configurable`. All of them start with PRIVATE_KEY.
 PRIVATE_KEY = "__pregel_"
-CALL = _constants.CONFIG_KEY_CALL
 CHECKPOINTER = _constants.CONFIG_KEY_CHECKPOINTER
 DURABILITY = _constants.CONFIG_KEY_DURABILITY
 NODE_ERROR = _constants.CONFIG_KEY_NODE_ERROR
@@ -94,26 +88,28 @@ Chunk = tuple[tuple[str, ...], str, Any]
 RunHere = Callable[[PregelExecutableTask, dict[str, Any]], Awaitable[Any]]
 """Runs a task as LangGraph does, with more keys for its `configurable`."""
 
-loop_factory: ContextVar[Callable[..., "HostedLoop"] | None] = ContextVar("loop", default=None)
-"""Set wherever workflow code runs for a graph. It makes the loop of each graph that is called."""
-blocking_code = threading.local()
-"""In synchronous workflow code, its `wait` runs an async function in the workflow, and waits."""
-
-_submissions = itertools.count(1)
+loop_factory: ContextVar[Callable[..., "HostedLoop | None"] | None] = ContextVar(
+    "loop", default=None
+)
+"""Set where a hosted loop is about to start. It gives None for any other graph."""
+before_start: ContextVar[Callable[[Any], None] | None] = ContextVar("before_start", default=None)
+"""Called with each loop of a graph that a node calls, once that has loaded its checkpoint."""
+around_calls: ContextVar[Callable[[PregelExecutableTask], PregelExecutableTask] | None] = (
+    ContextVar("around_calls", default=None)
+)
+"""Gives what to run in place of each Functional API task of a loop that is not hosted."""
 
 
 class HostedLoop(_loop.AsyncPregelLoop):
-    """A loop in a workflow. A subclass supplies `start` and `run_task`."""
+    """A subclass supplies `start` and `run_task`, and keeps to `max_concurrency` itself."""
 
     is_muted = False
     """While this is set, the loop streams nothing."""
-    last_values: Any = None
+    last_values: Any = MISSING
     """Its latest chunk of the mode `values`. Unless another follows, `ainvoke` returns that."""
 
     def __init__(self, input: Any, *, config: RunnableConfig, **options: Any) -> None:
         config["configurable"][_LOOP] = weakref.ref(self)
-        self.functions: dict[str, Any] = {}
-        """For each Functional API task that is yet to start, its function and its policies."""
         super().__init__(input, config=config, **options)
 
     def start(self, proceed: Callable[[], None]) -> None:
@@ -125,50 +121,38 @@ class HostedLoop(_loop.AsyncPregelLoop):
     ) -> Any:
         raise NotImplementedError
 
-    def pending_interrupts(self) -> dict[str, set[str]]:
-        """The ids of the interrupts that each task is waiting on."""
+    def pending_interrupts(self) -> dict[str, tuple[Any, ...]]:
+        """The interrupts that each task is waiting on."""
         statuses = read_task_statuses(self.checkpoint_pending_writes).items()
-        return {
-            task_id: {each.id for each in status.pending_interrupts}
-            for task_id, status in statuses
-            if status.pending_interrupts
-        }
-
-    def untaken_resume(self) -> Any:
-        """The value of a `Command(resume=...)` that names no interrupt, until one has taken it."""
-        writes = self.checkpoint_pending_writes
-        return next((w[2] for w in writes if w[0] == NULL_TASK_ID and w[1] == RESUME), None)
+        return {key: each.pending_interrupts for key, each in statuses if each.pending_interrupts}
 
     def read_output(self) -> Any:
         return read_channels(self.channels, self.output_keys)
 
-    async def aaccept_push(self, task: Any, write_idx: int, call: Any = None) -> Any:
-        pushed = await super().aaccept_push(task, write_idx, call)
-        if pushed and not pushed.writes:
-            self.functions[pushed.id] = call
-        return pushed
+    def resume_in_place(self, proceed: Callable[[], None]) -> None:
+        """Go on from the loaded checkpoint with no input, no fork and no word to the callbacks."""
+        self.input = None
+        self._addressed = self._addressed_checkpoint_superseded = False
+        self.config["configurable"][RESUMING] = True
+        proceed()
+        self._graph_lifecycle_events.clear()
+
+    @property
+    def forced_snapshots(self) -> set[str]:
+        """The DeltaChannels that its next checkpoint must hold whole."""
+        return self._delta_channels_forced_snapshot
+
+    @property
+    def written_tasks(self) -> set[str]:
+        """The tasks that have written in this run, and not only in an earlier one."""
+        return self._written_task_ids
 
     def _first(self, **options: Any) -> set[str] | None:
         first, updated = super()._first, []
-        self._submit = self.submit
-        self.submit = self._submit_in_order
+        # Behind this semaphore, the saver's calls would wait for tasks that wait for the saver.
+        self.submit.__self__.semaphore = None  # type: ignore[attr-defined]
         self.start(lambda: updated.append(first(**options)))
         return updated[0]
-
-    def _submit_in_order(self, *args: Any, **options: Any) -> Any:
-        # From Python 3.12 on, LangGraph would start tasks eagerly, unknown to Temporal's loop.
-        options["__next_tick__"] = True
-        executor = self._submit.__self__  # type: ignore[attr-defined]
-        limit = executor.semaphore
-        if not options.get("__cancel_on_exit__"):
-            # It is for the saver. Behind `max_concurrency`, it would wait for tasks yet to start.
-            executor.semaphore = None
-        try:
-            future: Any = self._submit(*args, **options)
-        finally:
-            executor.semaphore = limit
-        future.stepstore_order = next(_submissions)
-        return future
 
     def _emit(self, mode: Any, values: Any, *args: Any, **options: Any) -> None:
         def noted(*args: Any, **options: Any) -> Iterator[Any]:
@@ -180,19 +164,31 @@ class HostedLoop(_loop.AsyncPregelLoop):
             super()._emit(mode, noted if mode == "values" else values, *args, **options)
 
 
+def is_call(task: Any) -> bool:
+    """Whether it is a Functional API task, and not a node."""
+    return bool(task.path[0] == PUSH and task.path[-1] is True)
+
+
+def would_resume(loop: Any) -> bool:
+    """Whether a loop that has yet to start goes on with its checkpoint's tasks."""
+    resumes = loop.input is None or isinstance(loop.input, Command)
+    return bool(loop.config["configurable"].get(RESUMING, resumes))
+
+
 @cache
 def install() -> None:
     """Patch LangGraph. Graphs that run outside `store.graphs` behave as before."""
+    prepare_savers()  # First, so that a hosted loop sees each task before the savers' patch does.
     _host_loops()
-    _keep_order()
     _continue_on_retry()
 
 
 def _host_loops() -> None:
-    run_with_retry, stream = _runner.arun_with_retry, Pregel.stream  # type: ignore[attr-defined]
+    run_with_retry = _runner.arun_with_retry  # type: ignore[attr-defined]
 
     def make_loop(*args: Any, **options: Any) -> Any:
-        return (loop_factory.get() or _loop.AsyncPregelLoop)(*args, **options)
+        factory = loop_factory.get()
+        return (factory and factory(*args, **options)) or _loop.AsyncPregelLoop(*args, **options)
 
     @wraps(run_with_retry)
     def dispatch(
@@ -201,61 +197,15 @@ def _host_loops() -> None:
         def run_here(task: Any, configurable: Any) -> Coroutine[Any, Any, Any]:
             return run_with_retry(task, retry_policy, stream=stream, configurable=configurable)
 
-        if not (loop_factory.get() and (loop := task.config["configurable"].get(_LOOP))):
-            return run_here(task, configurable)
-        return loop().run_task(task, configurable, run_here)  # type: ignore[no-any-return]
-
-    @wraps(stream)
-    def stream_from_workflow(graph: Any, *args: Any, **options: Any) -> Any:
-        if not loop_factory.get():
-            return stream(graph, *args, **options)
-        return _blocking(graph.astream(*args, **options))
+        # A graph that a node calls inherits the key, but has tasks of its own.
+        host = task.config["configurable"].get(_LOOP)
+        if host and (loop := host()) and task.id in loop.tasks:
+            return loop.run_task(task, configurable, run_here)  # type: ignore[no-any-return]
+        around = around_calls.get()
+        return run_here(around(task) if around and is_call(task) else task, configurable)
 
     main.AsyncPregelLoop = make_loop  # type: ignore[attr-defined,assignment]
     _runner.arun_with_retry = dispatch  # type: ignore[attr-defined]
-    Pregel.stream = stream_from_workflow  # type: ignore[method-assign,assignment]
-
-
-def _blocking(chunks: Any) -> Iterator[Any]:
-    if not (wait := getattr(blocking_code, "wait", None)):
-        raise ConfigurationError(
-            "Async code in a workflow cannot wait for a graph's invoke or stream. "
-            "Use `await graph.ainvoke(...)`."
-        )
-    while (chunk := wait(lambda: anext(chunks, MISSING))) is not MISSING:
-        yield chunk
-
-
-def _keep_order() -> None:
-    """LangGraph keeps finished tasks in sets, whose order would differ on replay."""
-    panic = _runner._panic_or_proceed
-
-    def wait(futures: Any, **options: Any) -> Any:
-        return (workflow.wait if loop_factory.get() else asyncio.wait)(futures, **options)
-
-    @wraps(panic)
-    def panic_in_order(futures: Any, **options: Any) -> None:
-        interrupts = []
-        failed = (f for f in futures if f.done() and not f.cancelled() and f.exception())
-        for future in sorted(failed, key=_order) if loop_factory.get() else ():
-            try:
-                panic({future}, **options)
-            except GraphInterrupt as error:
-                interrupts.append(error)
-            except GraphDrained:
-                pass
-        if interrupts:
-            raise GraphInterrupt(tuple(each for error in interrupts for each in error.args[0]))
-        panic(futures, **options)
-
-    with_ordered_wait = ModuleType("asyncio")
-    vars(with_ordered_wait).update(vars(asyncio), wait=wait)
-    _runner.asyncio = with_ordered_wait  # type: ignore[attr-defined]
-    _runner._panic_or_proceed = panic_in_order  # type: ignore[assignment]
-
-
-def _order(future: Any) -> int:
-    return getattr(future, "stepstore_order", 0)
 
 
 def _continue_on_retry() -> None:
@@ -269,15 +219,11 @@ def _continue_on_retry() -> None:
             configurable[RESUMING] = (
                 configurable.get(RESUMING) or parents == configurable["checkpoint_map"]
             )
+        if (check := before_start.get()) and not isinstance(loop, HostedLoop):
+            check(loop)
         return first(loop, **options)
 
     _loop.PregelLoop._first = first_or_continue  # type: ignore[method-assign,assignment]
-
-
-def is_invoked(graph: Any, loop_options: Mapping[str, Any]) -> bool:
-    """Whether a loop has the options that `invoke` gives it, which keeps only the last values."""
-    has_modes = loop_options["stream"].modes == {"updates", "values"}
-    return bool(has_modes and loop_options["output_keys"] is graph.output_channels)
 
 
 def as_part(graph: Any, chunk: Chunk) -> dict[str, Any]:
@@ -314,6 +260,12 @@ def scratchpad(
     )
 
 
+def with_new_counters(pad: PregelScratchpad) -> PregelScratchpad:
+    """For a retry that meets its questions and its graphs again. Its calls go on counting."""
+    interrupts, subgraphs = itertools.count().__next__, itertools.count().__next__
+    return replace(pad, interrupt_counter=interrupts, subgraph_counter=subgraphs)
+
+
 def node_input(node: PregelNode, channels: Any, managed: Any, pad: PregelScratchpad) -> Any:
     return _algo._proc_input(
         node, managed, channels, for_execution=True, scratchpad=pad, input_cache=None
@@ -340,6 +292,15 @@ def reader(
         return _algo.local_read(pad, chosen, managed, task, select, fresh)
 
     return read
+
+
+def as_context(graph: Any, given: Any) -> Any:
+    """A call's context as the graph's nodes get it."""
+    return main._coerce_context(graph.context_schema, given)
+
+
+def server_info(config: RunnableConfig) -> Any:
+    return main._build_server_info(config, Runtime())
 
 
 def stream_of(put: Callable[[Chunk], None], modes: Any) -> StreamProtocol:

@@ -19,7 +19,9 @@ PRIVATE_NAMES = {
     "graphs": (
         "temporalio.worker:Worker()._bridge_worker",
         "temporalio.bridge.worker:Worker.record_activity_heartbeat",
-        "asyncio:_set_running_loop",
+        "temporalio.activity:_Context.current",
+        "temporalio.activity:Info._workflow_task",
+        "temporalio.workflow:_Runtime.current",
     ),
     # Without these, synchronous nodes share the few threads of the event loop's own executor.
     "more threads": (
@@ -90,9 +92,9 @@ def let_workflows_compute(worker: Any) -> None:
         inner._deadlock_timeout_seconds = max(limit, 8)
 
 
-def join_workflow(loop: asyncio.AbstractEventLoop) -> None:
-    """Make this thread part of a workflow, so that `workflow.now()` and the like work in it."""
-    asyncio._set_running_loop(loop)
+def activity_canceller() -> Callable[[], None]:
+    """A function that makes `activity.is_cancelled()` true in the current activity."""
+    return activity._Context.current().cancelled_event.set
 
 
 def has_builtin_executor(loop: asyncio.AbstractEventLoop) -> bool:

@@ -78,6 +78,15 @@ ALTER TABLE _checkpoint RENAME graph_run TO metadata_run;
 ALTER TABLE _checkpoint ADD graph_run uuid;
 ALTER TABLE _checkpoint_write ADD graph_run uuid;
 
+-- Readers used to pass over the batches of an attempt that went on after its retry had begun.
+DELETE FROM _stream_batch b WHERE EXISTS (
+    SELECT FROM _stream_batch retry
+    WHERE (retry.stream, retry.activity) = (b.stream, b.activity)
+        AND retry.attempt > b.attempt AND retry.position < b.position);
+ALTER TABLE _stream_batch DROP activity, DROP attempt, DROP number, ADD id uuid;
+CREATE UNIQUE INDEX ON _stream_batch (id) WHERE id IS NOT NULL;
+ALTER TABLE _stream DROP counts, ALTER run DROP NOT NULL;
+
 -- The reconciler, or an attempt that ends late, may write a step after its run was rolled back.
 CREATE FUNCTION _leave_out_rolled_back_messages() RETURNS trigger
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$

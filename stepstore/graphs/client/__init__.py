@@ -1,0 +1,1 @@
+"""`store.remote`: starts, follows and stops runs from a backend."""

@@ -1,0 +1,205 @@
+"""What a loop needs besides its checkpoint to go on in another process.
+
+A run's row and its plans in Temporal's history hold this, so it is a stored format.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from langgraph.channels.untracked_value import UntrackedValue
+from langgraph.errors import GraphInterrupt, ParentCommand
+from langgraph.types import Send
+
+from stepstore.errors import StepstoreError
+from stepstore.graphs.runner import graph_changes
+from stepstore.graphs.runner.channels import value_of
+from stepstore.graphs.runner.superstep import Superstep
+from stepstore.graphs.values import Values
+from stepstore.history_sink.values import Typed
+from stepstore.upstream import pregel
+
+Carried = dict[str, Any]
+
+_PLAIN = (
+    *("started_at", "began", "replays", "failures", "deadlines", "pausing", "attempts", "reissued"),
+)
+"""The fields of a Superstep that are carried as they are."""
+_NULL_RESUME = (pregel.NULL_TASK_ID, pregel.RESUME)
+_FLAGS = (pregel.RESUMING, pregel.RESUME_MAP)
+
+
+def carry(loop: Any) -> Carried | None:
+    """None for a subgraph that saves nothing and holds live objects. It would start again."""
+    values: Values = loop.run.graph.values
+    step, configurable = loop.superstep, loop.config["configurable"]
+    untracked = {name for name, spec in loop.specs.items() if isinstance(spec, UntrackedValue)}
+    replay = configurable.get(pregel.REPLAY_STATE)
+    carried = {
+        "checkpoint_id": loop.checkpoint["id"],
+        "stop": loop.stop,
+        **{name: getattr(step, name) for name in _PLAIN},
+        "flags": {key: configurable[key] for key in _FLAGS if key in configurable},
+        "replay": replay and (replay.checkpoint_id, sorted(pregel.visited_by(replay))),
+        "snapshots": sorted(loop.forced_snapshots),
+        "has_values": loop.last_values is not pregel.MISSING,
+        "mutated_by_nodes": sorted(loop.values.mutated_by_nodes),
+        "ended": _each(step.ended, lambda error: _dump_ending(values, error)),
+        "handled": _each(step.handled, values.dump_error),
+        "routing": _each(step.routing, lambda output: values.dump(output, "")),
+        "values": _each(_unstored_values(loop, untracked), lambda value: _whole(values, value)),
+        "sent": _each(_untracked_in_sends(loop, untracked), lambda part: _whole(values, part)),
+        "writes": _each(_unstored_writes(loop, untracked), lambda writes: _whole(values, writes)),
+    }
+    if step.replays or loop.checkpointer is None:
+        pads = {
+            key: task.config["configurable"][pregel.SCRATCHPAD] for key, task in loop.tasks.items()
+        }
+        carried["answers"] = {key: pad.resume for key, pad in pads.items() if pad.resume}
+    if loop.checkpointer is None:
+        if _unstored_values(loop, untracked).keys() - untracked - carried["values"].keys():
+            return None
+        checkpoint = {**loop.checkpoint, "channel_values": {}}
+        carried["unsaved"] = checkpoint, loop.checkpoint_metadata, loop.step
+    # An empty field would cost bytes in each plan.
+    carried = {key: value for key, value in carried.items() if value} | {"stop": loop.stop}
+    return carried if (resume := untaken_resume(loop)) is None else carried | {"resume": resume}
+
+
+def restore(loop: Any, carried: Carried, proceed: Callable[[], None]) -> None:
+    """For a loop that has loaded the carried checkpoint. `proceed` is LangGraph's own start."""
+    values: Values = loop.run.graph.values
+    kept = {name: values.load(typed) for name, typed in carried.get("values", {}).items()}
+    if unsaved := carried.get("unsaved"):
+        loop.checkpoint, loop.checkpoint_metadata, loop.step = unsaved
+        loop.checkpoint["channel_values"] = dict(kept)
+        loop.checkpoint_id_saved = loop.checkpoint["id"]
+    loop.config["configurable"][pregel.RESUMING] = True
+    graph_changes.check_resumable(loop)
+    loop.resume_in_place(proceed)
+    loop.stop = carried["stop"]
+    loop.forced_snapshots.update(carried.get("snapshots", ()))
+    for name in kept.keys() & loop.channels.keys():
+        loop.values.set(name, kept[name])
+    loop.values.mutated_by_nodes.update(carried.get("mutated_by_nodes", ()))
+    for index, typed in carried.get("sent", {}).items():
+        loop.channels[pregel.TASKS].get()[index].arg.update(values.load(typed))
+
+    configurable = loop.config["configurable"]
+    configurable.pop(pregel.RESUMING)
+    configurable |= carried.get("flags", {})
+    if replay := carried.get("replay"):
+        is_shared = pregel.TASK_ID in configurable and configurable.get(pregel.REPLAY_STATE)
+        configurable[pregel.REPLAY_STATE] = is_shared or pregel.replay_state(*replay)
+
+    step = loop.superstep = Superstep(**{name: carried[name] for name in _PLAIN if name in carried})
+    step.is_reloaded = True
+    step.routing = {key: values.load(typed) for key, typed in carried.get("routing", {}).items()}
+    step.handled = {
+        key: values.load_error(each) for key, each in carried.get("handled", {}).items()
+    }
+    _restore_writes(loop, carried, values)
+    asked = loop.pending_interrupts() if "ended" in carried else {}
+    for task_id, ending in carried.get("ended", {}).items():
+        step.ended[task_id] = _load_ending(values, ending, asked.get(task_id, ()))
+    step.reloaded = set(step.ended)
+    if carried.get("has_values"):
+        # Its caller missed the earlier chunks, and it may be that no node writes again.
+        loop.last_values = loop.read_output()
+        if loop.is_nested:
+            loop.own_stream((loop.checkpoint_ns, "values", loop.last_values))
+
+
+def restore_tasks(loop: Any, carried: Carried) -> None:
+    """The rest, once the loop has made its tasks again."""
+    if "answers" in carried:
+        for task_id in carried["answers"].keys() & loop.tasks.keys():
+            pad = loop.tasks[task_id].config["configurable"][pregel.SCRATCHPAD]
+            pad.resume[:] = carried["answers"][task_id]
+
+
+def _restore_writes(loop: Any, carried: Carried, values: Values) -> None:
+    step, own = loop.superstep, carried.get("writes", {})
+    writes = [
+        (task_id, name, step.handled.get(task_id, value) if name == pregel.ERROR else value)
+        for task_id, name, value in loop.checkpoint_pending_writes
+        if task_id not in own and (task_id == pregel.NULL_TASK_ID or not step.replays)
+    ]
+    writes = [write for write in writes if write[:2] != _NULL_RESUME]
+    writes += [(key, *write) for key, typed in own.items() for write in values.load(typed)]
+    if "resume" in carried:
+        writes.append((*_NULL_RESUME, carried["resume"]))
+    loop.checkpoint_pending_writes = writes
+    loop.written_tasks.update(own)
+
+
+def untaken_resume(loop: Any) -> Any:
+    """The value of a `Command(resume=...)` that names no interrupt, until one has taken it."""
+    return next((w[2] for w in loop.checkpoint_pending_writes if w[:2] == _NULL_RESUME), None)
+
+
+def _unstored_values(loop: Any, untracked: set[str]) -> dict[str, Any]:
+    saves = loop.checkpointer is not None
+    names = (n for n in loop.channels if not saves or n in untracked or loop.values.is_mutated(n))
+    found = {name: value_of(loop.channels[name]) for name in names}
+    return {name: value for name, value in found.items() if value is not pregel.MISSING}
+
+
+def _untracked_in_sends(loop: Any, untracked: set[str]) -> dict[int, dict[str, Any]]:
+    """LangGraph also takes those out of a Send's argument before it stores that."""
+    channel = loop.channels.get(pregel.TASKS)
+    sends = channel.get() if untracked and channel and channel.is_available() else ()
+    parts = ((at, _untracked_part(send, untracked)) for at, send in enumerate(sends))
+    return {at: part for at, part in parts if part}
+
+
+def _untracked_part(send: Any, untracked: set[str]) -> dict[str, Any]:
+    argument = send.arg if isinstance(send, Send) and isinstance(send.arg, dict) else {}
+    return {name: argument[name] for name in untracked & argument.keys()}
+
+
+def _unstored_writes(loop: Any, untracked: set[str]) -> dict[str, list[tuple[str, Any]]]:
+    """All the pending writes of each task of which the store has only some, or other ones."""
+    writes, saves = loop.checkpoint_pending_writes, loop.checkpointer is not None
+    if loop.superstep.replays or not saves:
+        tasks = loop.written_tasks - {pregel.NULL_TASK_ID}
+    elif untracked:
+        tasks = {w[0] for w in writes if w[1] in untracked or _untracked_part(w[2], untracked)}
+    else:
+        return {}
+    found: dict[str, list[tuple[str, Any]]] = {}
+    for task_id, name, value in writes:
+        if task_id in tasks:
+            found.setdefault(task_id, []).append((name, value))
+    return found
+
+
+def _each(given: Mapping[Any, Any], dump: Callable[[Any], Any]) -> dict[Any, Any]:
+    """A live object cannot be carried. After a reload it is missing, as after a resume."""
+    dumped = {}
+    for key, value in given.items():
+        with suppress(StepstoreError):
+            dumped[key] = dump(value)
+    return dumped
+
+
+def _whole(values: Values, value: Any) -> Typed:
+    values.check_whole(values.left_out(value))
+    return values.dump(value, "")
+
+
+def _dump_ending(values: Values, error: Exception) -> tuple[str, Typed | None]:
+    if isinstance(error, GraphInterrupt):
+        return "asked" if error.args[0] else "breakpoint", None  # The pending writes have the rest.
+    if isinstance(error, ParentCommand):
+        return "command", values.dump(error.args[0], "")
+    return "error", values.dump_error(error)
+
+
+def _load_ending(values: Values, ending: Any, interrupts: tuple[Any, ...]) -> Exception:
+    kind, typed = ending
+    if kind == "command":
+        return ParentCommand(values.load(typed))
+    if kind == "error":
+        return values.load_error(typed)
+    return GraphInterrupt(interrupts if kind == "asked" else ())

@@ -1,0 +1,105 @@
+"""The activity that has a whole run inside it, as with `activity_per="run"`."""
+
+import asyncio
+from contextlib import AsyncExitStack, suppress
+from uuid import UUID, uuid4
+
+from temporalio import activity
+
+from stepstore._util.text import name_digest
+from stepstore.errors import FencedError, NodeLostError, UnavailableError
+from stepstore.graph_runs import repository
+from stepstore.graph_runs.records import AttemptFence
+from stepstore.graphs.runner import options
+from stepstore.graphs.runner.attempts import Attempts, current_run, require_wanted, stopped
+from stepstore.graphs.runner.catalog import Served
+from stepstore.graphs.runner.chunks import BETWEEN_WRITES
+from stepstore.graphs.runner.live_run import LiveRun
+from stepstore.graphs.runner.opening import StoredRun
+from stepstore.graphs.runner.run_writer import RunWriter
+from stepstore.graphs.runner.storage import GraphStorage
+from stepstore.history_sink.attempt import current_attempt
+
+KEY = "run"
+"""The key of this activity in a plan."""
+
+
+async def run_whole(storage: GraphStorage, attempts: Attempts, served: Served, id: UUID) -> None:
+    """Returns when the run has ended, or when this worker is stopping and no node is running."""
+    await require_wanted()
+    started_at = activity.info().started_time
+    # Taken first, so that the state that is loaded next is the last that any other loop wrote.
+    is_taken = await storage.query(repository.take_over, id, version := uuid4(), started_at)
+    stored = await StoredRun.load(storage, id)
+    if not (is_taken and stored and stored.row.version == version):
+        raise stopped()
+    row = stored.row
+    fence = AttemptFence(id, row.session, name_digest(KEY), started_at)
+    if activity.info().attempt > 1 or row.status != "queued":
+        await storage.query(repository.claim, fence)
+    if attempt := current_attempt.get():
+        attempt.meter.origin.graph_run = id
+    writer = RunWriter(storage, row, current_run(), started_at)
+    async with attempts.watched(fence), AsyncExitStack() as stack:
+        try:
+            if lost := too_many_losses(served, row.losses - 1):
+                raise lost
+            call = await stored.call(served.values)
+            graph = await stack.enter_async_context(served.opened(call.config))
+            call = call if graph is served else await stored.call(graph.values)
+            state = await stored.state()
+            live = LiveRun(storage, graph, writer, call, "run", state)
+            live.start(None if state else await stored.input(graph.values))
+        except UnavailableError:
+            raise
+        except Exception as error:
+            await writer.fail(served.values, error)
+            return
+        stack.push_async_callback(live.close, record_steps=True)
+        try:
+            await _drive(live, fence)
+        except (FencedError, UnavailableError):
+            raise
+        except Exception as error:
+            await writer.fail(served.values, error)
+        if not live.outcome:
+            await storage.query(repository.add_losses, id, writer.version, -1)
+
+
+def too_many_losses(served: Served, losses: int) -> NodeLostError | None:
+    if losses < options.most_lost(served.run_options):
+        return None
+    return NodeLostError(
+        f"The run of {served.name!r} has lost its worker {losses} times since a node last ended. "
+        "Go on with ainvoke(None, config) once the cause is found."
+    )
+
+
+async def _drive(live: LiveRun, fence: AttemptFence) -> None:
+    shutdown = asyncio.ensure_future(activity.wait_for_worker_shutdown())
+    shutdown.add_done_callback(lambda _: live.changed.set())
+    try:
+        while not live.outcome:
+            await live.until_still()
+            live.changed.clear()
+            starts_nodes = not shutdown.done()
+            if live.needs_commit or live.can_start(starts_nodes):
+                await live.commit(starts_nodes=starts_nodes)
+            elif live.chunks:
+                batch, asks = live.chunks.take(), live.chunks.has_question
+                await live.storage.add_chunks(live.writer.context, fence, batch, asks)
+                await _gather_tokens(live)
+            elif not (starts_nodes or live.at_work):
+                return
+            else:
+                await live.changed.wait()
+    finally:
+        shutdown.cancel()
+
+
+async def _gather_tokens(live: LiveRun) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(BETWEEN_WRITES):
+            while not (live.needs_commit or live.has_waiters):
+                live.changed.clear()
+                await live.changed.wait()

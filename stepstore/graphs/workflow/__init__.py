@@ -1,0 +1,1 @@
+"""All that Temporal replays. It follows recorded plans, and runs no code of any graph."""

@@ -1,0 +1,98 @@
+"""What a workflow asks of its worker, through one local activity.
+
+A local activity runs in its workflow's process, and no history keeps its input. So it is given only
+a number, and finds its request in `requests`: nothing is converted or stored on the way, and a
+call's config never reaches Temporal. After an eviction, replay puts the request back.
+"""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
+
+from stepstore.history_sink.graph_payloads import Plan
+from stepstore.history_sink.values import Typed
+
+if TYPE_CHECKING:
+    from stepstore.graphs.values import Values
+
+WORKFLOW_TYPE = "stepstore.run"
+LOCAL_ACTIVITY = "stepstore.advance"
+SUPERSEDED = "stepstore.Superseded"
+"""The type of the local activity's failure where a later workflow task has taken over."""
+
+
+@dataclass(frozen=True, slots=True)
+class NewCall:
+    """A call of `stepstore.graph`, with the arguments as the workflow gave them."""
+
+    graph: str
+    method: str
+    input: Any
+    config: Any
+    options: Mapping[str, Any]
+    values: "Values"
+    awaited: Sequence[UUID]
+    """The runs that this workflow is waiting for. It has abandoned any other of its own."""
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """How an activity ended."""
+
+    plan: int
+    """The number of the plan that started it."""
+    data: bytes | None
+    error: BaseException | None
+
+
+@dataclass(frozen=True, slots=True)
+class Activity:
+    """Temporal compares neither of these on replay, so a plan need not hold them."""
+
+    input: bytes
+    options: Mapping[str, Any]
+
+
+@dataclass(eq=False)
+class Advance:
+    """Hand these results to the run's loop, and say what to start next."""
+
+    run: UUID
+    new: NewCall | None
+    previous: Plan | None
+    running: frozenset[str]
+    results: Mapping[str, Result]
+    room: int
+    """How many more activities the workflow will start."""
+    position: int | None
+    """Where the workflow reads on in the run's stream. None if it reads no chunks."""
+    wants_output: bool
+    now: datetime
+    activities: dict[str, Activity] = field(default_factory=dict)
+    """The worker fills this in for each key that its plan starts."""
+
+
+@dataclass(eq=False)
+class Stop:
+    """Move the run's fences. Once its activities `have_ended`, end it too."""
+
+    run: UUID
+    have_ended: bool
+
+
+@dataclass(eq=False)
+class Read:
+    """Read a thread's state. A remote caller's `arguments` come serialized."""
+
+    graph: str
+    method: str
+    arguments: Mapping[str, Any] | Typed
+    private: UUID | None = None
+    """The row that holds the rest of a remote caller's config."""
+
+
+Request = Advance | Stop | Read
+requests: "weakref.WeakValueDictionary[tuple[str, int], Request]" = weakref.WeakValueDictionary()
