@@ -12,10 +12,13 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
 
 import asyncpg
+from sqlalchemy import NullPool, Pool
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
 
+from stepstore.database.event_loop import LoopOwner
 from stepstore.database.faults import DRIVER_ERRORS, translate
 from stepstore.database.retries import RETRY_TIMEOUT, Cache, retrying
 from stepstore.database.statements import Statement, compile_statement
@@ -35,6 +38,13 @@ _CANCEL_SECONDS = 2.0
 
 # The timeout frees the locks of a process that froze in mid-transaction.
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout='20s'"
+
+_DISPOSE = (
+    "Make an engine and a Stepstore for each event loop, or `await engine.dispose()` before the "
+    "first loop ends."
+)
+# A user's engine keeps its connections when a store closes. Disposing of it gives it a new pool.
+_owners_of_engines: WeakKeyDictionary[Pool, LoopOwner] = WeakKeyDictionary()
 
 
 def seconds_for(size: int) -> float:
@@ -128,6 +138,14 @@ class Database(Executor):
     async def close(self) -> None:
         await self._pool.close()
 
+    def check_loop(self, *, closing: bool = False) -> None:
+        """Raise if the connections belong to another event loop.
+
+        Once that loop has ended, any loop may do the `closing`.
+        """
+        if not (closing and self._pool.owner().is_gone):
+            self._pool.claim()
+
     async def fetch(self, statement: Statement, /, **params: Any) -> list[Row]:
         sql, values = compile_statement(statement, self.schema, params)
         return await self._pool.run(lambda connection: connection.send(sql, values), self._seconds)
@@ -187,8 +205,7 @@ class _Pool:
     def __init__(self, source: str | AsyncEngine, schema: str, size: int) -> None:
         self._schema = schema
         self._size = size
-        self._opening = asyncio.Lock()
-        self._abandoning: set[asyncio.Task[None]] = set()
+        self._free()
         if isinstance(source, AsyncEngine):
             if source.dialect.driver != "asyncpg":
                 raise ConfigurationError("The engine must use postgresql+asyncpg://.")
@@ -200,15 +217,39 @@ class _Pool:
             self._engine = None
             self.label = self._address.label
 
+    def _free(self) -> None:
+        """Let any event loop have the pool next."""
+        self._owner = LoopOwner()
+        self._opening = asyncio.Lock()
+        self._abandoning: set[asyncio.Task[None]] = set()
+
+    def owner(self) -> LoopOwner:
+        if self._address or not self._engine:
+            return self._owner
+        pool = self._engine.pool
+        if isinstance(pool, NullPool):  # It keeps no connection, so every loop may use it.
+            return LoopOwner()
+        return _owners_of_engines.setdefault(pool, LoopOwner(_DISPOSE))
+
+    def claim(self) -> None:
+        if self._engine is None and self._owner.is_gone:  # That loop never got a connection.
+            self._free()
+        self.owner().claim()
+
     async def close(self) -> None:
         """Close the engine, unless it is the user's own."""
-        if self._abandoning:
-            await asyncio.wait(self._abandoning)
-        if self._address and self._engine:
-            engine, self._engine = self._engine, None
-            await engine.dispose()
+        if not (is_gone := self.owner().is_gone):
+            self.claim()
+            if self._abandoning:
+                await asyncio.wait(self._abandoning)
+        engine = self._engine
+        self._free()
+        if self._address and engine:
+            self._engine = None
+            await engine.dispose(close=not is_gone)
 
     async def run(self, work: Callable[[Connection], Awaitable[T]], seconds: float) -> T:
+        self.claim()
         # After a restart or a failover every pooled connection is stale, and each shows it only
         # when used. So go on until one works, or a new one cannot be made.
         stale_allowed = self._size

@@ -12,6 +12,7 @@ from typing import Any
 
 from stepstore._util.concurrency import chunks, compute
 from stepstore._util.text import first_line
+from stepstore.database.event_loop import LoopOwner
 from stepstore.errors import ConfigurationError, NotFoundError, StepstoreError, UnavailableError
 
 _CONCURRENCY = 32
@@ -68,14 +69,24 @@ class S3Bodies:
                     "An endpoint and credentials go in the AWS_* variables."
                 )
             self.root = f"s3://{match[1]}{(match[2] or '').rstrip('/')}/"
+        self._free()
+
+    def _free(self) -> None:
+        """Let any event loop open the next client."""
+        self._owner = LoopOwner()
         self._client: Any = None
         self._opening = asyncio.Lock()
         self._slots = asyncio.Semaphore(_CONCURRENCY)
         self._resources = AsyncExitStack()
 
     async def close(self) -> None:
-        self._client = None
-        await self._resources.aclose()
+        if self._owner.is_gone:
+            self._free()
+            return
+        self._owner.claim()
+        resources = self._resources
+        self._free()
+        await resources.aclose()
 
     def new_url(self, store_id: str) -> str:
         return f"{self.root}{store_id}/{secrets.token_hex(16)}"
@@ -167,6 +178,7 @@ class S3Bodies:
         import aiohttp
         from botocore import exceptions
 
+        self._owner.claim()
         try:
             s3 = self._client or await self._open()
             async with self._slots, asyncio.timeout(30 + size / 1e6):
