@@ -14,9 +14,11 @@ from langgraph.store.base import Item, SearchItem
 from langgraph.types import Send
 from ormsgpack import Ext
 
+from stepstore._util.credentials import Credentials
 from stepstore._util.message_memo import MessageMemo, is_message
 from stepstore.checkpoints.classes import Name, name_of
 from stepstore.checkpoints.layouts import Layout, ModelLayout, layout_of
+from stepstore.checkpoints.pydantic_types import form_of
 from stepstore.history_sink import values
 from stepstore.history_sink.values import CONTAINER, FIELDS_FORMAT, PACKED, typed_value
 
@@ -96,7 +98,7 @@ class Packer:
         if layout := self._layouts.get(cls):
             return self._object(value, layout)
         if isinstance(value, BaseException):
-            return repr(value)
+            return Credentials(value).mask_text(repr(value))
         if isinstance(value, Enum):
             self._seen[name_of(cls)] = cls
             return self._ext(values.ONE_ARGUMENT, *name_of(cls), value.value)
@@ -124,6 +126,9 @@ class Packer:
         elif cls is Item or cls is SearchItem:
             fields = {name: getattr(value, name) for name in (*Item.__slots__, *cls.__slots__)}
             return self._ext(values.KEYWORDS, *name_of(cls), fields)
+        elif form := form_of(cls):
+            self._seen[name_of(cls)] = cls
+            return self._ext(form.code, *name_of(cls), form.argument(value))
         for base, plain in _BASES.items():
             if isinstance(value, base):
                 return Ext(PACKED, self.pack(plain(value)))

@@ -27,6 +27,7 @@ from stepstore.checkpoints import nesting
 from stepstore.checkpoints.classes import Name, find_class, module_name, name_of
 from stepstore.checkpoints.layouts import Layout, layout_of
 from stepstore.checkpoints.packing import FACTORIES, SNAPSHOT
+from stepstore.checkpoints.pydantic_types import form_of
 from stepstore.errors import StepstoreError, UnlistedTypeError
 from stepstore.history_sink import values
 
@@ -130,6 +131,8 @@ class Reviver:
                     raise _refusal(cls, f"calling it raised {type(error).__name__}") from error
         if issubclass(cls, Enum):
             return _member(cls, given)
+        if (form := form_of(cls)) and not inspect.getattr_static(cls, "__del__", None):
+            return form.build(cls, given)
         layout = self._layout(cls)
         if code == values.KEYWORDS:
             return self._build(layout, given)

@@ -11,11 +11,13 @@ import pydantic_core
 from langgraph.types import Command, Send
 from pydantic import BaseModel, ValidationError
 
+from stepstore._util.credentials import Credentials
 from stepstore._util.text import first_line
 from stepstore.checkpoints.classes import Name, find_class, name_of
 from stepstore.checkpoints.serde import StrictSerializer
 from stepstore.errors import RemoteError, StepstoreError, UnlistedTypeError, UnsendableError
 from stepstore.graphs.failures import text_of
+from stepstore.graphs.http_copies import with_copies, with_originals
 from stepstore.history_sink.graph_payloads import Answer
 from stepstore.history_sink.values import Typed
 
@@ -82,13 +84,14 @@ class Values:
         return answer.value and self.load(answer.value)
 
     def dump_error(self, error: BaseException) -> Typed:
-        return self.serde.dumps_typed(self._describe(error, _LONGEST_CHAIN))
+        """The credentials of the HTTP requests that it holds are left out, or masked."""
+        return self.serde.dumps_typed(self._describe(error, Credentials(error), _LONGEST_CHAIN))
 
     def load_error(self, typed: Typed) -> Exception:
         """The exception, as its own class if that is imported. None of that class's code runs."""
         return self._revive(self.load(typed))
 
-    def _describe(self, error: BaseException, depth: int) -> dict[str, Any]:
+    def _describe(self, error: BaseException, secrets: Credentials, depth: int) -> dict[str, Any]:
         if described := vars(error).get(_DESCRIPTION):
             return dict(described)
         module, name = name_of(type(error))
@@ -96,22 +99,35 @@ class Values:
         cause = error.__cause__ if depth and not _is_traceback(error.__cause__) else None
         remote = next(filter(_is_traceback, (error.__cause__, error.__context__)), "")
         frames = str(remote) + "".join(traceback.format_tb(error.__traceback__))
-        attributes = {key: self._try_dump(item) for key, item in _attributes_of(error).items()}
+        attributes = {
+            key: self._dump_part(item, secrets) for key, item in _attributes_of(error).items()
+        }
+        message = text_of(error)
         return {
             "module": module,
             "name": name,
-            "message": text_of(error),
-            "arguments": self._try_dump(_arguments_of(error)),
+            "message": message and secrets.mask_text(message),
+            "arguments": self._dump_part(_arguments_of(error), secrets),
             "attributes": {key: item for key, item in attributes.items() if item},
-            "members": [self._describe(each, depth - 1) for each in members],
-            "cause": cause and self._describe(cause, depth - 1),
-            "traceback": frames[-_LONGEST_TRACEBACK:],
+            "members": [self._describe(each, secrets, depth - 1) for each in members],
+            "cause": cause and self._describe(cause, secrets, depth - 1),
+            "traceback": secrets.mask_text(frames)[-_LONGEST_TRACEBACK:],
         }
 
-    def _try_dump(self, value: Any) -> Typed | None:
+    def _dump_part(self, value: Any, secrets: Credentials) -> Typed | None:
         with suppress(Exception):
-            return self.serde.dumps_typed(value)
+            kind, data = self.serde.dumps_typed(
+                value if self.can_dump(value) else with_copies(value)
+            )
+            return kind, secrets.mask(data)
         return None
+
+    def _load_parts(self, parts: dict[str, Typed]) -> dict[str, Any]:
+        loaded = {}
+        for key, part in parts.items():
+            with suppress(StepstoreError):
+                loaded[key] = with_originals(self.load(part))
+        return loaded
 
     def _revive(self, described: dict[str, Any]) -> Exception:
         try:
@@ -120,6 +136,7 @@ class Values:
             error = RemoteError(
                 f"{described['module']}.{described['name']}: {described['message']}"
             )
+            vars(error).update(self._load_parts(described["attributes"]))
             # A process that has the class can still revive it.
             vars(error)[_DESCRIPTION] = described
         error.__context__ = RemoteTraceback(f"\n{described['traceback']}")
@@ -132,14 +149,12 @@ class Values:
         if not issubclass(cls, Exception) or inspect.getattr_static(cls, "__del__", None):
             raise TypeError("It cannot be raised safely.")
         arguments = [message]
-        with suppress(StepstoreError):
-            arguments = self.load(described["arguments"]) if described["arguments"] else arguments
+        if described["arguments"]:
+            with suppress(StepstoreError):
+                arguments = with_originals(self.load(described["arguments"]))
         if described["members"]:
             arguments = [arguments[0], [self._revive(each) for each in described["members"]]]
-        attributes = {}
-        for key, item in described["attributes"].items():
-            with suppress(StepstoreError):
-                attributes[key] = self.load(item)
+        attributes = self._load_parts(described["attributes"])
         error = _with_attributes(_new_error(cls, arguments), attributes)
         if text_of(error) != message and cls is not ValidationError:
             # Its text is made from something that could not come along.

@@ -12,12 +12,14 @@ from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import attrs
 import ormsgpack
+import pydantic
+import pydantic_core
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -264,6 +266,67 @@ VALUES = st.recursive(
 def test_any_nesting_comes_back(value):
     assert_same(loads(dumps(value)), value)
     assert typed_value(dumps(value)) == typed_value(OLD.dumps_typed(value))
+
+
+class OwnUrl(pydantic.AnyUrl):
+    def __init__(self, url):
+        hooks.append("init")
+        super().__init__(url)
+
+
+class OwnSecret(SecretStr):
+    def __init__(self, value):
+        hooks.append("init")
+        super().__init__(value)
+
+
+class Site(BaseModel):
+    home: pydantic.HttpUrl
+    mirrors: dict[pydantic.AnyUrl, set[pydantic.FtpUrl]]
+    bare: Annotated[pydantic.AnyUrl, pydantic.UrlConstraints(preserve_empty_path=True)]
+    database: pydantic.PostgresDsn
+    key: SecretStr
+    seed: pydantic.SecretBytes
+    birthday: pydantic.Secret[date]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        pydantic.HttpUrl("https://user:word@bücher.test:8443/a b?c=1#d"),
+        pydantic.FileUrl("file:///a/b"),
+        pydantic.RedisDsn("redis://cache"),
+        pydantic.MongoDsn("mongodb://a:1,b:2/db"),
+        pydantic_core.Url("https://a.test"),
+        pydantic_core.MultiHostUrl("postgres://a,b/db"),
+        OwnUrl("own://a"),
+        pydantic.NameEmail("Ada", "ada@a.test"),
+        v1.NameEmail("Ada", "ada@a.test"),
+        *(pydantic.SecretBytes(b"\xff"), OwnSecret("s"), pydantic.Secret((1, Point(1)))),
+        *(v1.SecretStr("s"), v1.SecretBytes(b"s")),
+        Site(
+            home="https://a.test",
+            mirrors={"s3://b/c": ["ftp://d.test"]},
+            bare="https://a.test",
+            database="postgresql://u:p@a:1,b:2/db",
+            key="k",
+            seed=b"s",
+            birthday="2020-01-02",
+        ),
+    ],
+    ids=lambda v: type(v).__name__,
+)
+def test_pydantics_urls_and_secrets_come_back(value):
+    stored = dumps(value)
+    hooks.clear()
+    assert_same(loads(stored), value)
+    assert hooks == []
+    assert_same(loads(stored, type(value)), value)
+
+
+def test_a_url_is_text_in_plain_data():
+    page = Box[pydantic.HttpUrl](item="https://a.test/b")
+    assert typed_value(dumps(page)) == {"item": "https://a.test/b"}
 
 
 def test_a_model_keeps_its_private_attributes_and_which_fields_were_given():
