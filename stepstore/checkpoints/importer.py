@@ -1,5 +1,6 @@
 """Copies the threads of an AsyncPostgresSaver database."""
 
+import logging
 import re
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -13,16 +14,27 @@ from stepstore.checkpoints import postgres_saver_source as source_sql
 from stepstore.checkpoints.copying import changes_of
 from stepstore.checkpoints.reader import ThreadReader
 from stepstore.checkpoints.records import Address, Put, Query, Saved, StepNote, TaskWrites, Writes
-from stepstore.checkpoints.serde import FORMATS, StrictSerializer
+from stepstore.checkpoints.serde import StrictSerializer
+from stepstore.checkpoints.source_values import (
+    SERDE_SETTING,
+    SourceValues,
+    UnreadableError,
+    is_encrypted,
+    require_format,
+)
 from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import LONG, Database
 from stepstore.errors import ConfigurationError, ErasedError, RefusedError, TooLargeError
 from stepstore.history_sink.nodes import Node, as_uuid
 from stepstore.history_sink.rows import distinct_key
 from stepstore.history_sink.values import typed_value
+from stepstore.sessions.repository import get_namespace
+from stepstore.storage_driver.codecs import CODEC_SETTING
 from stepstore.storage_driver.repository import bytes_in_s3
 from stepstore.storage_driver.writer import check_size
 from stepstore.upstream.langgraph import SENDS_CHANNEL
+
+logger = logging.getLogger("stepstore")
 
 
 @dataclass
@@ -50,8 +62,16 @@ class Importer:
         namespace: str,
         max_payload_size: int,
         serde: SerializerProtocol | None,
+        has_codec: bool = False,
     ) -> None:
-        self._serde = serde
+        """`has_codec` says that this process has a payload codec for the namespace."""
+        if serde is not None and (isinstance(serde, type) or not hasattr(serde, "loads_typed")):
+            raise ConfigurationError(
+                f"{SERDE_SETTING} must be the serializer object that the source's saver was "
+                "given, such as an EncryptedSerializer, and not a class or a function."
+            )
+        self._values = SourceValues(serde)
+        self._has_codec = has_codec
         self._database = database.with_timeout(LONG)
         self._reader = reader
         self._writer = writer
@@ -69,6 +89,8 @@ class Importer:
                 f"The schema {source.schema!r} in {source.label} has no AsyncPostgresSaver tables. "
                 "Check the source URL and --source-schema."
             )
+        await self._check_encryption()
+        unreadable = None
         report.bytes_before, size_at_start = sum(sizes), await self._store_size()
         async for thread in source_sql.threads(source):
             try:
@@ -76,8 +98,36 @@ class Importer:
                 report.threads += 1
             except (ErasedError, RefusedError, TooLargeError) as error:
                 report.skipped[thread] = str(error)
+                unreadable = error if isinstance(error, UnreadableError) else unreadable
+        if unreadable and not report.threads:
+            raise ConfigurationError(f"No thread was copied. {unreadable}") from unreadable
         report.bytes_after = await self._store_size() - size_at_start
         return report
+
+    async def _check_encryption(self) -> None:
+        """Before anything is copied: what the source hides must not be stored in the clear."""
+        known = await get_namespace(self._database, self._namespace)
+        # Where a namespace requires a codec, a process without one cannot write.
+        is_encoded = self._has_codec or (known and known.has_codec)
+        if self._values.is_custom:
+            if not is_encoded:
+                logger.warning(
+                    "Namespace %r has no payload codec. If the source's serializer encrypts, its "
+                    "threads are now stored unencrypted.",
+                    self._namespace,
+                )
+        elif kind := next(filter(is_encrypted, await source_sql.formats(self._source)), None):
+            if not self._values.decrypts:
+                raise ConfigurationError(
+                    f"The source has encrypted values, stored as {kind!r}. Give the serializer "
+                    f"that its saver was given as {SERDE_SETTING}."
+                )
+            if not is_encoded:
+                raise ConfigurationError(
+                    f"The source is encrypted, but namespace {self._namespace!r} has no payload "
+                    "codec, so its threads would be stored in the clear. Give the workers a codec "
+                    f"that encrypts, and set it here as {CODEC_SETTING}."
+                )
 
     async def _store_size(self) -> int:
         return sum(await self._database.table_sizes("^_")) + await bytes_in_s3(self._database)
@@ -93,7 +143,8 @@ class Importer:
             self._report.already_there += address in copied
             if address in copied and address != last_copied[address.ns]:
                 continue
-            saved = await self._source.transact(partial(source_sql.read, address, self._dump))
+            read = partial(source_sql.read, address, self._dump, self._values.convert)
+            saved = await self._source.transact(read)
             if saved is None:
                 continue
             at = datetime.fromisoformat(typed_value(saved.head)["ts"])
@@ -114,12 +165,13 @@ class Importer:
 
     async def _require_readable(self, thread: str) -> None:
         """Checked first, because the start of a thread would pass for the whole of it."""
-        for kind in await source_sql.formats(self._source, thread):
-            if kind not in (*FORMATS, "empty"):
-                raise RefusedError(
-                    f"It has a value stored as {kind!r}, which stepstore never reads."
-                )
         check_size(await source_sql.largest_value(self._source, thread), self._limit)
+        if self._values.decrypts or self._values.is_custom:
+            async for value in source_sql.stored_values(self._source, thread):
+                check_size(len(self._values.convert(value)[1]), self._limit)
+        else:
+            for kind in await source_sql.formats(self._source, thread):
+                require_format(kind)
 
     async def _new_writes(
         self, address: Address, changes: list[Put | Writes]

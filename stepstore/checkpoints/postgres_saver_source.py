@@ -14,13 +14,15 @@ from sqlalchemy import (
     func,
     or_,
     select,
+    true,
+    tuple_,
     union,
 )
 
 from stepstore.checkpoints.records import Address, Saved
 from stepstore.database import Connection, Executor, Row
 from stepstore.database.tables import SCHEMA
-from stepstore.history_sink.values import Typed
+from stepstore.history_sink.values import FIELDS_FORMAT, Typed
 from stepstore.upstream.langgraph import SENDS_CHANNEL
 
 TABLE_NAMES = "^checkpoint(s|_blobs|_writes)$"
@@ -53,10 +55,28 @@ async def addresses(db: Executor, thread: str) -> list[Address]:
     return [Address(thread, *place) for place in sorted(map(tuple, rows))]
 
 
-async def formats(db: Executor, thread: str) -> list[str]:
-    return await db.column(
-        union(*(select(t.c.type).where(t.c.thread_id == thread) for t in (_values, _writes)))
+async def formats(db: Executor, thread: str | None = None) -> list[str]:
+    """Those of one thread, or of all."""
+    queries = (
+        select(t.c.type).where(true() if thread is None else t.c.thread_id == thread)
+        for t in (_values, _writes)
     )
+    return [kind for kind in await db.column(union(*queries)) if kind != "empty"]
+
+
+async def stored_values(db: Executor, thread: str) -> AsyncIterator[Typed]:
+    """Every channel value and write of a thread, a few at a time."""
+    for table, names in (
+        (_values, ("checkpoint_ns", "channel", "version")),
+        (_writes, ("checkpoint_ns", "checkpoint_id", "task_id", "idx")),
+    ):
+        key: list[ColumnElement[Any]] = [column(name) for name in names]
+        rows = select(table).where(table.c.thread_id == thread, table.c.type != "empty")
+        first_page = query = rows.order_by(*key).limit(16)
+        while page := await db.fetch(query):
+            for row in page:
+                yield _typed(row)
+            query = first_page.where(tuple_(*key) > tuple(page[-1][name] for name in names))
 
 
 async def largest_value(db: Executor, thread: str) -> int:
@@ -68,7 +88,12 @@ async def largest_value(db: Executor, thread: str) -> int:
     return max(filter(None, await db.column(union(values, tasks))), default=0)
 
 
-async def read(address: Address, dump: Callable[[Any], Typed], source: Connection) -> Saved | None:
+async def read(
+    address: Address,
+    dump: Callable[[Any], Typed],
+    convert: Callable[[Typed], Typed],
+    source: Connection,
+) -> Saved | None:
     def of_thread(t: Table) -> ColumnElement[bool]:
         return (t.c.thread_id == address.thread) & (t.c.checkpoint_ns == address.ns)
 
@@ -89,17 +114,19 @@ async def read(address: Address, dump: Callable[[Any], Typed], source: Connectio
     values = {name: dump(value) for name, value in head.pop("channel_values", {}).items()}
     if wanted := [(v.channel == name) & (v.version == str(n)) for name, n in versions.items()]:
         query = select(_values).where(of_thread(_values), v.type != "empty", or_(*wanted))
-        values |= {row["channel"]: _typed(row) for row in await source.fetch(query)}
+        values |= {row["channel"]: convert(_typed(row)) for row in await source.fetch(query)}
     if head["v"] < 4 and parent_id:
         # Older checkpoints left their Sends among the parent's writes.
         earlier = await writes_of(parent_id)
         earlier.sort(key=lambda row: (row["task_path"], row["task_id"], row["idx"]))
-        if sends := [row["blob"] for row in earlier if row["channel"] == SENDS_CHANNEL]:
-            values[SENDS_CHANNEL] = "msgpack", b"\xdd" + len(sends).to_bytes(4) + b"".join(sends)
+        if sends := [convert(_typed(row)) for row in earlier if row["channel"] == SENDS_CHANNEL]:
+            kind = FIELDS_FORMAT if FIELDS_FORMAT in dict(sends) else "msgpack"
+            items = b"".join(data for _, data in sends)
+            values[SENDS_CHANNEL] = kind, b"\xdd" + len(sends).to_bytes(4) + items
             versions[SENDS_CHANNEL] = max(versions.values())
     tasks: dict[tuple[str, str], list[tuple[str, Typed]]] = defaultdict(list)
     for row in await writes_of(address.id):
-        tasks[row["task_id"], row["task_path"]].append((row["channel"], _typed(row)))
+        tasks[row["task_id"], row["task_path"]].append((row["channel"], convert(_typed(row))))
     writes = [(task_id, path, pairs) for (task_id, path), pairs in tasks.items()]
     return Saved(address, parent_id, dump(head), dump(found["metadata"]), values, writes)
 

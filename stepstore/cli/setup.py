@@ -1,13 +1,14 @@
 """Commands that set a store up and keep it in order."""
 
 import asyncio
+import pkgutil
 import shlex
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from stepstore._util.settings import variable
-from stepstore._util.text import escape_id, human_bytes
+from stepstore._util.text import escape_id, first_line, human_bytes
 from stepstore.cli.context import (
     Json,
     Local,
@@ -130,6 +131,12 @@ async def import_checkpoints(
         typer.Argument(envvar="STEPSTORE_SOURCE_URL", help="The AsyncPostgresSaver's database."),
     ],
     source_schema: Annotated[str, typer.Option(help="The schema of its tables.")] = "public",
+    serde: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODULE:OBJECT", help="Its saver's serializer, such as an EncryptedSerializer."
+        ),
+    ] = None,
     namespace: Namespace = None,
     local: Local = False,
     as_json: Json = False,
@@ -138,7 +145,7 @@ async def import_checkpoints(
     async with open_store(namespace=namespace, local=local) as opened:
         with progress() as show:
             report = await opened.store.import_checkpoints(
-                source_url, source_schema=source_schema, progress=show
+                source_url, source_schema=source_schema, serde=_serializer(serde), progress=show
             )
     if as_json:
         print_json(report)
@@ -152,6 +159,15 @@ async def import_checkpoints(
         for thread, reason in report.skipped.items():
             note(f"Thread {escape_id(thread)} was not copied in full: {reason}")
     raise typer.Exit(bool(report.skipped))
+
+
+def _serializer(name: str | None) -> Any:
+    try:
+        return None if name is None else pkgutil.resolve_name(name)
+    except Exception as error:  # Importing it runs the application's code, which may lack its key.
+        raise ConfigurationError(
+            f"Cannot use --serde {name}: {first_line(error)}. Its form is module:object."
+        ) from error
 
 
 def _schema() -> str:

@@ -1,7 +1,13 @@
 """Importing threads that the real AsyncPostgresSaver wrote."""
 
+import os
+import sys
+import zlib
+
+import ormsgpack
 import pytest
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command
@@ -11,7 +17,9 @@ from tests.checkpoints import scenarios
 from tests.checkpoints.scenarios import Log, ask_left, count, count_again, forget_oldest, reply
 from tests.checkpoints.workflows import thread
 from tests.support.agents import Job, chain, chat, chat_graph, run_agent
-from tests.support.servers import Sql
+from tests.support.codecs import ENCRYPTING, AesCodec
+from tests.support.commands import stepstore_command
+from tests.support.servers import Sql, appears_in
 
 T = thread("t")
 
@@ -141,3 +149,127 @@ async def test_a_thread_with_an_oversized_value_is_skipped_whole(open_store, sou
 async def test_a_database_without_the_tables_names_the_fix(store, source_url):
     with pytest.raises(ConfigurationError, match="no AsyncPostgresSaver tables"):
         await store.import_checkpoints(source_url)
+
+
+class Cipher:
+    def __init__(self, key):
+        self.aes = AesCodec().cipher(key)
+
+    def encrypt(self, plaintext):
+        nonce = os.urandom(12)
+        return "aes", nonce + self.aes.encrypt(nonce, plaintext, None)
+
+    def decrypt(self, ciphername, ciphertext):
+        return self.aes.decrypt(ciphertext[:12], ciphertext[12:], None)
+
+
+class Compressing(JsonPlusSerializer):
+    def dumps_typed(self, obj):
+        kind, data = super().dumps_typed(obj)
+        return kind, zlib.compress(data)
+
+    def loads_typed(self, data):
+        return super().loads_typed((data[0], zlib.decompress(data[1])))
+
+
+ENCRYPTED = EncryptedSerializer(Cipher("old"), JsonPlusSerializer(pickle_fallback=True))
+
+
+@pytest.fixture
+async def encoding_store(open_store):
+    store = await open_store(data_converter=ENCRYPTING)
+    await store.update_namespace(codec=True)
+    return store
+
+
+async def write_turn(source, serde, name, entry="a private matter"):
+    source.serde = serde
+    app = chain(count_again, state=Log).compile(checkpointer=source)
+    await app.ainvoke({"log": [entry]}, thread(name))
+
+
+@pytest.mark.parametrize(
+    "serde", [ENCRYPTED, Compressing(), EncryptedSerializer(Cipher("old"), Compressing())]
+)
+async def test_the_sources_serializer_is_used(encoding_store, source, source_url, sql, serde):
+    source.serde = serde
+    app = asking().compile(checkpointer=source)
+    await app.ainvoke({"log": ["a private matter"]}, T)
+    await chat_graph().compile(checkpointer=source).ainvoke(chat(20, 100).input, thread("long"))
+    report = await encoding_store.import_checkpoints(source_url, serde=serde)
+    assert (report.threads, report.skipped) == (2, {})
+    copy = asking().compile(checkpointer=encoding_store.checkpointer())
+    assert await scenarios.history_of(copy, T) == await scenarios.history_of(app, T)
+    assert (await copy.ainvoke(Command(resume="yes"), T))["log"][-1] == "left yes"
+    assert not appears_in(sql.dump(), "a private matter")
+
+
+@pytest.mark.parametrize(
+    ("serde", "problem"),
+    [
+        (None, "encrypted.*--serde module:object"),
+        (JsonPlusSerializer(), "encrypted.*--serde module:object"),
+        (EncryptedSerializer(Cipher("wrong")), "--serde.*key"),
+        (EncryptedSerializer, "--serde.*not a class"),
+    ],
+)
+async def test_an_encrypted_source_needs_its_serializer(
+    encoding_store, source, source_url, serde, problem
+):
+    await write_turn(source, ENCRYPTED, "t")
+    with pytest.raises(ConfigurationError, match=problem):
+        await encoding_store.import_checkpoints(source_url, serde=serde)
+    assert await encoding_store.checkpointer().aget_tuple(T) is None
+
+
+async def test_encrypted_threads_are_not_stored_in_the_clear(store, source, source_url, sql):
+    await write_turn(source, JsonPlusSerializer(), "earlier")
+    await write_turn(source, ENCRYPTED, "t")
+    with pytest.raises(ConfigurationError, match=r"in the clear.*STEPSTORE_DATA_CONVERTER"):
+        await store.import_checkpoints(source_url, serde=ENCRYPTED)
+    assert await sql("SELECT * FROM stepstore.sessions") == []
+
+
+async def test_an_unknown_serializer_without_a_codec_warns(store, source, source_url, caplog):
+    await write_turn(source, Compressing(), "t")
+    assert (await store.import_checkpoints(source_url, serde=Compressing())).threads == 1
+    assert "stored unencrypted" in caplog.text
+
+
+async def test_decrypting_loads_nothing_and_skips_whole_threads(encoding_store, source, source_url):
+    await write_turn(source, JsonPlusSerializer(), "plain")
+    for name in ("pickled", "other key", "names a module"):
+        await write_turn(source, ENCRYPTED, name)
+    await write_turn(source, ENCRYPTED, "pickled", Opaque())
+    await write_turn(source, EncryptedSerializer(Cipher("other")), "spare")
+    admin = Sql(source_url)
+    replace = (
+        "UPDATE checkpoint_blobs SET blob = $1 WHERE thread_id = $2 AND channel = 'log' AND version "
+        "= (SELECT max(version) FROM checkpoint_blobs WHERE thread_id = $2 AND channel = 'log')"
+    )
+    await admin(replace, Cipher("other").encrypt(b"\x90")[1], "other key")
+    named = ormsgpack.packb([ormsgpack.Ext(0, ormsgpack.packb(["this", "Absent", 1]))])
+    await admin(replace, Cipher("old").encrypt(named)[1], "names a module")
+
+    report = await encoding_store.import_checkpoints(source_url, serde=ENCRYPTED)
+
+    assert (report.threads, sorted(report.skipped)) == (2, ["other key", "pickled", "spare"])
+    assert "never reads" in report.skipped["pickled"]
+    assert "this" not in sys.modules
+    for name in report.skipped:
+        assert await encoding_store.checkpointer().aget_tuple(thread(name)) is None
+
+
+async def test_the_command_takes_a_serializer(encoding_store, database_url, source, source_url):
+    await write_turn(source, ENCRYPTED, "t")
+
+    async def run(*options):
+        codec = {"STEPSTORE_DATA_CONVERTER": "tests.support.codecs:ENCRYPTING"}
+        arguments = "import-checkpoints", source_url, *options
+        return await stepstore_command(database_url, *arguments, **codec)
+
+    for options in ((), ("--serde", "absent:serde")):
+        refused = await run(*options)
+        assert refused.code and "--serde" in refused.err and "Traceback" not in refused.err
+    assert (await run("--serde", f"{__name__}:ENCRYPTED")).code == 0
+    assert await encoding_store.checkpointer().aget_tuple(T)
