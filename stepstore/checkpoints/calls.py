@@ -7,18 +7,21 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from uuid import UUID
 from weakref import WeakKeyDictionary
 
 from langgraph.config import get_config
 from langgraph.runtime import get_runtime
 from temporalio import activity, workflow
+from temporalio.exceptions import CancelledError
 
 from stepstore._util.text import name_digest
+from stepstore.checkpoints.call_records import CallRecords
+from stepstore.checkpoints.leases import Lease
 from stepstore.checkpoints.saver import Checkpointer
-from stepstore.errors import ErasedError, StepstoreError, TooLargeError
-from stepstore.history_sink.attempt import CallStore, current_attempt
+from stepstore.errors import ErasedError, StepstoreError, TooLargeError, UnavailableError
+from stepstore.history_sink.attempt import current_attempt
 from stepstore.history_sink.values import Typed
 from stepstore.sessions.records import RunContext
 from stepstore.storage_driver.handoff import seconds_left
@@ -27,6 +30,9 @@ from stepstore.upstream.langgraph import READER_KEY, SAVER_KEY
 logger = logging.getLogger("stepstore")
 
 _RECORD_SECONDS = 60.0
+_RELEASE_SECONDS = 0.5
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+_releasing: set[asyncio.Task[None]] = set()
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +62,7 @@ _executions: "WeakKeyDictionary[object, dict[int, Execution]]" = WeakKeyDictiona
 
 @dataclass
 class StepCalls:
-    records: CallStore
+    records: CallRecords
     loop: asyncio.AbstractEventLoop | None
     run_context: Callable[[], Awaitable[RunContext]]
     execution: Execution
@@ -83,21 +89,75 @@ class StepCalls:
             )
         return None
 
-    async def record(self, name: CallName, value: Typed) -> None:
-        async def write() -> None:
-            own_name = name.in_task if self.task else name.in_activity
-            run = await self.run_context()
-            await self.records.record(run, own_name, value, bool(self.task), self.checkpoint)
+    async def result_or_lease(self, name: CallName, lease: Lease) -> Typed | None:
+        """Wait for the call's result, or else until the lease is ours, which gives None."""
 
+        async def take() -> bool:
+            run = await self.run_context()
+            return await self.records.take(lease, run, self._own(name), bool(self.task))
+
+        pause = _FIRST_PAUSE
+        while name not in self.execution.finished:
+            is_ours = True
+            with suppress(ErasedError):
+                is_ours = await self.records.with_retries(take, seconds_left())
+            # In this order, because a holder may record and release just before we take the lease.
+            if (value := await self.recall(name)) or is_ours:
+                return value
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+            # Nothing else stops a synchronous node, which would go on to make the call.
+            if lease.has_ended or _is_given_up():
+                raise CancelledError("The attempt ended while it waited for another one's call.")
+        return self.execution.finished[name]
+
+    async def release(self, lease: Lease) -> None:
+        """A slow store does not hold up a failure or a cancellation: the release goes on alone."""
+
+        async def after_recording() -> None:
+            if lease.recording:
+                await asyncio.wait([lease.recording])
+            with suppress(StepstoreError):  # The lease is no longer renewed, and so it expires.
+                await self.records.release(lease)
+
+        lease.has_ended = True
+        task = asyncio.create_task(after_recording())
+        _releasing.add(task)
+        task.add_done_callback(_releasing.discard)
+        await asyncio.wait([task], timeout=_RELEASE_SECONDS)
+
+    async def record(self, name: CallName, value: Typed, lease: Lease | None = None) -> None:
+        async def write() -> None:
+            run, in_task = await self.run_context(), bool(self.task)
+            await self.records.record(run, self._own(name), value, in_task, self.checkpoint, lease)
+
+        async def keep_trying() -> None:
+            """The node cannot wait for long, and a blocked event loop may have used that time up."""
+            with suppress(Exception):  # The node has been told, or has been cancelled.
+                try:
+                    await recording
+                except UnavailableError:
+                    await self.records.with_retries(write, _RECORD_SECONDS)
+
+        recording = asyncio.create_task(self.records.with_retries(write, _seconds_to_record()))
+        if lease:
+            lease.recording = asyncio.create_task(keep_trying())
         try:
             # The call has had its effect, so a cancellation must not lose its record.
-            await asyncio.shield(self.records.with_retries(write, _seconds_to_record()))
+            await asyncio.shield(recording)
         except TooLargeError:
             raise
         except StepstoreError as error:
             # Failing the node would only make sure that the call is repeated.
-            logger.warning("A finished call was not recorded, so a retry repeats it: %s", error)
+            logger.warning("Until a finished call is recorded, a retry repeats it: %s", error)
         self.execution.finished[name] = value
+
+    def _own(self, name: CallName) -> UUID:
+        return name.in_task if self.task else name.in_activity
+
+
+def _is_given_up() -> bool:
+    return seconds_left() <= 0 or (activity.in_activity() and activity.is_cancelled())
 
 
 def _seconds_to_record() -> float:
@@ -119,7 +179,7 @@ def current_calls() -> StepCalls | None:
         # A graph that the node calls has new tasks on each attempt, so the node is the step.
         checkpoint = checkpoint or (str(node.checkpoint_id) if node.checkpoint_id else None)
         return StepCalls(
-            attempt.calls,
+            cast(CallRecords, attempt.calls),
             attempt.loop,
             attempt.run_context,
             _execution(attempt),
@@ -143,6 +203,7 @@ def current_calls() -> StepCalls | None:
         records, loop, context = attempt.calls, attempt.loop, partial(attempt.run_context, thread)
     else:
         return None
+    records = cast(CallRecords, records)
     if task is None:
         return StepCalls(records, loop, context, _execution(attempt), key, None, None)
     execution = _execution(config[READER_KEY], task.node_attempt)

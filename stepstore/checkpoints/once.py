@@ -2,7 +2,9 @@
 
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -12,11 +14,14 @@ from temporalio import activity, workflow
 from temporalio.exceptions import ApplicationError
 
 from stepstore.checkpoints.calls import CallName, StepCalls, current_calls
+from stepstore.checkpoints.leases import Lease
 from stepstore.checkpoints.outside import running_loop, wait_from_thread
 from stepstore.checkpoints.serde import AllowedTypes, StrictSerializer
 from stepstore.errors import ConfigurationError, StepstoreError, TooLargeError
 from stepstore.history_sink.values import Typed
 from stepstore.upstream import langgraph as upstream
+
+_enclosing: ContextVar[tuple[CallName, ...]] = ContextVar("stepstore_once", default=())
 
 
 class UnrecordableError(ApplicationError, StepstoreError, TypeError):
@@ -33,6 +38,8 @@ class UnrecordableError(ApplicationError, StepstoreError, TypeError):
 
 def once(key: str, fn: Callable[[], Any], *, allowed_types: AllowedTypes = ()) -> Any:
     """Call `fn`, unless this step has done so under `key`; then return what it returned.
+
+    While another attempt at the step is inside that call, this waits for its result.
 
     Await it in an async node, where `fn` may be async; call it plainly in a sync one. Outside
     Temporal and `store.checkpointer()` it just calls `fn`.
@@ -54,18 +61,49 @@ def once(key: str, fn: Callable[[], Any], *, allowed_types: AllowedTypes = ()) -
         return _awaited(fn) if running_loop() else fn()
     name = step.name("once", str(key))
     serde = StrictSerializer([*allowed_types, *_returned_types(fn)])
+    lease = Lease()
+    if name in _enclosing.get() and name not in step.execution.finished:
+        raise ConfigurationError(
+            "stepstore.once was called inside a call with the same key, and would wait for itself. "
+            "Give each call its own key."
+        )
 
     async def call() -> Any:
         async with step.execution.locks[name]:
-            value = await step.recall(name) or await _record(step, name, serde, await _awaited(fn))
+            try:
+                if not (value := await step.result_or_lease(name, lease)):
+                    with _inside(name):
+                        result = await _awaited(fn)
+                    value = await _record(step, name, serde, result, lease)
+            finally:
+                await step.release(lease)
         # Always the stored form, so that a first attempt sees just what a retry would.
         return serde.loads_typed(value)
 
     if (loop := running_loop()) and loop is step.loop:
         return call()
-    if not (value := wait_from_thread(step.recall(name), step.loop)):
-        value = wait_from_thread(_record(step, name, serde, fn()), step.loop)
+    # Temporal cancels a synchronous activity by raising in its thread. That would happen just as
+    # a blocking call returns, and lose its result.
+    shield = activity.shield_thread_cancel_exception if activity.in_activity() else nullcontext
+    with shield():
+        try:
+            if not (value := wait_from_thread(step.result_or_lease(name, lease), step.loop)):
+                with _inside(name):
+                    result = fn()
+                value = wait_from_thread(_record(step, name, serde, result, lease), step.loop)
+        finally:
+            if step.loop:
+                wait_from_thread(step.release(lease), step.loop)
     return serde.loads_typed(value)
+
+
+@contextmanager
+def _inside(name: CallName) -> Iterator[None]:
+    token = _enclosing.set((*_enclosing.get(), name))
+    try:
+        yield
+    finally:
+        _enclosing.reset(token)
 
 
 async def _awaited(fn: Callable[[], Any]) -> Any:
@@ -73,13 +111,19 @@ async def _awaited(fn: Callable[[], Any]) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
-async def _record(step: StepCalls, name: CallName, serde: StrictSerializer, result: Any) -> Typed:
+async def _record(
+    step: StepCalls,
+    name: CallName,
+    serde: StrictSerializer,
+    result: Any,
+    lease: Lease | None = None,
+) -> Typed:
     try:
         value = serde.dumps_typed(result)
     except Exception as error:
         raise UnrecordableError(f"{error}.") from error
     try:
-        await step.record(name, value)
+        await step.record(name, value, lease)
     except TooLargeError as error:
         raise UnrecordableError(str(error)) from error
     return value

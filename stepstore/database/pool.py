@@ -15,7 +15,7 @@ from typing import Any, Self, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
 import asyncpg
-from sqlalchemy import NullPool, Pool
+from sqlalchemy import Engine, NullPool, Pool
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
 
 from stepstore.database.event_loop import LoopOwner
@@ -124,8 +124,10 @@ class Database(Executor):
 
     def __init__(self, source: str | AsyncEngine, schema: str, pool_size: int) -> None:
         self.schema = check_schema_name(schema)
+        self._source = source
         self._pool = _Pool(source, schema, pool_size)
         self.label = self._pool.label
+        self._made_engine: AsyncEngine | None = None
         self._seconds = SHORT
         self._caches: list[Cache] = []
 
@@ -135,8 +137,21 @@ class Database(Executor):
         other._seconds = seconds
         return other
 
+    def for_another_loop(self) -> "Database":
+        """The same database, with a connection of its own. The caller closes it."""
+        if isinstance(self._source, str):
+            return Database(self._source, self.schema, pool_size=1)
+        # A new pool connects as the user's own does, with the same arguments and listeners.
+        given = self._source.sync_engine
+        engine = AsyncEngine(Engine(given.pool.recreate(), given.dialect, given.url))
+        other = Database(engine, self.schema, pool_size=1)
+        other._made_engine = engine
+        return other
+
     async def close(self) -> None:
         await self._pool.close()
+        if self._made_engine:
+            await self._made_engine.dispose()
 
     def check_loop(self, *, closing: bool = False) -> None:
         """Raise if the connections belong to another event loop.
