@@ -20,6 +20,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from stepstore._util.temporal import Namespace
 from stepstore.checkpoints.activity import CheckpointActivity
+from stepstore.checkpoints.outside import running_loop
 from stepstore.checkpoints.run_checkpoints import (
     CheckpointInterceptor,
     prepare_langgraph,
@@ -70,6 +71,7 @@ class StepstorePlugin(client.Plugin, worker.Plugin):
     def __init__(
         self,
         open_store: Callable[[], Awaitable[None]],
+        check_loop: Callable[[], None],
         add_client: Callable[[Namespace], ClientInterceptor],
         new_driver: Callable[..., Driver],
         converters: Converters,
@@ -78,6 +80,7 @@ class StepstorePlugin(client.Plugin, worker.Plugin):
         default_converter: DataConverter | None,
     ) -> None:
         self._open_store = open_store
+        self._check_loop = check_loop
         self._add_client = add_client
         self._new_driver = new_driver
         self._converters = converters
@@ -110,6 +113,8 @@ class StepstorePlugin(client.Plugin, worker.Plugin):
 
     def configure_worker(self, config: worker.WorkerConfig) -> worker.WorkerConfig:
         self._check_client(config["client"])
+        if running_loop():
+            self._check_loop()
         is_set_up = any(
             isinstance(i, CheckpointInterceptor) for i in config.get("interceptors", [])
         )

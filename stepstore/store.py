@@ -213,6 +213,7 @@ class Stepstore:
 
     async def open(self) -> None:
         """Check the database, its schema and the bucket."""
+        self._database.check_loop()
         if self._loop:
             return
         try:
@@ -226,6 +227,7 @@ class Stepstore:
 
     async def close(self) -> None:
         """Reconcile the runs that this process's workers have touched, and close the connections."""
+        self._database.check_loop(closing=True)
         try:
             await self._clients.introduced()
             await self._ledger.close()
@@ -282,6 +284,7 @@ class Stepstore:
         )
         return StepstorePlugin(
             self.open,
+            self._database.check_loop,
             self._add_client,
             self._new_driver,
             self._converters,
@@ -439,6 +442,7 @@ class Stepstore:
                 self._namespace_or_default(namespace),
                 self._max_payload_size,
                 serde,
+                self._converters.codec(self._namespace_or_default(namespace)) is not None,
             ).run(progress)
         finally:
             await source.close()

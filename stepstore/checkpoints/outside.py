@@ -16,6 +16,11 @@ def wait_from_thread(
 ) -> T:
     if loop is None:
         raise ConfigurationError("The store is not open. Use `async with Stepstore(...) as store`.")
+    if loop.is_closed():
+        raise ConfigurationError(
+            "The event loop that opened this store has ended, as it does when `asyncio.run` "
+            "returns. Make synchronous calls from a thread while `async with Stepstore(...)` runs."
+        )
     if running_loop() is loop:
         raise ConfigurationError(
             "A synchronous call here would block the store's own event loop. Use the async "

@@ -431,7 +431,7 @@ graph_run = _table(
     # These two pass through the codec, and are cleared when it ends.
     Column("request", LargeBinary),  # The call's config and context, which may hold secrets.
     Column("state", LargeBinary),  # Where its loops stand.
-    _index("session", "name", unique=True),
+    Index("_graph_run_name", "session", "name", unique=True),
     _index("session", "position"),
     Index("_graph_run_open", "session", "position", postgresql_where=text("ended_at IS NULL")),
     Index(

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 from temporalio.exceptions import ApplicationError
 
+from stepstore._util.credentials import Credentials
 from stepstore.checkpoints.classes import name_of
 from stepstore.errors import RemoteError
 
@@ -29,7 +30,8 @@ def as_message(text: str | None) -> str:
 
 
 def as_failure(error: BaseException, depth: int = _LONGEST_CHAIN) -> ApplicationError:
-    failure = ApplicationError(as_message(text_of(error)), type=type(error).__name__)
+    text = Credentials(error).mask_text(text_of(error) or "")
+    failure = ApplicationError(as_message(text), type=type(error).__name__)
     failure.__cause__ = (
         as_failure(error.__cause__, depth - 1) if error.__cause__ and depth else None
     )

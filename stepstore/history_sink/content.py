@@ -9,6 +9,7 @@ from temporalio.converter import ActivitySerializationContext
 from temporalio.exceptions import ApplicationError
 
 from stepstore._util.concurrency import LARGE, compute
+from stepstore._util.credentials import Credentials
 from stepstore.database import UnitOfWork
 from stepstore.history_sink import repository
 from stepstore.history_sink.messages.given import Given
@@ -27,7 +28,7 @@ def describe_error(error: BaseException) -> tuple[str, str]:
     """An error's type and message."""
     if isinstance(error, ApplicationError):
         return error.type or type(error).__name__, error.message
-    return type(error).__name__, str(error)
+    return type(error).__name__, Credentials(error).mask_text(str(error))
 
 
 class ActivityContent:

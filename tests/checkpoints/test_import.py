@@ -177,9 +177,7 @@ ENCRYPTED = EncryptedSerializer(Cipher("old"), JsonPlusSerializer(pickle_fallbac
 
 @pytest.fixture
 async def encoding_store(open_store):
-    store = await open_store(data_converter=ENCRYPTING)
-    await store.update_namespace(codec=True)
-    return store
+    return await open_store(data_converter=ENCRYPTING)
 
 
 async def write_turn(source, serde, name, entry="a private matter"):

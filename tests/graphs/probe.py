@@ -46,6 +46,7 @@ class Probe:
         self.thread = thread
         self.config = {"configurable": {"thread_id": thread}}
         self.notes = []
+        self.compares_history = True
 
     def note(self, what, value):
         text = _IDS.sub("ID", repr(_plain(value))).replace(self.thread, "THREAD")
@@ -103,7 +104,8 @@ class Probe:
     async def follow(self, script):
         await script(self)
         try:
-            await self.history()
+            if self.compares_history:
+                await self.history()
         except ValidationError as error:  # LangGraph cannot show a state that its schema refuses.
             self.note("history", error)
         return self.notes

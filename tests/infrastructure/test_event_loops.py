@@ -5,13 +5,14 @@ import asyncio
 import pytest
 from sqlalchemy import NullPool
 from sqlalchemy.ext.asyncio import create_async_engine
+from temporalio.worker import Worker
 
 from stepstore import Stepstore
 from stepstore.errors import ConfigurationError, UnavailableError
 from tests.checkpoints.scenarios import Log, count
 from tests.checkpoints.workflows import thread
 from tests.infrastructure.usage import load, save
-from tests.support.agents import chain
+from tests.support.agents import Agent, chain
 from tests.support.servers import CLOSED_ADDRESS
 
 ENDED = "second event loop.*has ended.*for each event loop"
@@ -34,6 +35,10 @@ async def offload(client):
         raise error.__cause__ from None
 
 
+async def make_worker(client):
+    Worker(client, task_queue="q", workflows=[Agent])
+
+
 def uses_of(store, client):
     app = chain(count, state=Log).compile(checkpointer=store.checkpointer())
     return [
@@ -41,6 +46,8 @@ def uses_of(store, client):
         lambda: save(store, "other"),
         lambda: app.ainvoke({"log": []}, thread("other")),
         lambda: offload(client),
+        lambda: make_worker(client),
+        store.open,
         lambda: store._s3.check_bucket(),
     ]
 
@@ -48,7 +55,12 @@ def uses_of(store, client):
 async def test_while_the_first_loop_runs(open_store, connect, bucket):
     store = await open_store(s3_url=f"s3://{bucket}")
     saved = await save(store, "t")
-    for use in [*uses_of(store, await connect(store)), store.migrate]:
+    for use in [
+        *uses_of(store, await connect(store)),
+        store.migrate,
+        store.close,
+        lambda: connect(store),
+    ]:
         with pytest.raises(ConfigurationError, match=RUNNING):
             await in_new_loop(use())
     assert await load(store, "t") == saved
@@ -60,6 +72,8 @@ async def test_after_the_first_loop_has_ended(database_url, connect, bucket):
     for use in uses_of(store, client):
         with pytest.raises(ConfigurationError, match=ENDED):
             await use()
+    with pytest.raises(ConfigurationError, match="has ended"):
+        await asyncio.to_thread(store.checkpointer().get_tuple, thread("t"))
     await store.close()
     async with store:
         assert await save(store, "t") == await load(store, "t")

@@ -109,6 +109,7 @@ class RemoteRuns:
         self, graph: str, method: str, thread: str, arguments: Typed, request: bytes | None
     ) -> Answer:
         """`request` is the part of the config that Temporal must not see."""
+        self.database.check_loop()
         id = uuid4()
         if request:
             sealed = await private.seal(self.converters, self.client.namespace, thread, request)

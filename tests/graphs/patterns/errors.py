@@ -159,7 +159,8 @@ def node_timeouts():
     handled = {"timeout": TimeoutPolicy(idle_timeout=0.05), "error_handler": handle}
 
     async def script(probe):
-        await probe.invoke(EMPTY, durability="exit")
+        probe.compares_history = False  # The error's text has the time that had passed.
+        await probe.invoke(EMPTY)
 
     return chain(a=(slow_at_first, retried), b=(idle, handled)), script
 

@@ -97,8 +97,8 @@ def unusual_values():
         return {"seen": str(state["values"] == values) + str(state["values"]["when"].tzinfo)}
 
     async def script(probe):
-        # LangGraph's own checkpoints lose tuples and zones, so the last node takes them out.
-        await probe.run({}, durability="exit")
+        probe.compares_history = False  # LangGraph's own checkpoints lose tuples and zones.
+        await probe.run({})
 
     put, drop = (lambda _: {"values": values}), (lambda _: {"values": {}})
     return chain(State, put=put, look=look, drop=drop), script
