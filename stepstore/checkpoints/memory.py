@@ -20,7 +20,7 @@ class ThreadMemory:
         """Counts the changes to subgraphs that have no head here."""
 
     def forget(self, thread: str) -> None:
-        """Something else is about to write to the thread, so its heads must be loaded again."""
+        """Something else may have written to the thread, so its heads must be loaded again."""
         for key in [key for key in self._heads if key[0] == thread]:
             del self._heads[key]
             self._subgraphs.pop(key, None)

@@ -75,6 +75,8 @@ class Checkpointer(RecordSaver):
         saver_hooks.prepare_savers()
         super().__init__(allowed_types)
         self.calls: CallStore = calls
+        self.clock: Callable[[], datetime] = partial(datetime.now, UTC)
+        """That of the steps, since their times say which attempt made a model call."""
         self._database = database
         self._sessions = sessions
         self._reader = reader
@@ -130,7 +132,7 @@ class Checkpointer(RecordSaver):
             yield
             return
         group = self._namespace(), self.thread_of(task.config)[0], self._calling_run()
-        now = partial(datetime.now, UTC)
+        now = self.clock
         enter = partial(self._sessions.enter, *group, begun=now(), at=now())
         graph = self._graph_of_task(task)
         origin = Origin(group[0], graph, task.name, task.id, None, now, enter, group=group)
@@ -287,7 +289,7 @@ class Checkpointer(RecordSaver):
     def _now(self) -> datetime:
         refuse_in_workflow()
         # The steps of a graph inside an activity must fall within that activity's own times.
-        return attempt.now() if (attempt := current_attempt.get()) else datetime.now(UTC)
+        return attempt.now() if (attempt := current_attempt.get()) else self.clock()
 
     def _kind_of(self, task_id: str) -> StepKind:
         return "graph"

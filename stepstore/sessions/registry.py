@@ -94,13 +94,6 @@ class SessionRegistry:
         digest = name_digest(namespace, session or await self._session_of(run))
         return await repository.was_removed(self._database, digest, since)
 
-    async def was_deleted(self, namespace: str, session: str, since: datetime) -> bool:
-        """Whether a session, or all its content, was removed since then."""
-        digest = name_digest(namespace, session)
-        return await self._database.with_retries(
-            lambda: repository.was_deleted(self._database, digest, since)
-        )
-
     async def note_load(self, namespace: str, session: str, run: RunRef | None) -> None:
         """A checkpointer has loaded a thread, which counts as using it. The thread may be empty."""
         digest = name_digest(namespace, session)

@@ -310,20 +310,6 @@ async def was_removed(db: Executor, digest: UUID, since: datetime | None = None)
     )
 
 
-async def was_deleted(db: Executor, digest: UUID, since: datetime) -> bool:
-    """`prune --content-only` notes no time, but leaves steps without a checkpoint."""
-    return await was_removed(db, digest, since) or await db.exists(
-        """
-        SELECT FROM $_session s JOIN $_scope USING (id) WHERE digest = :digest
-            AND (cleared_at > :since OR (
-                EXISTS (SELECT FROM $_attempt WHERE session = s.id AND started_at >= :since)
-                AND NOT EXISTS (SELECT FROM $_checkpoint WHERE session = s.id)))
-        """,
-        digest=digest,
-        since=since,
-    )
-
-
 async def note_cleared(db: Executor, session_id: int) -> None:
     """A trigger then keeps the content out of activity rows that are written late or again."""
     cleared = update(session).where(session.c.id == session_id)

@@ -37,11 +37,21 @@ def serve(open_store, connect):
     """Starts a worker with its own store. A graph without a name is `app`."""
 
     @asynccontextmanager
-    async def serve_graphs(app=None, *, settings={}, options=None, worker={}, **graphs):  # noqa: B006
+    async def serve_graphs(
+        app=None,
+        *,
+        settings={},  # noqa: B006
+        options=None,
+        worker={},  # noqa: B006
+        activity_per="node",
+        **graphs,
+    ):
         store = await open_store(**settings)
         client = await connect(store)
         plugin = store.graphs(
-            graphs if app is None else {"app": app, **graphs}, activity_options=options
+            graphs if app is None else {"app": app, **graphs},
+            activity_per=activity_per,
+            activity_options=options,
         )
         given = {"task_queue": "graphs", "workflows": [Script], **worker}
         async with Worker(client, **given | {"plugins": [plugin, *given.get("plugins", ())]}):

@@ -1,7 +1,6 @@
 """What cannot work fails at start-up or at the call, and says why."""
 
 import asyncio
-import socket
 import sys
 import threading
 import types
@@ -12,12 +11,11 @@ from typing import Annotated, TypedDict
 import pytest
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import RunnableLambda
-from langchain_core.runnables.config import ContextThreadPoolExecutor
 from langgraph.channels import UntrackedValue
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.errors import GraphRecursionError
-from langgraph.func import entrypoint, task
-from langgraph.types import RetryPolicy, TimeoutPolicy
+from langgraph.func import entrypoint
+from langgraph.types import RetryPolicy
 from temporalio import common
 from temporalio.client import WorkflowFailureError
 from temporalio.worker import Worker
@@ -25,10 +23,9 @@ from temporalio.worker import Worker
 import stepstore
 from stepstore.checkpoints.serde import StrictSerializer
 from stepstore.errors import ConfigurationError, RemoteError, TooLargeError, UnsendableError
-from stepstore.graphs.discovery import callees_of
 from stepstore.graphs.values import Values
 from tests.graphs.conftest import Served
-from tests.graphs.patterns.functional import by_name, double
+from tests.graphs.patterns.functional import double
 from tests.graphs.patterns.parts import EMPTY, Log, chain, says, side_by_side
 from tests.graphs.support import THREAD, events
 from tests.graphs.workflows import Script
@@ -41,11 +38,6 @@ class Transcript(TypedDict):
     messages: Annotated[list, TranscriptChannel]
 
 
-@entrypoint(timeout=TimeoutPolicy(idle_timeout=1))
-async def watched(given):
-    pass
-
-
 async def test_at_start_up(store, client, connect):
     def with_metadata(**metadata):
         return {"app": chain(a=(says("a"), {"metadata": metadata}))}
@@ -55,7 +47,6 @@ async def test_at_start_up(store, client, connect):
         ({"": GRAPH}, {}, "printable"),
         ({"app": RunnableLambda(str)}, {}, "RunnableLambda. Give a StateGraph"),
         ({"app": chain(Transcript, a=says("a"))}, {}, "'messages'.*TranscriptChannel"),
-        ({"app": watched}, {}, "idle_timeout"),
         ({"app": GRAPH}, {"timeout": 3}, "unknown option 'timeout'"),
         ({"app": GRAPH}, {"b": {"task_queue": "x"}}, "'b', which is no node"),
         ({"app": GRAPH}, {"heartbeat_timeout": timedelta()}, "above zero"),
@@ -84,45 +75,23 @@ async def test_at_start_up(store, client, connect):
 
 
 async def test_at_the_call(serve):
-    @entrypoint()
-    async def defines_a_task(given):
-        return await task(lambda: given)()
-
-    @entrypoint()
-    async def builds_a_graph(given):
-        return await GRAPH.compile().ainvoke(given)
-
-    @entrypoint()
-    def uses_threads(given):
-        with ContextThreadPoolExecutor(1) as pool:
-            return pool.submit(lambda: double(1).result(timeout=5)).result()
-
-    @entrypoint()
-    async def connects(given):
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            await asyncio.open_connection(*server.getsockname())
-
     def appends(state):
         state["log"].append(1)
 
-    graphs = {"task": defines_a_task, "graph": builds_a_graph}
-    graphs |= {"threads": uses_threads, "connects": connects}
-    graphs["bound"] = GRAPH.compile().with_config(THREAD)
+    graphs = {"bound": GRAPH.compile().with_config(THREAD)}
     async with serve(GRAPH, clash=side_by_side(a=appends, b=appends), **graphs) as served:
         app = served.remote()
         for call, message in [
             (lambda: served.remote("nothing").ainvoke(EMPTY), "no graph 'nothing', only"),
             (lambda: served.remote("nothing").aget_state(THREAD), "no graph 'nothing', only"),
-            (lambda: served.remote("task").ainvoke(EMPTY), "Define the task outside"),
-            (lambda: served.remote("graph").ainvoke(EMPTY), "Compile that graph once"),
-            (lambda: served.remote("threads").ainvoke(EMPTY), "from another thread"),
-            (lambda: served.remote("connects").ainvoke(EMPTY), "cannot use the network"),
             (lambda: served.remote("clash").ainvoke(EMPTY), "'log' in place"),
             (lambda: served.remote("bound").ainvoke(EMPTY), "thread_id from with_config"),
             (lambda: app.ainvoke(EMPTY, {"configurable": "thread"}), "a dict, not a str"),
             (lambda: app.ainvoke(EMPTY, {"callbacks": [BaseCallbackHandler()]}), "with_config"),
             (lambda: app.ainvoke(EMPTY, stream_mode="tokens"), "no stream mode 'tokens'"),
             (lambda: app.ainvoke(EMPTY, control=object()), "does not take 'control'"),
+            (lambda: app.ainvoke(EMPTY, if_busy="wait"), "if_busy is 'wait'"),
+            (lambda: app.ainvoke(EMPTY, {"run_id": ""}), "A run_id is"),
             (lambda: app.aget_state({}), "takes a thread"),
             (lambda: app.join(THREAD, after="5"), "cursor"),
             (lambda: app.invoke(EMPTY), "ainvoke"),
@@ -134,7 +103,7 @@ async def test_at_the_call(serve):
 
 async def test_a_graphs_error_fails_the_workflow_and_not_its_task(serve, store, client):
     async def unknown():
-        stepstore.graph("nothing")
+        await stepstore.graph("nothing").ainvoke(EMPTY)
 
     async def endless():
         await stepstore.graph("endless").ainvoke(EMPTY, {"recursion_limit": 2})
@@ -182,7 +151,7 @@ async def test_a_value_that_cannot_cross_names_its_node_and_key(serve):
 
     @entrypoint()
     async def passes(given):
-        return await double(lock)
+        return {"lock": lock}
 
     graphs = {
         "returns": chain(State, connect=(returns, ALWAYS)),
@@ -209,17 +178,15 @@ async def test_a_value_that_cannot_cross_names_its_node_and_key(serve):
         for name, message in {
             "returns": r"key 'connection' from the node 'connect'.*lock at \['pool'\]\[0\]",
             "streams": r"node 'talk'.*lock at \['lock'\]",
-            "passes": r"node 'double'.*lock at \[0\]\[0\]",
+            "passes": r"node 'passes'.*lock at .*\['lock'\]",
         }.items():
             with pytest.raises(UnsendableError, match=message):
                 await served.remote(name).ainvoke(EMPTY, stream_mode="custom")
-        with pytest.raises(UnsendableError, match=r"\['input'\]\['connection'\]"):
+        with pytest.raises(UnsendableError, match=r"input of 'app'.*\['connection'\]"):
             await served.remote().ainvoke({"connection": lock})
         messages = await served.in_workflow(in_a_workflow)
     keys = ["['connection']", "'session'", "['context']['lock']", "['configurable']['lock']"]
-    assert [("'read'" in text, key in text) for text, key in zip(messages, keys, strict=True)] == [
-        (True, True)
-    ] * 4
+    assert all(key in text for text, key in zip(messages, keys, strict=True)), messages
     assert tries == [1]
 
 
@@ -296,7 +263,7 @@ async def test_what_is_too_large_fails_once(serve):
     async with serve(grows, settings={"max_payload_size": 50_000}, **graphs) as served:
         for name, given in {"returns": EMPTY, "passes": 60_000, "app": EMPTY, "output": {}}.items():
             with pytest.raises(TooLargeError, match="max_payload_size"):
-                await served.remote(name).ainvoke(given)
+                await served.remote(name).ainvoke(given, {"thread_id": name})
 
 
 def test_an_exception_is_revived_only_from_an_imported_class(monkeypatch):
@@ -331,23 +298,3 @@ def test_an_exception_keeps_the_attributes_in_its_slots():
     values = Values(StrictSerializer(()))
     assert values.load_error(values.dump_error(Refused(status=402))).status == 402
     assert values.load_error(values.dump_error(ImportError("no", name="numpy"))).name == "numpy"
-
-
-def test_tasks_are_found_wherever_an_application_keeps_them():
-    from tests.graphs.patterns import functional
-
-    class Service:
-        def run(self):
-            return double(1)
-
-    service, by_default = Service(), lambda given, call=double: call(given)
-    for body in (
-        lambda: by_name("double", 1),
-        lambda: functional.double(1),
-        lambda: service.run(),
-        lambda: Service().run(),
-        lambda: [(lambda: double(n))() for n in range(2)],
-        by_default,
-    ):
-        assert double in list(callees_of(body))
-    assert not list(callees_of(lambda: asyncio.run(stepstore.graph)))

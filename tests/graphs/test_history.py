@@ -19,7 +19,7 @@ from temporalio.worker import Replayer
 
 import stepstore
 from stepstore.checkpoints.serde import StrictSerializer
-from stepstore.graphs.lists import RevivedLists
+from stepstore.graphs.runner.lists import RevivedLists
 from stepstore.history_sink.attempt import RunningAttempt
 from stepstore.history_sink.graph_payloads import MAGIC
 from stepstore.usage.meter import Meter
@@ -80,15 +80,15 @@ async def test_steps_have_their_exact_values_after_checkpoints_are_gone(
         for step in steps
     ] == [
         ("app", "read", "completed", {"log": ["in"]}, {"log": [LARGE]}),
-        ("app", "double", "completed", {"args": [2], "kwargs": {"plus": 1}}, 5),
+        ("app", "calculate", "completed", {"n": 2}, {"log": [5]}),
         ("app", "ask", "interrupted", {"log": state}, None),
         ("app", "ask", "completed", {"log": state}, {"log": ["yes"]}),
     ]
     assert [each["value"] for each in await history.interrupts(steps[2])] == ["ok?"]
-    others = [(s.node, s.status) for s in await history.steps("thread") if s.kind == "workflow"]
+    others = [(s.kind, s.node, s.status) for s in await history.steps("thread") if s not in steps]
     assert sorted(others) == [
-        *[("calculate", "completed")] * 2,
-        *[("inner", "completed"), ("inner", "interrupted")],
+        *[("graph", "calculate", "completed"), ("graph", "double", "completed")],
+        *[("workflow", "inner", "completed"), ("workflow", "inner", "interrupted")],
     ]
 
 
@@ -156,16 +156,12 @@ async def test_the_codec_server_shows_inputs_and_results(serve, ask):  # noqa: F
         events(history, "workflow_execution_started")[0].input,
         events(history, "activity_task_scheduled")[0].input,
         events(history, "activity_task_completed")[0].result,
-        events(history, "workflow_execution_completed")[0].result,
     ]
-    call, given, result, output = values_of(
-        await post(http, "/decode", [p.payloads[0] for p in payloads])
-    )
-    assert (call["graph"], call["input"]) == ("app", {"messages": LARGE})
-    assert (given["node"], given["context"]) == ("reply", {"user": "ann"})
+    call, given, result = values_of(await post(http, "/decode", [p.payloads[0] for p in payloads]))
+    assert call == {"graph": "app", "method": "run"}
+    assert given["node"] == "reply" and "'ann'" not in repr(given)
     assert [each["content"] for each in given["input"]["messages"]] == [LARGE]
     assert [each["content"] for each in result["update"]["messages"]] == ["hello"]
-    assert [each["content"] for each in output["messages"]] == [LARGE, "hello"]
     broken = Payload(metadata={"encoding": b"binary/plain"}, data=MAGIC + b"\xc1")
     assert (await post(http, "/decode", [broken])).status_code == 400
 

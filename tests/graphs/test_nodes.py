@@ -13,14 +13,13 @@ from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send, interrupt
 from langgraph.types import RetryPolicy as GraphRetryPolicy
-from temporalio import activity, workflow
+from temporalio import activity
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
-from temporalio.worker import Worker, WorkerTuner
 
 import stepstore
 from stepstore.errors import NodeLostError, RunCancelledError
-from stepstore.graphs import options
+from stepstore.graphs.runner import options
 from tests.graphs import doomed
 from tests.graphs.patterns.parts import EMPTY, Log, chain, says
 from tests.graphs.support import THREAD, events
@@ -32,10 +31,10 @@ QUICK = GraphRetryPolicy(initial_interval=0.01, jitter=False)
 
 
 def place(state):
-    return {"log": ["workflow" if workflow.in_workflow() else activity.info().task_queue]}
+    return {"log": ["inline" if activity.info().is_local else activity.info().task_queue]}
 
 
-async def test_each_node_and_task_is_an_activity_with_its_options(serve):
+async def test_each_node_is_an_activity_with_its_options(serve):
     @task
     def add():
         return place({})
@@ -51,13 +50,13 @@ async def test_each_node_and_task_is_an_activity_with_its_options(serve):
         body=body,
         last=(place, {"metadata": {"summary_fn": lambda args, kwargs: str(len(args[0]["log"]))}}),
     ).compile()
-    chosen = {"start_to_close_timeout": timedelta(seconds=55), "app.add": {"task_queue": "other"}}
+    chosen = {"start_to_close_timeout": timedelta(seconds=55), "app.body": {"task_queue": "other"}}
     async with (
         serve(graph, options=chosen) as served,
         serve(graph, worker={"task_queue": "other"}),
     ):
         state = await served.remote().ainvoke(EMPTY, THREAD)
-    assert state["log"] == ["workflow", "workflow", "other", "workflow", "other", "graphs"]
+    assert state["log"] == ["inline", "inline", "other", "other", "other", "graphs"]
     history = await served.history()
     assert [
         (
@@ -66,7 +65,7 @@ async def test_each_node_and_task_is_an_activity_with_its_options(serve):
             each.heartbeat_timeout.seconds,
         )
         for each in events(history, "activity_task_scheduled")
-    ] == [("app.deep", 77, 10), ("app.add", 55, 10), ("app.last", 55, 10)]
+    ] == [("app.deep", 77, 10), ("app.body", 7 * 86_400, 10), ("app.last", 55, 10)]
     assert [
         e.user_metadata.summary.data for e in history.events if e.user_metadata.summary.data
     ] == [b'"5"']
@@ -255,18 +254,20 @@ async def test_once_holds_through_a_retry_and_an_interrupt(serve):
         assert await served.remote().ainvoke(Command(resume="ok"), THREAD) == {"log": [1, "ok"]}
 
 
-async def test_bound_callbacks_run_only_in_activities(serve):
+async def test_bound_callbacks_hear_what_they_hear_in_plain_langgraph(serve):
     started = []
 
     class Tracer(BaseCallbackHandler):
         def on_chain_start(self, *args, name, **options):
-            started.append((name, activity.in_activity()))
+            started.append(name)
 
     inner = chain(x=says("x")).compile().with_config(callbacks=[Tracer()])
     graph = chain(a=says("a"), inner=inner).compile().with_config(callbacks=[Tracer()])
     async with serve(graph) as served:
         await served.remote().ainvoke(EMPTY)
-    assert started == [("a", True), ("x", True), ("x", True)]
+    heard, started[:] = list(started), []
+    await graph.ainvoke(EMPTY)
+    assert "x" in heard and heard == started
 
 
 async def test_a_worker_may_have_only_an_entrypoint_with_no_tasks(serve):
@@ -276,15 +277,3 @@ async def test_a_worker_may_have_only_an_entrypoint_with_no_tasks(serve):
 
     async with serve(total) as served:
         assert [await served.remote().ainvoke(2, THREAD) for _ in range(2)] == [2, 4]
-
-
-async def test_a_worker_takes_few_workflow_tasks_unless_told_otherwise(store, client):
-    plugins = [store.graphs({"app": chain(a=says("a"))})]
-    tuner = WorkerTuner.create_fixed(workflow_slots=50)
-    for given, most in [
-        ({}, 8),
-        ({"max_concurrent_workflow_tasks": 30}, 30),
-        ({"tuner": tuner}, None),
-    ]:
-        async with Worker(client, task_queue=str(most), plugins=plugins, **given) as worker:
-            assert worker.config(active_config=True)["max_concurrent_workflow_tasks"] == most

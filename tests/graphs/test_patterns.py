@@ -134,7 +134,11 @@ async def test_it_gives_what_plain_langgraph_gives(served, name):
         if way in ("cached", "replayed"):
             options = {"args": [name, threads[way]], "id": uuid4().hex, "task_queue": WAYS[way]}
             return client.execute_workflow(Follow.run, **options)
-        app = WithoutExit(plain) if way == "plain" else store.remote(name, client, task_queue=WAYS[way])
+        app = (
+            WithoutExit(plain)
+            if way == "plain"
+            else store.remote(name, client, task_queue=WAYS[way])
+        )
         return Probe(app, threads[way]).follow(SCRIPTS[name])
 
     async with asyncio.timeout(100):

@@ -7,7 +7,6 @@ from datetime import timedelta
 
 import pytest
 from langchain_core.language_models import GenericFakeChatModel
-from langgraph.func import entrypoint
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, RetryPolicy, Send, interrupt
 from temporalio import activity
@@ -19,9 +18,9 @@ from stepstore.errors import (
     NotFoundError,
     ThreadBusyError,
 )
-from stepstore.graphs import interceptor, remote
-from stepstore.graphs.run_stream import wait_until_closed
-from stepstore.streams.writer import StreamWriter
+from stepstore.graphs.queue import RunQueue
+from stepstore.graphs.workflow import driver, remote_workflow
+from stepstore.storage_driver.writer import BlobWriter
 from tests.graphs.patterns.parts import EMPTY, Log, chain, says, side_by_side
 from tests.graphs.support import THREAD, collect, events, repeating
 from tests.infrastructure.conftest import home, pooled_url  # noqa: F401
@@ -68,8 +67,7 @@ async def test_a_run_outlives_its_caller_and_a_reader_goes_on_from_its_cursor(
         assert await elsewhere.join(THREAD) == {"log": ["a", "talked"]}
 
         await collect(elsewhere.astream(EMPTY, THREAD))
-        with pytest.raises(NotFoundError, match="another run"):
-            await collect(elsewhere.join(THREAD, after=chunks.cursor))
+        assert await collect(elsewhere.join(THREAD, after=chunks.cursor)) == rest
         state = await elsewhere.ainvoke(EMPTY, THREAD)
         assert await collect(elsewhere.join(THREAD)) == [state]
 
@@ -89,11 +87,13 @@ async def test_an_answer_waits_for_the_end_of_the_run_that_asked(serve, monkeypa
         await gate.wait()
         return {"log": ["slow"]}
 
-    async def open_the_gate(handle):
-        gate.set()
-        await wait_until_closed(handle)
+    async def open_the_gate(*arguments, submit=RunQueue.submit, **options):
+        run = await submit(*arguments, **options)
+        if not run.has_turn:
+            gate.set()
+        return run
 
-    monkeypatch.setattr(remote, "wait_until_closed", open_the_gate)
+    monkeypatch.setattr(RunQueue, "submit", open_the_gate)
     graph = side_by_side(ask=lambda state: {"log": [interrupt("sure?")]}, slow=slow)
     async with serve(graph) as served:
         app = served.remote()
@@ -175,20 +175,32 @@ async def test_a_reader_can_tell_a_retry_and_never_hears_the_lost_attempt_again(
     ]
 
 
-async def test_a_repeated_operation_stores_no_chunk_twice(serve, monkeypatch):
-    add_new, failed = StreamWriter.add_new, set()
+@pytest.mark.parametrize("activity_per", ["node", "run"])
+async def test_a_statement_that_is_sent_again_stores_nothing_twice(
+    serve, monkeypatch, activity_per
+):
+    commit, lost = BlobWriter.commit, []
 
-    async def lose_the_answer(self, stream, context, chunks):
-        await add_new(self, stream, context, chunks)
-        if (last := chunks[-1][:2]) not in failed:
-            failed.add(last)
-            self._counts.clear()
+    async def lose_every_other_answer(self, drafts, work):
+        await commit(self, drafts, work)
+        task = asyncio.current_task()
+        if drafts and activity.in_activity() and lost[-1:] != [task]:
+            lost.append(task)
             raise stepstore.errors.UnavailableError("The answer was lost.")
+        lost.append(None)
 
-    monkeypatch.setattr(StreamWriter, "add_new", lose_the_answer)
-    async with serve(repeating(says("a"), 3)) as served:
-        chunks = await collect(served.remote().astream(EMPTY, THREAD, stream_mode="values"))
-    assert failed and [len(chunk["log"]) for chunk in chunks] == [0, 1, 2, 3]
+    def talks(state, writer):
+        writer(len(state["log"]))
+        return {"log": ["a"]}
+
+    monkeypatch.setattr(BlobWriter, "commit", lose_every_other_answer)
+    async with serve(repeating(talks, 3), activity_per=activity_per) as served:
+        modes = ["values", "custom"]
+        chunks = await collect(served.remote().astream(EMPTY, THREAD, stream_mode=modes))
+    assert any(lost)
+    sizes = [len(data["log"]) if mode == "values" else -data for mode, data in chunks]
+    assert sizes == [0, 0, 1, -1, 2, -2, 3]
+    assert [step.node for step in await served.store.history.steps("thread")] == ["step"] * 3
 
 
 async def test_chunks_expire_and_gc_takes_them(serve, sql):
@@ -249,13 +261,13 @@ async def test_a_wait_holds_no_workflow_and_survives_a_new_graph(serve):
 
 
 async def test_a_wide_fan_out_starts_a_few_at_a_time_and_continues_as_new(serve, monkeypatch, sql):
-    monkeypatch.setattr(interceptor, "_MOST_ACTIVITIES", 5)
+    monkeypatch.setattr(driver, "MOST_ACTIVITIES", 5)
+    monkeypatch.setattr(remote_workflow, "_MOST_EVENTS", 60)
     ran = []
     builder = StateGraph(Log).add_node("work", lambda n: ran.append(n) or {"log": [n]})
     builder.add_conditional_edges(START, lambda state: [Send("work", n) for n in range(30)])
     async with serve(builder) as served:
         app = served.remote()
-        app.most_events = 60
         chunks = app.astream(EMPTY, THREAD)
         assert sorted([chunk["work"]["log"][0] async for chunk in chunks]) == list(range(30))
         assert await chunks == {"log": list(range(30))}
@@ -263,26 +275,16 @@ async def test_a_wide_fan_out_starts_a_few_at_a_time_and_continues_as_new(serve,
     assert await sql.value("SELECT count(*) FROM stepstore.runs") > 1
 
 
-async def test_a_run_continues_as_new_inside_a_graph_that_it_invokes(serve):
+async def test_a_run_continues_as_new_inside_a_subgraph(serve, monkeypatch):
     def notes_its_run(state):
         return {"log": [activity.info().workflow_run_id]}
 
-    inner = chain(a=notes_its_run, b=notes_its_run).compile()
-
-    @entrypoint()
-    async def awaits(given):
-        return await inner.ainvoke(given)
-
-    @entrypoint()
-    def blocks(given):
-        return inner.invoke(given)
-
-    graphs = {"node": chain(inner=inner), "awaits": awaits, "blocks": blocks}
+    monkeypatch.setattr(remote_workflow, "_MOST_EVENTS", 1)
+    inner = chain(a=notes_its_run, b=notes_its_run)
+    graphs = {str(saves): chain(inner=inner.compile(checkpointer=saves)) for saves in (None, False)}
     async with serve(**graphs) as served:
         for name in graphs:
-            app = served.remote(name)
-            app.most_events = 1
-            state = await app.astream(EMPTY, stream_mode="messages", subgraphs=True)
+            state = await served.remote(name).astream(EMPTY, stream_mode="messages", subgraphs=True)
             assert len(set(state["log"])) == 2, name
 
 

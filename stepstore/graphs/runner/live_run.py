@@ -78,6 +78,7 @@ class LiveRun:
         self.activities = Activities(self)
         private = (row.thread, row.own_ns) if row.own_ns else None
         self.node_saver = storage.checkpointer(graph, private)
+        self.node_saver.clock = self.now
         kind: Any = "graph" if activity_per == "run" else "workflow"
         self.saver = LoopSaver(graph, storage.label_keys, self._read, self.now, kind)
         self.saver.private = private

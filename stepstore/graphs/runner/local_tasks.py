@@ -10,7 +10,7 @@ from langgraph.errors import GraphBubbleUp
 from langgraph.types import PregelExecutableTask
 
 from stepstore._util.text import name_digest
-from stepstore.checkpoints.attempt_fence import fenced_attempt
+from stepstore.checkpoints.attempt_fence import FencedAttempt, fenced_attempt
 from stepstore.errors import FencedError, UnsendableError
 from stepstore.graph_runs import repository
 from stepstore.graph_runs.records import AttemptFence
@@ -53,6 +53,8 @@ class LocalTask:
         with ExitStack() as stack:
             stack.enter_context(pregel.setting(pregel.loop_factory, None))
             stack.enter_context(pregel.setting(pregel.before_start, graph_changes.check_resumable))
+            # The meter of each try is entered before `_try`, and asks which run this is.
+            stack.enter_context(pregel.setting(fenced_attempt, self._fenced(self._attempt + 1)))
             # The local activity waits for a node that runs in it.
             stack.enter_context(run.working(loop, task.id) if is_whole else nullcontext())
             try:
@@ -70,12 +72,10 @@ class LocalTask:
     async def _try(self, input: Any, config: Any) -> Any:
         loop, run, task = self._loop, self._run, self._task
         attempt = self._attempt = loop.superstep.attempts[task.id] = self._attempt + 1
-        # Each try comes after the last, and all before those of a worker that takes the run over.
-        started_at = run.writer.taken_at + timedelta(microseconds=attempt)
-        fence = AttemptFence(run.row.id, run.row.session, name_digest(task.id), started_at)
+        fenced = self._fenced(attempt)
         if attempt > 1:
             config = limits.as_retry(task, config)
-            if not await run.storage.query(repository.claim, fence):
+            if not await run.storage.query(repository.claim, fenced.fence):
                 raise FencedError("This run was cancelled, or another worker has taken it over.")
             run.chunks.note_retry(task.name, config["configurable"]["checkpoint_ns"], attempt)
         if self._failure and run.activity_per == "run":
@@ -83,8 +83,7 @@ class LocalTask:
             await run.next_commit()  # A step's attempts are numbered by those stored before it.
         metering = run.node_saver.around_task(task) if loop.checkpointer is None else nullcontext()
         try:
-            fenced = pregel.setting(fenced_attempt, run.storage.fenced(run.writer.ref, fence))
-            with fenced, metering, only_exceptions():
+            with pregel.setting(fenced_attempt, fenced), metering, only_exceptions():
                 output = await task.proc.ainvoke(input, config)
         except GraphBubbleUp:
             raise
@@ -95,3 +94,10 @@ class LocalTask:
             run.chunks.refusal = None
             raise UnsendableError(f"The node {task.name!r} cannot stream. {refusal}")
         return output
+
+    def _fenced(self, attempt: int) -> FencedAttempt:
+        run = self._run
+        # Each try comes after the last, and all before those of a worker that takes the run over.
+        started_at = run.writer.taken_at + timedelta(microseconds=attempt)
+        fence = AttemptFence(run.row.id, run.row.session, name_digest(self._task.id), started_at)
+        return run.storage.fenced(run.writer.ref, fence)

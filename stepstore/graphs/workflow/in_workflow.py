@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from temporalio import workflow
 
+from stepstore.checkpoints.run_checkpoints import current_run
 from stepstore.errors import StepstoreError
 from stepstore.graphs.methods import GraphMethods
 from stepstore.graphs.stream_shape import Shape, load_chunk, streamed_for
@@ -92,7 +93,7 @@ class WorkflowGraph(GraphMethods):
         given = {**options, "stream_mode": stream_mode}
         new = NewCall(self.name, method, input, config, given, self._values(), link.awaited)
         driver = Driver(link, workflow.uuid4(), new, wants_chunks=streamed.has_chunks)
-        return WorkflowRun(link, driver, Shape(streamed), self._values())
+        return WorkflowRun(link, driver, Shape(streamed), self._values(), _thread_in(config))
 
     def _link(self) -> WorkerLink:
         link = current_link(self.name)
@@ -115,8 +116,11 @@ class WorkflowGraph(GraphMethods):
 class WorkflowRun:
     """A call's chunks. The run goes on only while the workflow asks for them."""
 
-    def __init__(self, link: WorkerLink, driver: Driver, shape: Shape, values: "Values") -> None:
+    def __init__(
+        self, link: WorkerLink, driver: Driver, shape: Shape, values: "Values", thread: str | None
+    ) -> None:
         self._link = link
+        self._thread = thread
         self._driver = driver
         self._shape = shape
         self._values = values
@@ -170,10 +174,23 @@ class WorkflowRun:
                     "new between calls of the graph; ainvoke(None, config) goes on from here."
                 )
         self._link.awaited.append(run := self._driver.run)
+        saved = current_run()  # A WorkflowSaver may use the same thread, before and after.
         try:
+            if saved and not self._driver.plan:
+                await saved.finish_writing()
             return await self._driver.next_plan()
         finally:
+            if saved and self._thread:
+                saved.memory.forget(self._thread)
             self._link.awaited.remove(run)
+
+
+def _thread_in(config: Any) -> str | None:
+    """The worker checks the config, and refuses a malformed one."""
+    if not isinstance(config, Mapping):
+        return None
+    thread = config.get("thread_id")
+    return _thread_in(config.get("configurable")) if thread is None else str(thread)
 
 
 def _value_of(values: "Values", answer: Answer) -> Any:
