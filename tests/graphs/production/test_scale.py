@@ -1,0 +1,58 @@
+"""Wide fan-outs, and many readers of one run."""
+
+import asyncio
+
+import pytest
+from langgraph.graph import START, StateGraph
+from langgraph.types import Send
+
+from tests.graphs.patterns.parts import EMPTY, Log, chain
+from tests.graphs.production.support import Gate, per_node, soon, until
+from tests.graphs.support import THREAD
+
+SENDS = 2000
+READERS = 1500
+PAUSE = 12
+"""Temporal refuses long polls beyond 1,200, and its client tries them again for 10 seconds."""
+
+
+@pytest.mark.timeout(SENDS // 4)
+async def test_a_wide_fan_out_runs_each_send_once(backend, sql):
+    ran = []
+
+    async def work(number):
+        ran.append(number)
+        return {"log": [number]}
+
+    builder = StateGraph(Log).add_node("work", work)
+    builder.add_conditional_edges(START, lambda state: [Send("work", n) for n in range(SENDS)])
+    async with backend.worker(builder, options={}):
+        assert await backend.call(EMPTY, THREAD) == {"log": list(range(SENDS))}
+    assert sorted(ran) == list(range(SENDS))
+    assert await sql.value("SELECT count(*) FROM stepstore.steps WHERE node = 'work'") == SENDS
+
+
+@per_node
+async def test_many_readers_each_get_the_whole_run(backend):
+    gate, app, heard = Gate(), backend.remote(), []
+
+    async def talk(state, writer):
+        writer("before")
+        await gate.wait()
+        writer("after")
+
+    async def read(chunks):
+        async for chunk in chunks:
+            heard.append(chunk)
+        return await chunks
+
+    async with backend.worker(chain(talk=talk), options={}):
+        readers = [asyncio.ensure_future(read(app.astream(EMPTY, THREAD, stream_mode="custom")))]
+        await gate.reached()
+        readers += [asyncio.ensure_future(read(app.join(THREAD))) for _ in range(READERS - 1)]
+        await until(lambda: len(heard) == READERS or any(each.done() for each in readers))
+        await asyncio.wait(readers, timeout=PAUSE, return_when=asyncio.FIRST_COMPLETED)
+        gate.open()
+        outputs = await soon(asyncio.gather(*readers, return_exceptions=True))
+    assert [each for each in outputs if each != EMPTY] == []
+    assert heard == ["before"] * READERS + ["after"] * READERS
