@@ -23,6 +23,7 @@ from stepstore.sessions import identity, run_repository
 from stepstore.sessions import repository as sessions
 from stepstore.storage_driver.bodies import Bodies
 from stepstore.storage_driver.codecs import Converters, missing_codec
+from stepstore.storage_driver.probe_repository import write_and_delete_blob
 from stepstore.storage_driver.repository import get_scope
 from stepstore.storage_driver.s3 import S3Bodies
 from stepstore.storage_driver.scopes import Scopes
@@ -73,6 +74,7 @@ class Doctor:
         return [
             postgres,
             schema,
+            await _run("write", self._write, possible=self._has_schema),
             await _run("s3", self._s3),
             reached := await _run("temporal", self._temporal),
             await _run(
@@ -111,6 +113,10 @@ class Doctor:
                 f"This role cannot write. Grant it ALL on the tables in schema {database.schema!r}."
             )
         return f"{database.schema} is at revision {revision}"
+
+    async def _write(self) -> str:
+        await self._database.transact(write_and_delete_blob)
+        return "can store a blob and delete it"
 
     async def _s3(self) -> str:
         objects = self._objects

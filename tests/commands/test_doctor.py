@@ -41,6 +41,33 @@ async def test_commits_that_a_crash_could_lose_are_a_fault(database_url, namespa
     assert "synchronous_commit off" in (await faults(database_url))["postgres"]
 
 
+async def test_a_full_disk_is_a_fault(database_url, namespace, sql):
+    """As on a real one, only a row that needs a new page fails."""
+    await sql(
+        "CREATE FUNCTION fill_up() RETURNS trigger LANGUAGE plpgsql AS "
+        "$$ BEGIN RAISE disk_full USING MESSAGE = 'No space left on device'; END $$"
+    )
+    await sql(
+        "CREATE TRIGGER fill_up AFTER INSERT ON stepstore._blob FOR EACH ROW "
+        "WHEN (pg_column_size(NEW.body) > 8192) EXECUTE FUNCTION fill_up()"
+    )
+    found = await faults(database_url)
+    assert list(found) == ["write"]
+    assert "No space left on device" in found["write"]
+    assert await sql("SELECT FROM stepstore._scope") == []
+
+
+async def test_the_write_leaves_no_row_and_is_not_tried_on_a_replica(database_url, namespace, sql):
+    assert not await faults(database_url)
+    assert await sql("SELECT FROM stepstore._scope UNION ALL SELECT FROM stepstore._blob") == []
+
+    name = database_url.rpartition("/")[2]
+    await sql(f"ALTER DATABASE {name} SET default_transaction_read_only = on")
+    found = await faults(database_url)
+    assert list(found) == ["postgres"]
+    assert "is read-only" in found["postgres"]
+
+
 async def test_migrate_is_the_remedy_for_a_missing_schema(new_database, namespace):
     url = await new_database("template0")
     assert "stepstore migrate" in (await faults(url))["schema"]
