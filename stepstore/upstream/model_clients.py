@@ -43,8 +43,13 @@ def watch(
     langchain_handler: Callable[[], Any],
     on_http_data: Callable[[str, Any, Any], None],
     on_converse: OnConverse,
+    *,
+    patch_clients: bool,
 ) -> None:
+    """LangChain's hook is public and replaces nothing, so it is registered in any case."""
     for name in [name for name in tuple(_unpatched) if name in sys.modules]:
+        if not (patch_clients or name.startswith("langchain_core")):
+            continue
         module_name, _, path = _PATCHED[name].partition(":")
         module = import_module(module_name)  # Waits for a thread that is still importing it.
         class_name, _, attribute = path.rpartition(".")

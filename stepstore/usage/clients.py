@@ -5,33 +5,41 @@ streams, and is not called for a response that fails to parse. So the OpenAI, An
 clients are watched as well, and where both report a call, theirs stands.
 """
 
+import json
 import logging
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import wraps
 from typing import Any
 from uuid import UUID
 
 from stepstore.upstream import model_clients
+from stepstore.usage.fields import fields_of, items_at, value_at, values_at
+from stepstore.usage.hosted_tools import blocks_of
 from stepstore.usage.meter import Call, Meter, current_meter
-from stepstore.usage.usage import (
-    counts_holder,
-    fields_of,
-    is_from_cache,
-    read_usage,
-    response_id,
-    value_at,
-)
+from stepstore.usage.records import Usage
+from stepstore.usage.usage import has_counts, is_from_cache, read_usage, response_id
 
 logger = logging.getLogger("stepstore")
 
-_KEPT = ("id", "model", "service_tier")
+_KEPT = ("id", "model", "service_tier", "serviceTier", "tool_usage")
 _LAST_EVENTS = ("message_delta", "response.completed", "response.incomplete", "response.failed")
+_BASE_URL = "kwargs.azure_endpoint kwargs.openai_api_base kwargs.anthropic_api_url"
 
 
-def watch_clients() -> None:
-    """Watch those that the program has imported by now. Calling this again costs little."""
-    model_clients.watch(_langchain_handler, _on_http_data, _on_converse)
+def watch(meter: Meter) -> None:
+    """Watch the clients that the program has imported by now. Calling this again costs little."""
+    model_clients.watch(
+        _langchain_handler, _on_http_data, _on_converse, patch_clients=meter.watches_clients
+    )
+
+
+def _watching_meter() -> Meter | None:
+    """A patch holds for the whole process, also for a store that has not asked for it."""
+    meter = current_meter.get()
+    return meter if meter and meter.watches_clients else None
 
 
 def _harmless(report: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,23 +58,25 @@ def _harmless(report: Callable[..., Any]) -> Callable[..., Any]:
 class _Response:
     """A provider's response, as far as it has arrived."""
 
-    def __init__(self, meter: Meter, provider: str, url: str | None, **fields: Any) -> None:
+    def __init__(self, meter: Meter, request: dict[str, Any]) -> None:
         self._meter = meter
-        self._url = url
-        self._fields = {"provider_name": provider, "usage": {}, **fields}
+        self._fields: dict[str, Any] = {"request": request, "usage": {}, "content": []}
         self._call: Call | None = None
 
-    def update(self, data: Mapping[str, Any], *, done: bool) -> None:
+    def update(self, data: Mapping[str, Any], *, done: bool, has_output: bool = True) -> None:
+        fields = self._fields
+        fields["content"] += blocks_of(data)
         # A stream's counts are running totals, and its later events leave some of them out.
-        counts = {k: v for k, v in fields_of(data.get("usage")).items() if v is not None}
+        usage = fields_of(value_at(data, "usage x_groq.usage choices.usage"))
+        counts = {name: count for name, count in usage.items() if count is not None}
         if self._call and not (counts or done):
             return
-        self._fields["usage"] |= counts
-        self._fields |= {name: data[name] for name in (*_KEPT, "serviceTier") if data.get(name)}
-        passes = read_usage(self._fields)
+        fields["usage"] |= counts
+        fields["request"]["is_cut_off"] = not has_output
+        fields |= {name: data[name] for name in _KEPT if data.get(name)}
+        passes = read_usage(fields)
         if self._call is None:
-            id = response_id(self._fields)
-            self._call = self._meter.add(passes, id=id, url=self._url, done=done)
+            self._call = self._meter.add(passes, id=response_id(data), done=done)
         else:
             self._call.passes, self._call.done = passes, done
             self._meter.changed(self._call)
@@ -75,44 +85,46 @@ class _Response:
 @_harmless
 def _on_http_data(provider: str, data: Any, http: Any) -> None:
     """`data` is the JSON of a whole response, or of one event in a stream."""
-    response = http.extensions.get("stepstore")
-    if not isinstance(data, dict) or not (response or current_meter.get()):
+    response, meter = http.extensions.get("stepstore"), _watching_meter()
+    if not isinstance(data, dict) or not (response or meter):
         return
     kind = data.get("type")
     body = data.get("message") if kind == "message_start" else data.get("response", data)
     if not isinstance(body, dict):
         return
     is_chunk = data.get("object") == "chat.completion.chunk"
-    in_stream = is_chunk or body is not data or kind == "message_delta"
-    if response is None:
-        meter, request = current_meter.get(), http.request
-        if not meter:
-            return
+    in_stream = is_chunk or body is not data or kind in ("message_delta", "content_block_start")
+    if not (in_stream or has_counts(body)):
+        return
+    if response is None and meter:
+        request = {"provider": provider, "url": str(http.request.url)}
         # Fetching a stored response shows its counts again, unless it ran in the background.
-        if request.method != "POST" or request.url.path.endswith("/cancel"):
-            if body.get("background") and counts_holder(body):
-                usage = read_usage({**body, "provider_name": provider})
-                meter.add_fetched(usage, response_id(body), str(request.url))
+        if http.request.method != "POST" or http.request.url.path.endswith("/cancel"):
+            if body.get("background") and has_counts(body):
+                meter.add_fetched(read_usage({**body, "request": request}), response_id(body))
             return
-        if not ((in_stream and body.get("model")) or counts_holder(body)):
+        if not (body.get("model") or has_counts(body)):
             return
-        response = http.extensions["stepstore"] = _Response(meter, provider, str(request.url))
+        if not body.get("model"):  # OpenAI's images and compactions name none.
+            with suppress(Exception):  # An upload is no JSON, and cannot be read again.
+                request["model"] = json.loads(http.request.content)["model"]
+        response = http.extensions["stepstore"] = _Response(meter, request)
     last_chunk = is_chunk and data.get("usage") and not data.get("choices")
-    if in_stream or counts_holder(body):
-        response.update(body, done=bool(last_chunk or kind in _LAST_EVENTS or not in_stream))
+    done = bool(last_chunk or kind in _LAST_EVENTS or not in_stream)
+    response.update(body, done=done, has_output=kind != "message_start")
 
 
 @_harmless
 def _on_converse(model: str, reply: Mapping[str, Any]) -> Callable[[Any], None] | None:
     """Bedrock names the model only in the request. For a stream, returns what to tell its events."""
-    if not (meter := current_meter.get()):
+    if not (meter := _watching_meter()):
         return None
-    response = _Response(meter, "aws", None, model=model, id=response_id(reply))
+    response = _Response(meter, {"provider": "aws", "model": model})
     response.update(reply, done="stream" not in reply)
 
     def on_event(event: Any) -> None:
-        if metadata := value_at(event, "metadata"):
-            response.update(metadata, done=True)
+        metadata = value_at(event, "metadata")
+        response.update(metadata or fields_of(event), done=bool(metadata))
 
     return _harmless(on_event)
 
@@ -124,7 +136,7 @@ class _Run:
     meter: Meter
     earlier_calls: int
     model_class: str
-    metadata: Mapping[str, Any]
+    request: Mapping[str, Any]
 
 
 class _Callbacks:
@@ -140,28 +152,43 @@ class _Callbacks:
         return self
 
     @_harmless
-    def on_llm_start(
-        self, serialized: Any, prompts: Any, *, run_id: UUID, metadata: Any = None, **_: Any
-    ) -> None:
-        watch_clients()  # A node may import its client.
+    def on_llm_start(self, serialized: Any, prompts: Any, *, run_id: UUID, **details: Any) -> None:
         meter, name = current_meter.get() or self._meter, str(value_at(serialized, "id"))
+        watch(meter)  # A node may import its client.
         other = meter.langchain_runs.get(run_id)
-        if not (other and other.meter.depth >= meter.depth):
-            meter.langchain_runs[run_id] = _Run(meter, len(meter.calls), name, metadata or {})
+        if other and other.meter.depth >= meter.depth:
+            return
+        provider = value_at(details, "metadata.ls_provider")
+        request = {
+            "model": value_at(details, "metadata.ls_model_name"),
+            "provider": provider,
+            "url": value_at(serialized, _BASE_URL),
+            "service_tier": value_at(details, "invocation_params.service_tier"),
+            "speed": value_at(details, "invocation_params.speed"),
+            # LangChain drops Gemini's count of audio tokens, which have a rate of their own.
+            "has_audio": "google" in str(provider) and _has_audio(prompts[0]),
+        }
+        meter.langchain_runs[run_id] = _Run(meter, len(meter.calls), name, request)
 
     on_chat_model_start = on_llm_start
 
     @_harmless
     def on_llm_end(self, response: Any, *, run_id: UUID, **_: Any) -> None:
-        if (run := self._meter.langchain_runs.pop(run_id, None)) and (reply := _reply(response)):
-            _count(run, reply)
+        if run := self._meter.langchain_runs.pop(run_id, None):
+            _count(run, _reply(response))
 
     @_harmless
     def on_llm_error(self, error: Any, *, run_id: UUID, response: Any = None, **_: Any) -> None:
-        # A stream that broke off may have told its counts.
+        # A stream that broke off is billed too.
         run = self._meter.langchain_runs.pop(run_id, None)
-        if run and response and counts_holder(reply := _reply(response)):
-            _count(run, reply)
+        if run and response and _is_billed(reply := _reply(response)):
+            _count(replace(run, request={**run.request, "is_cut_off": True}), reply)
+
+
+def _has_audio(messages: Any) -> bool:
+    blocks = items_at({"messages": messages}, "messages.content")
+    kinds = (kind for b in blocks if type(b) is dict for kind in values_at(b, "type mime_type"))
+    return any(re.search("audio|video", str(kind)) for kind in kinds)
 
 
 def _langchain_handler() -> Any:
@@ -179,35 +206,36 @@ def _reply(result: Any) -> dict[str, Any]:
     return {**message, "response_metadata": metadata}
 
 
+def _is_billed(reply: Mapping[str, Any]) -> bool:
+    """A provider's answer is billed even if it has no counts. A fake model names no provider."""
+    return has_counts(reply) or bool(value_at(reply, "response_metadata.model_provider"))
+
+
 def _count(run: _Run, reply: Mapping[str, Any]) -> None:
     meter, id = run.meter, response_id(reply)
-    own, *others = read_usage(reply)
+    if value_at(reply, "response_metadata.status") == "queued" and not has_counts(reply):
+        return  # It runs in the background, and counts when it is fetched.
+    own, *others = read_usage({**reply, "request": run.request})
     meter.know(id, own)
     if is_from_cache(reply):
         return
-    own = replace(
-        own,
-        model=own.model or run.metadata.get("ls_model_name"),
-        provider=own.provider or run.metadata.get("ls_provider"),
-    )
-    if call := _reported(run, reply):
+    if call := _reported(run, reply, own):
         call.id, call.done = id or call.id, True
         call.by_langchain = call.by_langchain or run.model_class
-        if not call.passes[0].counts:
-            call.passes = [replace(own, model=call.passes[0].model), *others]
+        if not (theirs := call.passes[0]).counts:
+            call.passes = [replace(theirs, counts=own.counts), *others]
         meter.changed(call)
-    elif own.counts:
+    elif _is_billed(reply):
         meter.add([own, *others], id=id, by_langchain=run.model_class)
 
 
-def _reported(run: _Run, reply: Mapping[str, Any]) -> Call | None:
+def _reported(run: _Run, reply: Mapping[str, Any], usage: Usage) -> Call | None:
     """The call that the model's own client, or a model that it wraps, has reported meanwhile.
 
     Mixing up two calls that overlap does no harm, since each keeps its own counts.
     """
-    usage = read_usage(reply)[0]
     ids = {response_id(reply), value_at(reply, "response_metadata.id")} - {None}
-    provider = str(usage.provider or run.metadata.get("ls_provider"))
+    provider = str(usage.provider)
 
     def likeness(call: Call) -> int:
         theirs = call.passes[0]

@@ -18,7 +18,7 @@ from stepstore.database import Database, UnitOfWork
 from stepstore.errors import ErasedError
 from stepstore.sessions.records import RunContext
 from stepstore.usage import repository
-from stepstore.usage.clients import watch_clients
+from stepstore.usage.clients import watch
 from stepstore.usage.meter import Meter, Origin
 from stepstore.usage.prices import load_prices, prices_are_loaded
 from stepstore.usage.records import REBUILT
@@ -49,9 +49,10 @@ class Ledger:
             with suppress(RuntimeError):  # A node's thread can outlive the loop.
                 loop.call_soon_threadsafe(self._schedule, meter, context=contextvars.Context())
 
-        if self._watches_clients:
-            watch_clients()
-        return Meter(origin, arguments, on_change)
+        meter = Meter(origin, arguments, on_change)
+        meter.watches_clients = self._watches_clients
+        watch(meter)
+        return meter
 
     async def add_group(self, work: UnitOfWork, group: object, context: RunContext) -> None:
         if group in self._waiting:

@@ -12,7 +12,8 @@ from uuid import UUID
 
 from stepstore.sessions.records import RunContext
 from stepstore.usage import results
-from stepstore.usage.usage import Usage, is_from_cache, read_usage, response_id
+from stepstore.usage.records import Usage
+from stepstore.usage.usage import is_from_cache, read_usage, response_id
 
 logger = logging.getLogger("stepstore")
 
@@ -46,7 +47,6 @@ class Call:
     passes: list[Usage]
     id: str | None = None
     """Of the message or the response, by which a later result is known to repeat it."""
-    url: str | None = None
     watched: bool = True
     """False if it was only found in a result, so that it may have been counted before."""
     done: bool = True
@@ -75,6 +75,8 @@ class Meter:
         self.depth: int = self.outer.depth + 1 if self.outer else 0
         self.langchain_runs: dict[Any, Any] = self.outer.langchain_runs if self.outer else {}
         self.langchain_handler: Any = None
+        self.watches_clients = False
+        """Whether the patched model SDKs report to it. LangChain's callback always does."""
         self._on_change = on_change
         self._given: Any = results.snapshot(arguments)
         self._known_ids: set[str] = set()
@@ -114,11 +116,11 @@ class Meter:
         if self.outer:
             self.outer.know(id, usage)
 
-    def add_fetched(self, passes: list[Usage], id: str | None, url: str) -> None:
+    def add_fetched(self, passes: list[Usage], id: str | None) -> None:
         """A response that was asked for earlier. It may be fetched often, and counts once."""
         if id and id not in self._known_ids:
             # Such a row is never updated, so it waits to learn how the attempt ends.
-            self.add(passes, id=id, url=url, watched=False, done=False)
+            self.add(passes, id=id, watched=False, done=False)
 
     def read_result(self, result: Any) -> None:
         """Count the responses in a result that no watched client has reported."""

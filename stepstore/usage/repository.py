@@ -2,20 +2,19 @@
 
 import json
 from collections.abc import AsyncIterator, Iterable, Sequence
-from dataclasses import fields
-from decimal import Decimal
+from dataclasses import asdict, fields
 
 from sqlalchemy import delete, insert
 
-from stepstore.database import Connection, Executor, UnitOfWork
+from stepstore.database import Connection, Executor, Row, UnitOfWork
 from stepstore.database.tables import model_call, price_currency
 from stepstore.sessions.records import RunContext
-from stepstore.usage.records import COUNTS, REBUILT, ModelCallRow, UnpricedCall
+from stepstore.usage.records import COUNTS, REBUILT, ListPrice, ModelCallRow, UnpricedCall, Usage
 
 _CALL_NAMES = [field.name for field in fields(ModelCallRow)]
 _CALL_COLUMNS = ", ".join(_CALL_NAMES)
-_LATER_KNOWN = ("node", "model", "provider", "service_tier", "list_cost", *COUNTS)
-_TOTALED = ("list_cost", *COUNTS)
+_TOTALED = ("list_cost", "tool_uses", "tool_list_cost", *COUNTS)
+_LATER_KNOWN = ("node", "model", "provider", "service_tier", "other_counts", *_TOTALED)
 
 
 def add_model_calls(work: UnitOfWork, rows: Iterable[ModelCallRow]) -> None:
@@ -72,27 +71,25 @@ async def total_model_calls(db: Executor, session_id: int, namespace: str) -> No
             date_trunc('day', called_at, 'UTC') AS day, model, provider, service_tier, lost,
             sum(coalesce(calls, 1)), {", ".join(f"sum({name})" for name in _TOTALED)}
         FROM (SELECT * FROM own UNION ALL SELECT * FROM earlier) removed
-        GROUP BY day, model, provider, service_tier, lost, list_cost IS NULL, input_tokens IS NULL
+        GROUP BY day, model, provider, service_tier, lost, list_cost IS NULL, input_tokens IS NULL,
+            tool_uses IS NULL, tool_list_cost IS NULL
         """,
         session=session_id,
         namespace=namespace,
     )
 
 
-async def set_list_costs(db: Executor, prices: Sequence[tuple[int, int, str, Decimal]]) -> None:
-    """Each is a call's mark and nonce, its provider and its cost."""
-    marks, nonces, providers, costs = zip(*prices, strict=True)
+async def set_list_costs(db: Executor, prices: Sequence[tuple[UnpricedCall, ListPrice]]) -> None:
+    given = [{"mark": call.mark, "nonce": call.nonce, **asdict(price)} for call, price in prices]
     await db.fetch(
         """
-        UPDATE $_model_call c SET provider = given.provider, list_cost = given.cost
-        FROM unnest(CAST(:marks AS bigint[]), CAST(:nonces AS int[]), CAST(:providers AS text[]),
-            CAST(:costs AS numeric[])) given (mark, nonce, provider, cost)
+        UPDATE $_model_call c
+        SET provider = given.provider, list_cost = given.cost, tool_list_cost = given.tool_cost
+        FROM jsonb_to_recordset(CAST(:given AS jsonb))
+            given (mark bigint, nonce int, provider text, cost numeric, tool_cost numeric)
         WHERE (c.mark, c.nonce) = (given.mark, given.nonce) AND c.list_cost IS NULL
         """,
-        marks=marks,
-        nonces=nonces,
-        providers=providers,
-        costs=costs,
+        given=json.dumps(given, default=str),
     )
 
 
@@ -106,7 +103,8 @@ async def unpriced_calls(db: Executor) -> AsyncIterator[list[UnpricedCall]]:
     after = -(2**63), -(2**31)
     while rows := await db.fetch(
         """
-        SELECT * FROM $_model_call WHERE (mark, nonce) > (:mark, :nonce) AND list_cost IS NULL
+        SELECT *, CAST(other_counts AS text) AS others FROM $_model_call
+        WHERE (mark, nonce) > (:mark, :nonce) AND list_cost IS NULL
             AND calls IS NULL AND model IS NOT NULL AND input_tokens IS NOT NULL
         ORDER BY mark, nonce LIMIT 5000
         """,
@@ -114,15 +112,9 @@ async def unpriced_calls(db: Executor) -> AsyncIterator[list[UnpricedCall]]:
         nonce=after[1],
     ):
         after = rows[-1]["mark"], rows[-1]["nonce"]
-        yield [
-            UnpricedCall(
-                row["mark"],
-                row["nonce"],
-                row["called_at"],
-                row["model"],
-                row["provider"],
-                row["service_tier"],
-                {name: row[name] or 0 for name in COUNTS},
-            )
-            for row in rows
-        ]
+        yield [UnpricedCall(r["mark"], r["nonce"], r["called_at"], _usage(r)) for r in rows]
+
+
+def _usage(row: Row) -> Usage:
+    counts = {name: row[name] or 0 for name in COUNTS} | json.loads(row["others"] or "{}")
+    return Usage(row["model"], row["provider"], row["service_tier"], counts)

@@ -3,15 +3,13 @@
 import asyncio
 import re
 from collections.abc import Sequence
-from decimal import Decimal
 from functools import partial
 
 from stepstore.database import LONG, Database
 from stepstore.errors import ConfigurationError
 from stepstore.usage import repository
 from stepstore.usage.prices import list_price
-from stepstore.usage.records import UnpricedCall
-from stepstore.usage.usage import Usage
+from stepstore.usage.records import ListPrice, UnpricedCall
 
 
 async def set_currency(database: Database, code: str) -> None:
@@ -25,12 +23,10 @@ async def fill_in(database: Database) -> int:
     async for calls in repository.unpriced_calls(database):
         if prices := await asyncio.to_thread(_prices, calls):
             await repository.set_list_costs(database, prices)
-            priced += len(prices)
+            priced += sum(price.cost is not None for _, price in prices)
     return priced
 
 
-def _prices(calls: Sequence[UnpricedCall]) -> list[tuple[int, int, str, Decimal]]:
-    prices = (list_price(Usage(c.model, c.provider, c.service_tier, c.counts), c.at) for c in calls)
-    return [
-        (call.mark, call.nonce, *price) for call, price in zip(calls, prices, strict=True) if price
-    ]
+def _prices(calls: Sequence[UnpricedCall]) -> list[tuple[UnpricedCall, ListPrice]]:
+    prices = ((call, list_price(call.usage, call.at)) for call in calls)
+    return [(call, price) for call, price in prices if price.cost is not None or price.tool_cost]

@@ -7,13 +7,8 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 
-from stepstore.usage.usage import (
-    HOLDERS,
-    counts_holder,
-    fields_of,
-    read_usage,
-    response_id,
-)
+from stepstore.usage.fields import fields_of
+from stepstore.usage.usage import HOLDERS, has_counts, read_usage, response_id
 
 Response = Mapping[str, Any]
 
@@ -74,16 +69,8 @@ def models_in(given: Any) -> set[str | None]:
 
 def _last_of_each_id(responses: Iterable[Response]) -> list[tuple[str | None, Response]]:
     """The chunks of a stream share an id, and their counts are running totals."""
-    found: dict[object, Response] = {}
-    for place, each in enumerate(responses):
-        key = response_id(each) or place
-        if key not in found or _total(each) > _total(found[key]):
-            found[key] = each
+    found = {response_id(each) or place: each for place, each in enumerate(responses)}
     return [(key if isinstance(key, str) else None, each) for key, each in found.items()]
-
-
-def _total(response: Response) -> int:
-    return sum(read_usage(response)[0].totals)
 
 
 def _fingerprint(response: Response) -> str:
@@ -114,10 +101,11 @@ class _Search:
         if (
             not HOLDERS.isdisjoint(fields)
             and not (is_message and self._is_passed_over(fields))
-            and counts_holder(fields) is not None
+            and has_counts(fields)
         ):
             # An update may carry a total beside the messages that it sums up.
-            others = () if "content" in fields else (fields[k] for k in fields if k not in HOLDERS)
+            is_answer = "content" in fields or "choices" in fields
+            others = () if is_answer else (fields[k] for k in fields if k not in HOLDERS)
             yield from list(self._among(others, depth)) or [fields]
         else:
             yield from self._among(

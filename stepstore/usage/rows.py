@@ -8,8 +8,7 @@ from stepstore._util.text import sql_safe, to_bytes
 from stepstore.sessions.records import RunContext
 from stepstore.usage.meter import Call, Meter
 from stepstore.usage.prices import list_price
-from stepstore.usage.records import COUNTS, FROM_RESULT, ModelCallRow
-from stepstore.usage.usage import Usage
+from stepstore.usage.records import COUNTS, FROM_RESULT, ModelCallRow, Usage
 
 
 def rows_of(
@@ -25,8 +24,8 @@ def rows_of(
     rows = []
     for index, passes in enumerate(by_model.values()):
         # Each pass has a price of its own, since a long prompt can have a higher rate.
-        prices = [list_price(usage, call.at, call.url) for usage in passes]
-        known = [price for price in prices if price]
+        prices = [list_price(usage, call.at) for usage in passes]
+        costs = [price.cost for price in prices if price.cost is not None]
         counts = Counter[str]()
         for usage in passes:
             counts.update(usage.counts)
@@ -44,9 +43,12 @@ def rows_of(
             called_at=call.at,
             failed=meter.failed,
             model=passes[0].model,
-            provider=known[0][0] if known else passes[0].provider,
+            provider=prices[0].provider,
             service_tier=passes[0].service_tier,
-            list_cost=sum((cost for _, cost in known), Decimal()) if all(prices) else None,
+            list_cost=sum(costs, Decimal()) if len(costs) == len(prices) else None,
+            other_counts={name: n for name, n in counts.items() if name not in COUNTS} or None,
+            tool_uses=sum(passes[0].tool_uses.values()) or None,
+            tool_list_cost=prices[0].tool_cost,
             **{name: counts.get(name) for name in COUNTS},
         )
         rows.append(row if context else _without_ids(row, origin.namespace))

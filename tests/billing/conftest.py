@@ -32,6 +32,8 @@ def invoice(providers, account):
                 cache_write_tokens=charge.write,
                 cache_write_1h_tokens=charge.write_1h,
                 output_tokens=charge.output,
+                web_searches=charge.web_searches,
+                storage_searches=charge.storage_searches,
             )
             context = {"service_tier": charge.tier} if charge.tier else None
             price = calc_price(

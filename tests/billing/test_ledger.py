@@ -16,7 +16,7 @@ from langgraph.types import RetryPolicy
 from stepstore.errors import ConfigurationError
 from stepstore.usage import results
 from stepstore.usage.prices import list_price
-from stepstore.usage.usage import Usage
+from stepstore.usage.records import Usage
 from tests.billing.cases import CLAUDE, GPT, HELLO, claude, gpt
 from tests.billing.conftest import invoice, recorded
 from tests.support.agents import Agent, Job, chain, serving
@@ -58,8 +58,7 @@ def test_list_prices_follow_the_tier_the_cache_and_the_length_of_the_prompt():
         usage = Usage(
             model, None, tier, {"input_tokens": tokens, "output_tokens": 10_000, **counts}
         )
-        found = list_price(usage, datetime(2026, 11, 1, tzinfo=UTC))
-        return found and found[1]
+        return list_price(usage, datetime(2026, 11, 1, tzinfo=UTC)).cost
 
     assert price(GPT, cache_read_tokens=80_000) == Decimal("0.025") + Decimal("0.01") + Decimal(
         "0.1"
@@ -70,6 +69,7 @@ def test_list_prices_follow_the_tier_the_cache_and_the_length_of_the_prompt():
     assert price(CLAUDE, **writes) == Decimal("0.225") + Decimal("0.24") + Decimal("0.15")
     assert price(CLAUDE, tokens=300_000) == Decimal("1.8") + Decimal("0.225")
     assert price("no such model") is None
+    assert price(GPT, "no such tier") is None
 
 
 def test_a_response_with_no_id_is_compared_with_few_old_messages(monkeypatch):

@@ -5,6 +5,7 @@ same counts. It needs only the standard library, so any environment can run it.
 """
 
 import json
+import re
 import struct
 import threading
 import zlib
@@ -15,9 +16,21 @@ from itertools import count
 from urllib.parse import unquote
 
 ADVISOR = "claude-opus-4-6"
+_REASONING_BESIDE_OUTPUT = {"grok": "x-ai", "gemini": "google"}
 _ARGUMENTS = {
     "Answer": {"answer": "yes"},
     "task": {"description": "use lookup", "subagent_type": "helper"},
+}
+
+_SEARCH = {"type": "web_search_call", "action": {"type": "search", "query": "rates"}}
+_ID_PREFIXES = {"image_generation": "ig"}
+_OPENAI_TOOLS = {
+    "web_search": _SEARCH,
+    "failed_search": _SEARCH | {"status": "failed"},
+    "open_page": _SEARCH | {"action": {"type": "open_page", "url": "https://example.com"}},
+    "file_search": {"type": "file_search_call", "queries": ["rates"]},
+    "code_interpreter": {"type": "code_interpreter_call", "code": "1", "container_id": "c"},
+    "image_generation": {"type": "image_generation_call", "result": "AAAA"},
 }
 
 
@@ -35,6 +48,8 @@ class Charge:
     write_1h: int
     output: int
     reasoning: int
+    web_searches: int = 0
+    storage_searches: int = 0
 
 
 class Providers(ThreadingHTTPServer):
@@ -86,7 +101,14 @@ class _Handler(BaseHTTPRequestHandler):
         name = self.route.rpartition("/")[2].rpartition(":")[2].replace("-", "_")
         getattr(self, f"serve_{name}")()
 
-    def charge(self, provider, model, *, tier=None, read=0, write=0, write_1h=0, reasoning=0):
+    def uses(self, tool):
+        """How often a hosted tool runs. A prompt asks for it as in `3 web_search`."""
+        asked = re.search(rf"(\d+) {tool}", json.dumps(self.body))
+        return int(asked[1]) if asked else 0
+
+    def charge(
+        self, provider, model, *, tier=None, read=0, write=0, write_1h=0, reasoning=0, **uses
+    ):
         n = next(self.server.numbers)
         tokens_in, tokens_out = 1000 + 7 * n + read + write, 50 + n + reasoning
         made = Charge(
@@ -100,6 +122,7 @@ class _Handler(BaseHTTPRequestHandler):
             write_1h,
             tokens_out,
             reasoning,
+            **uses,
         )
         self.server.charges.append(made)
         return made
@@ -132,8 +155,14 @@ class _Handler(BaseHTTPRequestHandler):
         return None
 
     def openai_charge(self):
-        tier = self.body.get("service_tier")
-        return self.charge("openai", self.body["model"], tier=tier, read=640, reasoning=12)
+        model, tier = self.body["model"], self.body.get("service_tier")
+        if provider := _REASONING_BESIDE_OUTPUT.get(model.partition("-")[0]):
+            return self.charge(provider, model, read=640, reasoning=4000)
+        uses = {
+            "web_searches": self.uses("web_search"),
+            "storage_searches": self.uses("file_search"),
+        }
+        return self.charge("openai", model, tier=tier, read=640, reasoning=12, **uses)
 
     def serve_embeddings(self):
         tokens = 30 + self.number
@@ -154,6 +183,8 @@ class _Handler(BaseHTTPRequestHandler):
             "prompt_tokens_details": {"cached_tokens": charge.read},
             "completion_tokens_details": {"reasoning_tokens": charge.reasoning},
         }
+        if charge.provider != "openai":
+            usage["completion_tokens"] -= charge.reasoning
         message, reason = {"role": "assistant", "content": self.text}, "stop"
         if call := self.tool_call(self.body["messages"]):
             function = {"name": call[0], "arguments": json.dumps(call[1])}
@@ -195,6 +226,12 @@ class _Handler(BaseHTTPRequestHandler):
             item = {"type": "function_call", "id": f"fc_{self.number}", "name": call[0]}
             item |= {"call_id": f"call_{self.number}", "arguments": json.dumps(call[1])}
         item["status"] = "completed"
+        hosted = [
+            {"id": f"{_ID_PREFIXES.get(tool, tool)}_{self.number}_{n}", "status": "completed"}
+            | fields
+            for tool, fields in _OPENAI_TOOLS.items()
+            for n in range(self.uses(tool))
+        ]
         begun = {
             "id": f"resp_{self.number}",
             "object": "response",
@@ -214,7 +251,7 @@ class _Handler(BaseHTTPRequestHandler):
             "input_tokens_details": {"cached_tokens": charge.read, "cache_write_tokens": 0},
             "output_tokens_details": {"reasoning_tokens": charge.reasoning},
         }
-        whole = begun | {"status": "completed", "output": [item], "usage": usage}
+        whole = begun | {"status": "completed", "output": [item, *hosted], "usage": usage}
         whole["service_tier"] = charge.tier or "default"
         if not self.body.get("stream"):
             return self.reply(whole)
@@ -226,6 +263,10 @@ class _Handler(BaseHTTPRequestHandler):
             {"type": "response.output_item.added", "output_index": 0, "item": item},
             *([] if call else [text, ended]),
             {"type": "response.output_item.done", "output_index": 0, "item": item},
+            *(
+                {"type": "response.output_item.done", "output_index": index, "item": each}
+                for index, each in enumerate(hosted, 1)
+            ),
             {"type": "response.completed", "response": whole},
         ]
         return self.stream(event | {"sequence_number": n} for n, event in enumerate(events))
@@ -244,8 +285,37 @@ class _Handler(BaseHTTPRequestHandler):
             }
 
         model = self.body["model"]
-        usage = usage_of(self.charge("anthropic", model, read=900, write=300, write_1h=100))
+        searches = self.uses("web_search")
+        # LangChain drops the time to live from a stream, and so cannot price a longer one alone.
+        cache = {"read": 900, "write": 300, "write_1h": 0 if searches else 100}
+        usage = usage_of(self.charge("anthropic", model, web_searches=searches, **cache))
+        usage["server_tool_use"] = {"web_search_requests": searches, "web_fetch_requests": 0}
+        error = {"type": "web_search_tool_result_error", "error_code": "max_uses_exceeded"}
+        hosted = []
+        for n, found in enumerate([[]] * searches + [error] * self.uses("failed_search")):
+            hosted += [
+                {
+                    "type": "server_tool_use",
+                    "id": f"srvtoolu_{n}",
+                    "name": "web_search",
+                    "input": {},
+                },
+                {
+                    "type": "web_search_tool_result",
+                    "tool_use_id": f"srvtoolu_{n}",
+                    "content": found,
+                },
+            ]
+        if self.uses("code_interpreter"):
+            name = "bash_code_execution"
+            ran = {"type": f"{name}_result", "stdout": "", "stderr": "", "return_code": 0}
+            hosted += [
+                {"type": "server_tool_use", "id": "srvtoolu_c", "name": name, "input": {}},
+                {"type": f"{name}_tool_result", "tool_use_id": "srvtoolu_c", "content": ran},
+            ]
         if "context_management" in self.body:
+            advice = {"type": "advisor_result", "text": "Go on"}
+            hosted.append({"type": "advisor_tool_result", "tool_use_id": "a", "content": advice})
             usage["iterations"] = [
                 {"type": "compaction", **usage_of(self.charge("anthropic", model, read=50))},
                 {"type": "advisor_message", "model": ADVISOR}
@@ -266,7 +336,7 @@ class _Handler(BaseHTTPRequestHandler):
         head = {"id": f"msg_{self.number}", "type": "message", "role": "assistant", "model": model}
         stop = {"stop_reason": "tool_use" if call else "end_turn", "stop_sequence": None}
         if not self.body.get("stream"):
-            return self.reply(head | stop | {"content": [block], "usage": usage})
+            return self.reply(head | stop | {"content": [block, *hosted], "usage": usage})
         # As in the real stream, only the first event splits the writes, and only the last has passes.
         first = {k: v for k, v in usage.items() if k != "iterations"} | {"output_tokens": 1}
         last = {k: v for k, v in usage.items() if k != "cache_creation"}
@@ -276,6 +346,11 @@ class _Handler(BaseHTTPRequestHandler):
                 {"type": "content_block_start", "index": 0, "content_block": start},
                 {"type": "content_block_delta", "index": 0, "delta": delta},
                 {"type": "content_block_stop", "index": 0},
+                *(
+                    {"type": f"content_block_{edge}", "index": index, "content_block": each}
+                    for index, each in enumerate(hosted, 1)
+                    for edge in ("start", "stop")
+                ),
                 {"type": "message_delta", "delta": stop, "usage": last},
                 {"type": "message_stop"},
             ]
@@ -312,13 +387,22 @@ class _Handler(BaseHTTPRequestHandler):
 
     def gemini_response(self):
         model = self.route.rpartition("/")[2].partition(":")[0]
-        charge = self.charge("google", model, read=300, reasoning=20)
+        queries = [f"query {n}" for n in range(self.uses("web_search"))]
+        searches = len(queries) if model.startswith("gemini-3") else len(queries[:1])
+        tier = self.body.get("serviceTier")
+        charge = self.charge(
+            "google", model, tier=tier, read=300, reasoning=20, web_searches=searches
+        )
         content = {"role": "model", "parts": [{"text": self.text}]}
+        if self.uses("image_generation"):
+            content["parts"].append({"inlineData": {"mimeType": "image/png", "data": "AAAA"}})
+        grounding = {"groundingMetadata": {"webSearchQueries": queries}} if queries else {}
         return {
             "responseId": f"gemini-{self.number}",
             "modelVersion": model,
-            "candidates": [{"content": content, "finishReason": "STOP"}],
+            "candidates": [{"content": content, "finishReason": "STOP", **grounding}],
             "usageMetadata": {
+                "serviceTier": tier or "standard",
                 "promptTokenCount": charge.input - 400,
                 "toolUsePromptTokenCount": 400,
                 "cachedContentTokenCount": charge.read,

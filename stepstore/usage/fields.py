@@ -1,0 +1,53 @@
+"""Reads a response alike, whether it is a client's object or the JSON that it becomes."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any
+
+
+def fields_of(value: Any) -> Mapping[str, Any]:
+    """The fields of a dict, a Pydantic model or a dataclass. Anything else has none."""
+    if isinstance(value, dict):
+        return value
+    if hasattr(type(value), "__pydantic_fields__"):
+        fields, extra = getattr(value, "__dict__", {}), getattr(value, "__pydantic_extra__", None)
+        return fields | extra if extra else fields
+    if hasattr(type(value), "__dataclass_fields__"):
+        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
+    return {}
+
+
+def values_at(value: Any, paths: str) -> Iterator[Any]:
+    """Those that are set, of paths like `a.b c`. A path through a list goes through each item."""
+    fields = fields_of(value)
+    for first, rest in _split(paths):
+        if (found := fields.get(first)) is None:
+            continue
+        if not rest:
+            yield found
+            continue
+        for item in found if isinstance(found, list) else [found]:
+            yield from values_at(item, rest)
+
+
+def value_at(value: Any, paths: str) -> Any:
+    return next(values_at(value, paths), None)
+
+
+def items_at(value: Any, paths: str) -> Iterator[Any]:
+    for found in values_at(value, paths):
+        yield from found if isinstance(found, list) else [found]
+
+
+def is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**40
+
+
+def count_at(value: Any, paths: str) -> int:
+    return max(filter(is_count, values_at(value, paths)), default=0)
+
+
+@cache
+def _split(paths: str) -> list[tuple[str, str]]:
+    return [path.partition(".")[::2] for path in paths.split()]
