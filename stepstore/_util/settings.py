@@ -44,6 +44,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "temporal_rate": float,
     "plain_delta": _flag,
     "record_activities": _flag,
+    "watch_clients": _flag,
     "labels": lambda text: [key.strip() for key in text.split(",") if key.strip()],
     "data_converter": pkgutil.resolve_name,
     "redact": pkgutil.resolve_name,

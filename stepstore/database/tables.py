@@ -370,6 +370,9 @@ model_call = _table(
     Column("service_tier", Text),
     Column("list_cost", Numeric),  # In US dollars.
     Column("graph_run", Uuid),
+    Column("other_counts", JSONB),  # Such as audio tokens and web searches, for a later price.
+    Column("tool_uses", BigInteger),  # Of the hosted tools that are billed. Null for none.
+    Column("tool_list_cost", Numeric),  # Their share of the list cost, if they all have a price.
     _index("session", "run", "key"),
     _index_if_set("graph_run"),
     _index("called_at"),
@@ -389,6 +392,7 @@ model_prices = _table(
     Column("cached_input_per_million", Numeric),
     Column("cache_write_per_million", Numeric),
     Column("cache_write_1h_per_million", Numeric),
+    Column("per_tool_use", Numeric),
 )
 """Users fill this one."""
 

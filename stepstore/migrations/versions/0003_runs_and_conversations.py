@@ -7,7 +7,7 @@ from alembic import context, op
 revision = "0003"
 down_revision = "0002"
 
-_PARTS = ("graph_runs", "grants")
+_PARTS = ("graph_runs", "usage", "grants")
 
 
 def upgrade() -> None:

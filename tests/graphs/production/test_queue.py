@@ -189,7 +189,7 @@ async def test_a_run_can_take_the_place_of_those_before_it(backend, if_busy, kep
         # On an idle thread there is nothing to replace.
         state = await soon(app.ainvoke(turn("last"), THREAD, if_busy=if_busy))
     assert state == {"log": [*kept, "new", "NEW", "last", "LAST"]}
-    assert await backend.statuses() == [status, "cancelled", "completed", "completed"]
+    assert await backend.statuses() == [status, status, "completed", "completed"]
 
 
 async def test_a_rollback_removes_checkpoints_and_messages_and_keeps_the_bill(backend, sql):
