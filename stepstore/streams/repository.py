@@ -53,8 +53,8 @@ async def batches(db: Executor, id: UUID, position: int, limit: int) -> dict[int
 
 async def last_positions(db: Executor, ids: list[UUID]) -> dict[UUID, int]:
     rows = await db.fetch(
-        "SELECT id, coalesce((SELECT max(position) FROM $_stream_batch WHERE stream = id), 0) "
-        "FROM unnest(CAST(:ids AS uuid[])) id",
+        "SELECT s.id, coalesce((SELECT max(position) FROM $_stream_batch WHERE stream = s.id), 0) "
+        "FROM unnest(CAST(:ids AS uuid[])) s (id)",
         ids=ids,
     )
     return {row[0]: row[1] for row in rows}
