@@ -1,6 +1,7 @@
 """Runs the code of docs/recipes.md and docs/tutorial.md."""
 
 import asyncio
+import json
 import re
 import sys
 from importlib import import_module
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+from langchain_core.messages import RemoveMessage
 from langgraph.store.memory import InMemoryStore
 
 from stepstore.errors import StepstoreError
@@ -122,16 +124,30 @@ async def test_encryption(recipes, stack, namespace, store, open_store, sql):
 
 
 async def test_a_chat_backend(recipes, store, client):
+    def events(response):
+        found = re.findall(r"event: (.*)\nid: (.*)\ndata: (.*)\n\n", response.text)
+        return [(name, json.loads(data)) for name, _, data in found], found[-1][1]
+
     transport = httpx.ASGITransport(recipes.backend.backend(store, client))
-    async with httpx.AsyncClient(transport=transport, base_url="http://backend") as web:
-        async with chat_worker(recipes, store, client):
-            for text in ("one", "two"):
-                answer = await web.post("/chats/t", json={"text": text})
-        cursor, data = re.fullmatch(r"id: (.*)\ndata: (.*)\n\n", answer.text).groups()
-        assert data == '"one two"'
-        assert (await web.get("/chats/t/reply")).text == answer.text
-        assert (await web.get("/chats/t/reply", headers={"last-event-id": cursor})).text == ""
+    async with (
+        httpx.AsyncClient(transport=transport, base_url="http://backend") as web,
+        chat_worker(recipes, store, client),
+    ):
+        assert (await web.get("/chats/t")).json() == []
+        for text in ("one", "two", "two"):
+            answer = await web.put(f"/chats/t/{text}", json={"text": text})
+        said, cursor = events(answer)
+        assert said == [("text", "one two"), ("done", None)]
+        assert (await web.put("/chats/t/two", json={"text": "other"})).status_code == 400
+        assert (await web.get("/chats/t/two")).text == answer.text
+        rest = await web.get("/chats/t/two", headers={"last-event-id": cursor})
+        assert events(rest)[0] == [("done", None)]
+        assert events(await web.get("/chats/t/three"))[0] == [("failed", "NotFoundError")]
+        assert (await web.delete("/chats/t/two")).json() == {"stopped": False}
         history = (await web.get("/chats/t")).json()
         assert [message["text"] for message in history] == ["one", "one", "two", "one two"]
-        await client.start_workflow("Busy", id="stepstore-thread/t", task_queue="nobody")
-        assert (await web.post("/chats/t", json={"text": "y"})).status_code == 409
+
+        app, thread = store.remote("chat", client, task_queue="agents"), recipes.chat.thread("t")
+        last = (await app.aget_state(thread)).values["messages"][-1]
+        await app.aupdate_state(thread, {"messages": [RemoveMessage(last.id)]})
+        assert (await web.get("/chats/t")).json() == history[:-1]

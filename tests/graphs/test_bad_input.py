@@ -14,7 +14,7 @@ from langchain_core.runnables import RunnableLambda
 from langgraph.channels import UntrackedValue
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.errors import GraphRecursionError
-from langgraph.func import entrypoint
+from langgraph.func import entrypoint, task
 from langgraph.types import RetryPolicy
 from temporalio import common
 from temporalio.client import WorkflowFailureError
@@ -25,7 +25,6 @@ from stepstore.checkpoints.serde import StrictSerializer
 from stepstore.errors import ConfigurationError, RemoteError, TooLargeError, UnsendableError
 from stepstore.graphs.values import Values
 from tests.graphs.conftest import Served
-from tests.graphs.patterns.functional import double
 from tests.graphs.patterns.parts import EMPTY, Log, chain, says, side_by_side
 from tests.graphs.support import THREAD, events
 from tests.graphs.workflows import Script
@@ -251,9 +250,13 @@ async def test_what_is_too_large_fails_once(serve):
         a: str
         b: str
 
+    @task
+    def text_of(size):
+        return "x" * size
+
     @entrypoint()
     async def passes(size):
-        return await double("x" * size)
+        return len(await text_of(size))
 
     graphs = {"returns": chain(a=(says("x" * 60_000), ALWAYS)), "passes": passes}
     grows = chain(a=says("x" * 30_000), b=says("y" * 30_000), c=says("c"))
@@ -263,7 +266,7 @@ async def test_what_is_too_large_fails_once(serve):
     async with serve(grows, settings={"max_payload_size": 50_000}, **graphs) as served:
         for name, given in {"returns": EMPTY, "passes": 60_000, "app": EMPTY, "output": {}}.items():
             with pytest.raises(TooLargeError, match="max_payload_size"):
-                await served.remote(name).ainvoke(given, {"thread_id": name})
+                await served.remote(name).ainvoke(given)
 
 
 def test_an_exception_is_revived_only_from_an_imported_class(monkeypatch):
