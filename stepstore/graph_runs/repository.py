@@ -174,6 +174,41 @@ def add(
         )
 
 
+def add_under_way(
+    work: UnitOfWork,
+    run: NewRun,
+    session: int,
+    input: UUID,
+    request: bytes,
+    state: bytes | None,
+    *,
+    created_at: datetime,
+    stop: Stop | None,
+) -> None:
+    """A run that began without a row. Not allowed if it has one, or if another has the turn."""
+    work.guard(
+        """
+        INSERT INTO $_graph_run (id, session, name, graph, method, own_ns, workflow_id, workflow_run,
+            task_queue, streamed, keep, input, request, state, has_turn, version, check_at,
+            created_at, status, started_at, stop, stop_at)
+        VALUES (:id, :session, :name, :graph, :method, :own_ns, :workflow_id, :workflow_run,
+            :task_queue, CAST(:streamed AS jsonb), :keep, :input, :request, :state, true, :id,
+            now() + interval '5 seconds', :created_at, :status, :started_at, :stop, :stop_at)
+        ON CONFLICT DO NOTHING RETURNING id
+        """,
+        **asdict(run) | {"streamed": json.dumps(asdict(run.streamed))},
+        session=session,
+        input=input,
+        request=request,
+        state=state,
+        created_at=created_at,
+        status="running" if state else "queued",
+        started_at=created_at if state else None,
+        stop=stop,
+        stop_at=created_at if stop else None,
+    )
+
+
 async def withdraw(db: Executor, id: UUID) -> None:
     """Take back a run that no worker has taken."""
     await db.fetch("DELETE FROM $_graph_run WHERE id = :id AND status = 'queued'", id=id)
@@ -191,6 +226,13 @@ async def give_turn(db: Executor, run: RunRow) -> bool:
         if getattr(error.__cause__, "sqlstate", None) != _UNIQUE_VIOLATION:
             raise
         return False  # A run that arrived at the same moment has it.
+
+
+async def give_turn_back(db: Executor, id: UUID) -> None:
+    """For a run whose workflow could not be started."""
+    await db.fetch(
+        "UPDATE $_graph_run SET has_turn = false WHERE id = :id AND workflow_run IS NULL", id=id
+    )
 
 
 async def note_workflow_run(db: Executor, id: UUID, workflow_run: UUID) -> None:

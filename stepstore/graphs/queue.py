@@ -29,6 +29,10 @@ from stepstore.errors import (
 from stepstore.graph_runs import private, repository
 from stepstore.graph_runs.records import Ending, GraphRunStatus, IfBusy, NewRun, RunRow, Stop
 from stepstore.graphs import run_workflows
+from stepstore.graphs.run_workflows import OtherWorkflowError
+from stepstore.graphs.takeover import old_workflow
+from stepstore.graphs.takeover.old_workflow import OldWorkflow
+from stepstore.graphs.takeover.repository import has_checkpoint_by
 from stepstore.history_sink import repository as steps
 from stepstore.history_sink.recorder import Recorder
 from stepstore.history_sink.values import typed_value, unpack_value
@@ -115,18 +119,21 @@ class RunQueue:
             return RunRow.of(new, namespace, thread, session.id, blob, has_turn=turn)
 
         holder = None
-        while not (run := await self._database.with_retries(add)):
-            # The run in the way may have lost its workflow, or may have ended just now.
-            earlier, holder = holder, await self.settle(client, thread)
-            if holder and earlier and holder.id == earlier.id:
-                raise _busy(thread, if_busy)
-        if run.id == new.id:
-            await self._begin(client, run, if_busy)
-        elif run.is_cleared:
+        while True:
+            if not (run := await self._database.with_retries(add)):
+                # The run in the way may have lost its workflow, or may have ended just now.
+                earlier, holder = holder, await self.settle(client, thread)
+                if holder and earlier and holder.id == earlier.id:
+                    raise _busy(thread, if_busy)
+            elif run.id != new.id:
+                break
+            elif await self._begin(client, run, if_busy):
+                return run
+        if run.is_cleared:
             raise ErasedError(
                 f"Run {new.name!r} has run already, and its thread was since deleted."
             )
-        elif not await self.is_same_call(run, new.graph, input):
+        if not await self.is_same_call(run, new.graph, input):
             raise ConfigurationError(
                 f"Thread {escape_id(thread)} has had a run with the run_id {new.name!r} and another "
                 "input or graph. Give each run an id of its own, and reuse one only to retry."
@@ -199,6 +206,26 @@ class RunQueue:
         if status == "rolled_back":
             self._recorder.forget()
 
+    async def take_over(self, client: Client, workflow_id: str) -> None:
+        """Go on with the run of that workflow, if it is an open one from release 0.2."""
+        if (old := await OldWorkflow.find(client, workflow_id)) and old.is_open:
+            await self._take_over(client, old)
+
+    async def ended_before_upgrade(
+        self, client: Client, thread: str, workflow_id: str
+    ) -> OldWorkflow | None:
+        """The thread's last run, if that ended under release 0.2 and the thread is still there."""
+        old = await OldWorkflow.find(client, workflow_id)
+        if old is None or old.is_open or old.memo["method"] != "run":
+            return None
+        # Its output is a whole state, which must not outlast the thread's deletion.
+        is_kept = partial(has_checkpoint_by, self._database, client.namespace, thread)
+        return (
+            old
+            if await self._database.with_retries(partial(is_kept, old.described.close_time))
+            else None
+        )
+
     async def get(self, run: UUID) -> RunRow | None:
         return await self._database.with_retries(partial(repository.get, self._database, run))
 
@@ -228,16 +255,21 @@ class RunQueue:
         await concurrently(contained, runs, 4)
         await repository.delete_reads(database)
 
-    async def _begin(self, client: Client, run: RunRow, if_busy: IfBusy) -> None:
+    async def _begin(self, client: Client, run: RunRow, if_busy: IfBusy) -> bool:
+        """False if the run was withdrawn, since its thread turned out to have one already."""
         if run.has_turn:
+            withdraw = partial(repository.withdraw, self._database, run.id)
             try:
-                await self._start(client, run)
+                old = await self._start_unless_busy(client, run)
             except StepstoreError:
                 # Its caller is told that it failed, so it must not start later.
                 with suppress(StepstoreError):
-                    await repository.withdraw(self._database, run.id)
+                    await withdraw()
                 raise
-            return
+            if old:
+                await self._database.with_retries(withdraw)
+                await self._take_over(client, old)
+            return old is None
         try:
             if if_busy in ("interrupt", "rollback"):
                 for other in await repository.open_runs(self._database, run.namespace, run.session):
@@ -246,16 +278,46 @@ class RunQueue:
             await self.settle(client, run.thread)
         except StepstoreError as error:
             logger.warning("Run %s is queued, and will be started later: %s", run.name, error)
+        return True
 
     async def _pass_on_stop(self, client: Client, run: RunRow) -> None:
         if await self.check(client, run):
             await run_workflows.cancel(client, run, by_force=False)
 
     async def _start(self, client: Client, run: RunRow) -> None:
-        if run.is_remote and not run.stop:
-            started = await run_workflows.start(client, run)
-            note = partial(repository.note_workflow_run, self._database, run.id, started)
-            await self._database.with_retries(note)
+        if old := await self._start_unless_busy(client, run):
+            give_back = partial(repository.give_turn_back, self._database, run.id)
+            await self._database.with_retries(give_back)
+            await self._take_over(client, old)
+
+    async def _start_unless_busy(self, client: Client, run: RunRow) -> OldWorkflow | None:
+        """Returns the workflow from release 0.2 that has the thread, and has no row yet."""
+        while run.is_remote and not run.stop:
+            try:
+                started = await run_workflows.start(client, run)
+            except OtherWorkflowError as other:
+                if other.workflow_type != old_workflow.WORKFLOW_TYPE:
+                    raise
+                if old := await OldWorkflow.find(client, run.workflow_id):
+                    if not await self.get(old.id):
+                        return old
+                    await self._adopt(old)  # Whoever added its row has not terminated it.
+            else:
+                note = partial(repository.note_workflow_run, self._database, run.id, started)
+                await self._database.with_retries(note)
+                break
+        return None
+
+    async def _take_over(self, client: Client, old: OldWorkflow) -> None:
+        if await self._adopt(old) and (run := await self.get(old.id)):
+            await (self.check(client, run) if run.stop else self._start(client, run))
+
+    async def _adopt(self, old: OldWorkflow) -> bool:
+        # It imports LangGraph, which a worker that only offloads does without.
+        from stepstore.graphs.takeover.adoption import Adoption
+
+        parts = self._database, self._sessions, self._reader, self._writer, self._converters
+        return await Adoption(*parts).adopt(old)
 
     async def _is_due(self, run: RunRow) -> bool:
         return bool(await repository.take_due(self._database, run.namespace, 1, run.id))

@@ -29,6 +29,17 @@ _REFUSALS = (
 )
 
 
+class OtherWorkflowError(ThreadBusyError):
+    """A workflow of another type has the id that a thread's runs use."""
+
+    def __init__(self, run: RunRow, workflow_type: str) -> None:
+        super().__init__(
+            f"Thread {escape_id(run.thread)} cannot start a run while the workflow "
+            f"{escape_id(run.workflow_id)}, of the type {workflow_type!r}, is open."
+        )
+        self.workflow_type = workflow_type
+
+
 @contextmanager
 def as_own_errors(doing: str) -> Iterator[None]:
     try:
@@ -56,17 +67,14 @@ async def start(client: Client, run: RunRow) -> UUID:
                 return UUID(handle.result_run_id)
             except WorkflowAlreadyStartedError as busy:
                 other = client.get_workflow_handle(run.workflow_id, run_id=busy.run_id)
-            memo = await (await other.describe()).memo_value(MEMO, {})
-            if memo.get("run") == run.id.hex:
+            described = await other.describe()
+            if described.workflow_type != WORKFLOW_TYPE:
+                raise OtherWorkflowError(run, described.workflow_type)
+            if (await described.memo_value(MEMO, {})).get("run") == run.id.hex:
                 return UUID(other.run_id)
-            if "run" not in memo:
-                raise ThreadBusyError(
-                    f"Thread {escape_id(run.thread)} has a run from release 0.2, which no worker of "
-                    "this release has taken over yet. Start one, and try again."
-                )
             # The thread's last run has ended, so its workflow has nothing left to do but close.
             if not await has_closed(client, run.workflow_id, other.run_id, _SECONDS_TO_CLOSE):
-                with _unless_closed():
+                with unless_closed():
                     await other.terminate(reason="Its graph run has ended.")
 
 
@@ -91,7 +99,7 @@ async def cancel(client: Client, run: RunRow, *, by_force: bool) -> None:
     """A workflow of the user's is left alone. It learns from its next plan that the run is over."""
     if run.is_remote and run.workflow_run and (run_id := await open_workflow(client, run)):
         handle = client.get_workflow_handle(run.workflow_id, run_id=run_id)
-        with as_own_errors("stop the run"), _unless_closed():
+        with as_own_errors("stop the run"), unless_closed():
             await (
                 handle.terminate(reason="Its run was cancelled.") if by_force else handle.cancel()
             )
@@ -121,7 +129,7 @@ async def has_closed(client: Client, workflow_id: str, run_id: str | None, secon
 
 
 @contextmanager
-def _unless_closed() -> Iterator[None]:
+def unless_closed() -> Iterator[None]:
     try:
         yield
     except RPCError as error:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,9 @@ from stepstore.graphs.config import config_of_thread, normalized, only_address, 
 from stepstore.graphs.methods import GraphMethods
 from stepstore.graphs.outcomes import missing_output
 from stepstore.graphs.stream_shape import modes_of, streamed_for
+from stepstore.graphs.takeover.old_workflow import OldWorkflow
 from stepstore.graphs.values import Values
+from stepstore.history_sink.graph_payloads import Answer
 from stepstore.streams.reader import StreamReader
 from stepstore.upstream import pregel
 
@@ -114,7 +117,8 @@ class RemoteGraph(GraphMethods):
         """
         thread, name = _thread_and_name(config, run_id)
         runs = self._runs
-        run = await (runs.find(thread, name) if name else runs.first_in_queue(thread))
+        find = partial(runs.find, thread, name) if name else partial(runs.first_in_queue, thread)
+        run = await runs.with_takeover(thread, find)
         if run is None or run.has_ended:
             return False
         ended = await runs.stop(run)
@@ -164,17 +168,21 @@ class RemoteGraph(GraphMethods):
     async def _find(
         self, config: Any, thread: str, name: str | None, cursor: Cursor | None
     ) -> FoundRun:
-        if cursor and not name:
-            run = await self._runs.queue.get(cursor.run)
-            run = (
-                run
-                if run and (run.namespace, run.thread) == (self._runs.client.namespace, thread)
-                else None
-            )
-        else:
-            run = await self._runs.find(thread, name)
+        runs = self._runs
+
+        async def find() -> RunRow | None:
+            if name or not cursor:
+                return await runs.find(thread, name)
+            run = await runs.queue.get(cursor.run)
+            is_own = run and (run.namespace, run.thread) == (runs.client.namespace, thread)
+            return run if is_own else None
+
+        run = await runs.with_takeover(thread, find)
         if run and not run.is_cleared:
             return await self._found(run, config)
+        old = None if run or name else await runs.ended_before_upgrade(thread)
+        if old and (cursor is None or cursor.run == old.id):
+            return await self._found_in_temporal(old)
         if name or cursor:
             raise NotFoundError(f"Thread {escape_id(thread)} has no such run to join.")
         # Something other than this release's store.graphs may have written the thread.
@@ -190,13 +198,25 @@ class RemoteGraph(GraphMethods):
         output = partial(self._output, run, config)
         return FoundRun(run.id, run.name, run.streamed, output, has_expired)
 
+    async def _found_in_temporal(self, old: OldWorkflow) -> FoundRun:
+        async def output() -> Any:
+            return await self._value_of(await old.answer())
+
+        has_expired, closed_at = False, old.described.close_time
+        if old.streamed.has_chunks and closed_at:
+            is_old = datetime.now(UTC) - closed_at > old.keep
+            has_expired = is_old or not await self._streams.exists(old.id)
+        return FoundRun(old.id, None, old.streamed, output, has_expired)
+
+    async def _value_of(self, answer: Answer) -> Any:
+        size = len(answer.value[1]) if answer.value else 0
+        return await compute(size, self._serialized.value_of, answer)
+
     async def _output(self, run: RunRow, config: Any, *, pauses: bool = False) -> Any:
         """What the graph returned. Raises what it raised, and if it `pauses` its interrupts too."""
         ended = await self._runs.until_ended(run)
         if ended and ended.output:
-            answer = await self._runs.answer(ended.output)
-            size = len(answer.value[1]) if answer.value else 0
-            output = await compute(size, self._serialized.value_of, answer)
+            output = await self._value_of(await self._runs.answer(ended.output))
         elif ended and ended.status in ("completed", "interrupted") and not ended.is_cleared:
             place = {"thread_id": ended.thread, "checkpoint_ns": ended.own_ns or ""}
             place |= {"checkpoint_id": ended.checkpoint_id} if ended.checkpoint_id else {}
@@ -246,7 +266,7 @@ class RemoteGraph(GraphMethods):
         answer = await self._runs.read(
             self.name, method, thread, values.dump(public, what), request
         )
-        return await compute(len(answer.value[1]) if answer.value else 0, values.value_of, answer)
+        return await self._value_of(answer)
 
     def _values(self) -> Values:
         return self._serialized

@@ -1,6 +1,7 @@
 """A backend's way to runs and threads, whichever graph they are of."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -18,6 +19,7 @@ from stepstore.graphs import run_workflows
 from stepstore.graphs.call import Call
 from stepstore.graphs.client.watcher import RunWatcher
 from stepstore.graphs.queue import RunQueue
+from stepstore.graphs.takeover.old_workflow import OldWorkflow
 from stepstore.graphs.workflow.contract import WORKFLOW_TYPE
 from stepstore.history_sink.graph_payloads import Answer, Request
 from stepstore.history_sink.values import Typed
@@ -32,6 +34,10 @@ _LONGEST_READ = timedelta(minutes=10)
 
 def session_without_thread(run_id: str) -> str:
     return f"{CALL_WITHOUT_THREAD}{run_id}"
+
+
+def _workflow_id(thread: str) -> str:
+    return thread if thread.startswith(CALL_WITHOUT_THREAD) else remote_workflow_id(thread)
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,18 @@ class RemoteRuns:
 
     async def first_in_queue(self, thread: str) -> RunRow | None:
         return await self.queue.settle(self.client, thread)
+
+    async def with_takeover(
+        self, thread: str, find: Callable[[], Awaitable[RunRow | None]]
+    ) -> RunRow | None:
+        """A run that release 0.2 left in flight has no row until it is taken over."""
+        if run := await find():
+            return run
+        await self.queue.take_over(self.client, _workflow_id(thread))
+        return await find()
+
+    async def ended_before_upgrade(self, thread: str) -> OldWorkflow | None:
+        return await self.queue.ended_before_upgrade(self.client, thread, _workflow_id(thread))
 
     async def until_ended(self, run: RunRow) -> RunRow | None:
         return await self.watcher.until_ended(self.client, run)
