@@ -19,7 +19,7 @@ from stepstore.cli.context import (
     open_store,
 )
 from stepstore.cli.output import note, print_json, print_table, progress, say
-from stepstore.errors import ConfigurationError
+from stepstore.errors import ConfigurationError, RefusedError
 
 app = typer.Typer()
 
@@ -58,21 +58,42 @@ async def migrate(
     after: Annotated[
         str | None, typer.Option(help="With --sql: the revision that the schema is at.")
     ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Only see whether open workflows are in the way.")
+    ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Do not look for workflows that cannot be upgraded.")
+    ] = False,
     local: Local = False,
 ) -> None:
     """Create or upgrade the schema."""
+    from stepstore.graphs.takeover import own_workflows
     from stepstore.migrations import REVISIONS, migration_sql
 
+    if check and (sql or force):
+        raise ConfigurationError("--check goes with neither --sql nor --force.")
     if sql:
         print(f"BEGIN;\n\n{migration_sql(_schema(), after)}COMMIT;")
+        if after == own_workflows.REVISION:
+            note(
+                "Run `stepstore migrate --check` before this SQL. It lists the open workflows that "
+                "have called stepstore.graph under release 0.2, and must first end under it."
+            )
         return
     if after:
         raise ConfigurationError(
             "--after goes with --sql. Otherwise the database says where it is."
         )
-    with configured_store(local=local) as opened:
-        before = await opened.store.migrate()
-        if before is None or before in REVISIONS[:-1]:
+    with configured_store(temporal=True, local=local) as opened:
+        try:
+            before = await opened.store.migrate(force=force, check_only=check)
+        except RefusedError as refusal:
+            for line in f"Error: {refusal}".splitlines():  # It has one for each workflow.
+                note(line)
+            raise typer.Exit(1) from None
+        if check:
+            say(f"Nothing is in the way of migrating the schema {opened.store.schema}.")
+        elif before is None or before in REVISIONS[:-1]:
             say(f"The schema {opened.store.schema} is now at revision {REVISIONS[-1]}.")
         else:
             say(f"The schema {opened.store.schema} was already at revision {before}.")

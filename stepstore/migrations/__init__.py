@@ -51,9 +51,13 @@ async def migrate(database: Database) -> str | None:
     return await database.with_timeout(LONG).transact(upgrade)
 
 
+async def current_revision(database: Database) -> str | None:
+    return await database.transact(lambda connection: _revision(connection, database))
+
+
 async def require_current(database: Database) -> str:
     """The schema's revision, which may be a later one that still admits this code."""
-    revision = await database.transact(lambda connection: _revision(connection, database))
+    revision = await current_revision(database)
     if revision is None or _is_behind(revision):
         state = f"is at the old revision {revision}" if revision else "has not been set up"
         raise ConfigurationError(
