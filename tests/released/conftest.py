@@ -1,11 +1,8 @@
-import base64
-
 import pytest
 from temporalio.client import Client
 
 from stepstore import Stepstore
-from stepstore.local import LocalStack
-from tests.released.samples import CONVERTERS, read_sample, run_psql
+from tests.released.samples import CONVERTERS, read_sample, run_psql, temporal_of
 
 
 @pytest.fixture(scope="session")
@@ -25,16 +22,11 @@ async def old_url(new_database, sample):
 async def upgraded(old_url, sample, open_store, tmp_path):
     """A migrated store and a client for each namespace of the sample, on the sample's Temporal."""
     await Stepstore(old_url).migrate()
-    (tmp_path / "temporal").mkdir()
-    (tmp_path / "temporal/temporal.db").write_bytes(base64.b64decode(sample["temporal"]))
-    with LocalStack(tmp_path, usual_ports=False) as private:
-        private.temporal.stop_seconds = 0  # Otherwise it waits for open polls.
-        private.start_temporal()
+    with temporal_of(sample, tmp_path) as address:
         opened = {}
         for name, converter in CONVERTERS.items():
             store = await open_store(old_url)
             options = {"data_converter": converter, "plugins": [store.plugin()]}
-            address = private.temporal_address
             opened[name] = store, await Client.connect(address, namespace=name, **options)
         yield opened
         for store, _ in opened.values():

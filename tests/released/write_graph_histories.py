@@ -3,16 +3,23 @@
 import asyncio
 import gzip
 import json
+import os
 import socket
 import sys
+import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
-from stepstore.testing import environment
+from temporalio.client import Client
+
+from stepstore import Stepstore
+from stepstore.local import LocalStack
+from stepstore.testing.local import Environment
 from tests.graphs import patterns  # noqa: F401
 from tests.graphs.probe import PATTERNS, Probe
 from tests.graphs.scripts import SCRIPTS
 from tests.graphs.workflows import Follow
+from tests.support.servers import isolate_environment
 
 RECORDED = (
     *("map_reduce", "node_cache", "custom_stream", "error_handler", "delta_channel"),
@@ -21,6 +28,8 @@ RECORDED = (
     *("interrupts_in_tasks", "synchronous_entrypoint", "an_entrypoint_that_calls_graphs"),
 )
 """A change to one of these patterns would fail its replay, so add another pattern instead."""
+MOST_EVENTS = 12
+"""So that short runs continue as new."""
 
 
 def recorded_graphs():
@@ -30,14 +39,15 @@ def recorded_graphs():
     return graphs
 
 
-async def record():
+async def record(stack):
+    await Stepstore(stack.database_url).migrate()
     # With every payload inline, a replay needs no store.
-    async with environment(threshold=1_000_000) as env:
+    async with Stepstore(stack.database_url, threshold=1_000_000) as store:
+        client = await Client.connect(stack.temporal_address, plugins=[store.plugin()])
+        env = Environment(store, client, stack.database_url)
 
         async def run(name):
-            app = env.remote(name)
-            app.most_events = 12
-            await Probe(app, f"remote-{name}").follow(SCRIPTS[name])
+            await Probe(env.remote(name), f"remote-{name}").follow(SCRIPTS[name])
             args = [name, f"own-{name}"]
             await env.client.execute_workflow(Follow.run, args=args, id=name, task_queue="test")
 
@@ -51,8 +61,18 @@ async def record():
 
 
 if __name__ == "__main__":
-    # Tracebacks and identities would name this machine and its folders.
-    with patch("traceback.format_tb", return_value=[]):
-        text = json.dumps(asyncio.run(record())).replace(f"@{socket.gethostname()}", "@host")
+    isolate_environment()
+    with (
+        tempfile.TemporaryDirectory() as home,
+        # Tracebacks and identities would name this machine and its folders.
+        patch("traceback.format_tb", return_value=[]),
+        patch("stepstore.graphs.workflow.remote_workflow._MOST_EVENTS", MOST_EVENTS),
+    ):
+        os.chmod(home, 0o755)
+        with LocalStack(Path(home), usual_ports=False) as local:
+            local.start_postgres()
+            local.start_temporal()
+            recorded = asyncio.run(record(local))
+    text = json.dumps(recorded).replace(f"@{socket.gethostname()}", "@host")
     path = Path(__file__).with_name(f"graphs-{sys.argv[1]}.json.gz")
     path.write_bytes(gzip.compress(text.encode(), mtime=0))

@@ -44,7 +44,7 @@ class _WithoutTraces(DefaultFailureConverter):
         failure.stack_trace = ""
 
 
-async def _connect(stack, store, name):
+async def connect(stack, store, name):
     service = (await Client.connect(stack.temporal_address)).workflow_service
     await service.register_namespace(
         RegisterNamespaceRequest(namespace=name, workflow_execution_retention_period=_CENTURY)
@@ -110,7 +110,7 @@ async def _write(stack):
     read = {}
     for name in CONVERTERS:
         async with Stepstore(stack.database_url) as store:
-            client = await _connect(stack, store, name)
+            client = await connect(stack, store, name)
             async with agents.worker(client, build_id="0.1"):
                 if name == "plain":
                     await client.execute_workflow(
@@ -131,7 +131,7 @@ async def _write(stack):
     return read
 
 
-def _temporal_database(stack):
+def temporal_database(stack):
     stack.temporal.stop()
     path = stack.home / "temporal/temporal.db"
     with closing(sqlite3.connect(path, isolation_level=None)) as database:
@@ -151,7 +151,7 @@ def main():
             read = asyncio.run(_write(stack))
             pg_dump = programs.install(programs.POSTGRES) / "pg_dump"
             dump = subprocess.check_output([pg_dump, "--no-owner", stack.database_url], text=True)
-            sample = {"dump": dump, "temporal": _temporal_database(stack), "read": read}
+            sample = {"dump": dump, "temporal": temporal_database(stack), "read": read}
     path = Path(__file__).with_name("upgrade-0.1.json.gz")
     path.write_bytes(gzip.compress(json.dumps(sample).encode()))
 
