@@ -32,6 +32,7 @@ from stepstore.errors import ConfigurationError
 from stepstore.graph_runs.repository import descendants
 from stepstore.graphs.client.watcher import RunWatcher
 from stepstore.graphs.queue import RunQueue
+from stepstore.graphs.takeover import own_workflows
 from stepstore.history_sink.attempt import RunningAttempt
 from stepstore.history_sink.content import ActivityContent
 from stepstore.history_sink.copy_policy import CopyPolicy
@@ -239,9 +240,33 @@ class Stepstore:
             await self._s3.close()
             await self._database.close()
 
-    async def migrate(self) -> str | None:
-        """Create or upgrade the schema, and return the revision that it was at."""
+    async def migrate(
+        self, client: Client | None = None, *, force: bool = False, check_only: bool = False
+    ) -> str | None:
+        """Create or upgrade the schema, and return the revision that it was at.
+
+        It refuses while a workflow of yours that called `stepstore.graph` under 0.2 is open.
+
+        Args:
+            client: To ask about such workflows. By default the TEMPORAL_* variables give one.
+            force: Do not look for them.
+            check_only: Only look for them, and change nothing.
+        """
         try:
+            before = await migrations.current_revision(self._database)
+            if before == own_workflows.REVISION and not force:
+                converter = client.data_converter if client else None
+                await own_workflows.refuse_if_any(
+                    self._database,
+                    self._clients.finder(client),
+                    lambda name: (
+                        converter
+                        if converter and converter.payload_codec
+                        else self._converters.of(name)
+                    ),
+                )
+            if check_only:
+                return before
             before = await migrations.migrate(self._database)
             if before in migrations.REVISIONS[:-1]:
                 await repricing.fill_in(self._database)

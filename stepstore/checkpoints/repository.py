@@ -406,6 +406,26 @@ async def undo_writes(connection: Connection, run: UUID, first_sequence: int) ->
         await connection.fetch(delete(table).where(table.c.run == run, undone))
 
 
+async def shut_out_run(db: Executor, run: UUID) -> None:
+    """From here on, the run's fence refuses every workflow task."""
+    await db.fetch(
+        "INSERT INTO $_fence (run, write_sequence, task, task_at) VALUES (:run, 0, 0, 'infinity') "
+        "ON CONFLICT (run) DO UPDATE SET task_at = 'infinity'",
+        run=run,
+    )
+
+
+def assign_to_graph_run(work: UnitOfWork, session: int, runs: list[UUID], graph_run: UUID) -> None:
+    where = f"WHERE session = :session AND run = ANY (CAST(:runs AS uuid[])) AND {IF_ALLOWED}"
+    for name, start in [
+        ("assigned_checkpoints", "UPDATE $_checkpoint"),
+        ("assigned_writes", "UPDATE $_checkpoint_write"),
+    ]:
+        work.add(
+            name, f"{start} SET graph_run = :id {where}", session=session, runs=runs, id=graph_run
+        )
+
+
 async def undo_graph_run(connection: Connection, session: int, graph_run: UUID) -> None:
     for table in (checkpoint_write, checkpoint):
         own = table.c.session == session, table.c.graph_run == graph_run

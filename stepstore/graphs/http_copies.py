@@ -4,6 +4,7 @@ The originals hold sockets and credentials. Stored errors name the classes here,
 keep their module, names and fields.
 """
 
+import io
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -165,7 +166,8 @@ def _of_requests(copy: Headers | Request | Response) -> Any:
     response = find_class("requests", "Response")()
     response.status_code, response.reason, response.url = copy.status_code, copy.reason, copy.url
     response.headers, response.request = _original(copy.headers), _original(copy.request)
-    response._content, response._content_consumed = copy.content, True
+    response.raw = io.BytesIO(copy.content)
+    _ = response.content  # Read now, as it was in the original.
     charset = re.search(r"charset=\"?([\w-]+)", copy.headers.get("content-type", ""))
     response.encoding = charset and charset[1]
     return response

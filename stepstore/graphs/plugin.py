@@ -20,6 +20,7 @@ from stepstore.graphs.runner.catalog import Served
 from stepstore.graphs.runner.heartbeats import HeartbeatInterceptor
 from stepstore.graphs.runner.host import GraphHost
 from stepstore.graphs.runner.storage import GraphStorage
+from stepstore.graphs.takeover.search import taking_over
 from stepstore.graphs.workflow.interceptor import WorkflowInterceptor
 from stepstore.graphs.workflow.remote_workflow import GraphWorkflow, UpgradingGraphWorkflow
 from stepstore.upstream import pregel
@@ -88,7 +89,8 @@ class GraphsPlugin(worker.Plugin):
         if upstream.has_builtin_executor(loop):
             loop.set_default_executor(ThreadPoolExecutor(_THREADS, "stepstore"))
         upstream.let_workflows_compute(worker)
-        async with own.host.serving(worker.client):
+        old_runs = taking_over(worker.client, worker.task_queue, self._storage.queue.take_over)
+        async with own.host.serving(worker.client), old_runs:
             with own.through_stalls(partial(upstream.heartbeat_from_thread, worker)):
                 return await next(worker)
 

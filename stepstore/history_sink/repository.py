@@ -230,6 +230,17 @@ async def delete_steps_of_runs(db: Executor, runs: Collection[UUID]) -> None:
     await db.fetch(delete(attempt).where(among(attempt.c.run, runs)))
 
 
+def assign_to_graph_run(work: UnitOfWork, session: int, runs: list[UUID], graph_run: UUID) -> None:
+    work.add(
+        "assigned_steps",
+        "UPDATE $_attempt SET graph_run = :id "
+        f"WHERE session = :session AND run = ANY (CAST(:runs AS uuid[])) AND {IF_ALLOWED}",
+        session=session,
+        runs=runs,
+        id=graph_run,
+    )
+
+
 async def undo_saver_steps(db: Executor, run: UUID, first_sequence: int) -> None:
     undone = attempt.c.write_sequence >= first_sequence
     await db.fetch(delete(attempt).where(attempt.c.run == run, undone))

@@ -27,7 +27,7 @@ PRIVATE_NAMES = {
             "pregel._io": "read_channels",
             "pregel._loop": "AsyncPregelLoop.aaccept_push PregelLoop._first PregelLoop._emit "
             "PregelLoop()._written_task_ids PregelLoop()._reapplied_task_ids "
-            "PregelLoop()._addressed PregelLoop()._addressed_checkpoint_superseded "
+            "PregelLoop()._addressed PregelLoop._addressed_checkpoint_superseded "
             "PregelLoop()._graph_lifecycle_events PregelLoop()._delta_channels_forced_snapshot",
             "pregel._messages": "StreamMessagesHandler ensure_message_ids",
             "pregel._read": "DEFAULT_BOUND PregelNode",

@@ -3,11 +3,13 @@
 import json
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import asdict, fields
+from uuid import UUID
 
 from sqlalchemy import delete, insert
 
 from stepstore.database import Connection, Executor, Row, UnitOfWork
 from stepstore.database.tables import model_call, price_currency
+from stepstore.database.unit_of_work import IF_ALLOWED
 from stepstore.sessions.records import RunContext
 from stepstore.usage.records import COUNTS, REBUILT, ListPrice, ModelCallRow, UnpricedCall, Usage
 
@@ -118,3 +120,14 @@ async def unpriced_calls(db: Executor) -> AsyncIterator[list[UnpricedCall]]:
 def _usage(row: Row) -> Usage:
     counts = {name: row[name] or 0 for name in COUNTS} | json.loads(row["others"] or "{}")
     return Usage(row["model"], row["provider"], row["service_tier"], counts)
+
+
+def assign_to_graph_run(work: UnitOfWork, session: int, runs: list[UUID], graph_run: UUID) -> None:
+    work.add(
+        "assigned_calls",
+        "UPDATE $_model_call SET graph_run = :id "
+        f"WHERE session = :session AND run = ANY (CAST(:runs AS uuid[])) AND {IF_ALLOWED}",
+        session=session,
+        runs=runs,
+        id=graph_run,
+    )

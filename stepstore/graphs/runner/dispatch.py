@@ -84,6 +84,12 @@ class Activities:
             raise
         self._apply(loop, task, result)
 
+    def apply_earlier(self, loop: "RunLoop", task: PregelExecutableTask, result: bytes) -> Any:
+        """Like `run`, for an activity of another workflow. A Functional API task gives its value."""
+        self._run.saver.in_activities.add(task.id)
+        self._apply(loop, task, TaskResult.unpack(result))
+        return dict(task.writes).get(pregel.RETURN)
+
     def deliver(self, results: dict[str, Result]) -> list[Result]:
         """Takes those that a task waits for out of `results`."""
         delivered = []

@@ -73,6 +73,8 @@ class LiveRun:
         """How many nodes and tasks are running in this process."""
         self._carried: dict[str, Any] = graph.values.load(state.loops) if state else {}
         self.carried_loops: dict[str, carrying.Carried] = self._carried.get("loops", {})
+        self.earlier_results: dict[str, bytes] = self._carried.pop("results", {})
+        """By task id: what the activities of a run from release 0.2 gave, and it had not stored."""
         self.resume = ResumeValue(*self._carried.get("resume", ()))
         self.chunks = Chunks(graph, row.streamed, self.changed.set)
         self.activities = Activities(self)

@@ -268,6 +268,8 @@ class RunLoop(pregel.HostedLoop):
 
     async def _run(self, task: Task, configurable: Any, run_here: pregel.RunHere) -> Any:
         run = self.run
+        if result := run.earlier_results.pop(task.id, None):
+            return run.activities.apply_earlier(self, task, result)
         if pregel.is_call(task):
             return await LocalTask(self, None, task).run(configurable, run_here)
         target = self.level.targets[task.name]

@@ -105,8 +105,8 @@ class WorkflowGraph(GraphMethods):
         if not workflow.patched(_FOLLOWS_PLANS):
             error = StepstoreError(
                 "This workflow called stepstore.graph under release 0.2, which this release cannot "
-                "replay. Let it end, or continue as new, on a 0.2 worker. Or terminate it and start "
-                "it again: its threads are whole, and ainvoke(None, config) goes on with one."
+                "replay. Terminate it and start it again: its threads are whole, and "
+                "ainvoke(None, config) goes on with one."
             )
             fail_workflow_task(error)
             raise error
