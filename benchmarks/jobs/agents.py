@@ -138,6 +138,7 @@ async def main(
     namespace: str = "default",
     shape: str = "dicts",
     saver: bool = False,
+    activity_per: str = "node",
     latency: float = 0,
     metered: bool = False,
     store_options: dict | None = None,
@@ -157,7 +158,9 @@ async def main(
             namespace=namespace,
         )
         meter = Meter(store) if metered else None
-        plugin = store.graphs({"agent": graph.build(shape)}) if compiled else langgraph
+        plugin = langgraph
+        if compiled:
+            plugin = store.graphs({"agent": graph.build(shape)}, activity_per=activity_per)
         scenarios = Scenarios(client, name, steps, shape, compiled, saver or compiled)
         async with Worker(
             client,

@@ -22,6 +22,7 @@ SUITES = {
     "tokens": graphs.tokens,
     "heavy": graphs.heavy,
     "long-run": graphs.long_run,
+    "fan-out": graphs.fan_out,
     "shapes": shapes.shapes,
     "cache": shapes.cache,
     "neighbours": neighbours.neighbours,

@@ -1,16 +1,20 @@
 """What only `store.graphs` does: live tokens, and states and crowds beyond Temporal's plugin."""
 
 import asyncio
+import operator
 import time
 from contextlib import suppress
+from typing import Annotated
 
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import GraphRecursionError
 from langgraph.graph import END, START, StateGraph
+from langgraph.types import Send
 from temporalio.client import Client
 from temporalio.worker import Worker
 
 from benchmarks.lab import Lab
-from benchmarks.report import MB, at_least, at_most, figure, targets
+from benchmarks.report import MB, at_least, at_most, figure, number, table, targets
 from stepstore import Stepstore
 
 
@@ -93,3 +97,35 @@ async def long_run(lab: Lab) -> None:
             f"It stopped at {stopped}, ended at {finished}, in {session.steps} steps."
         )
     targets(f"{steps:,} steps", [figure("Time", seconds, "s"), figure("Runs", session.runs)])
+
+
+async def fan_out(lab: Lab) -> None:
+    """2,000 and 10,000 Sends through store.remote, beside plain LangGraph"""
+
+    async def work(index: int) -> list[int]:
+        return [index]
+
+    graph = StateGraph(Annotated[list, operator.add]).add_node(work)
+    graph.add_conditional_edges(START, lambda state: [Send("work", n) for n in range(state[0])])
+
+    async def cost(app, sends: int) -> list[str]:
+        began, used = time.perf_counter(), time.process_time()
+        if await app.ainvoke([sends], {"thread_id": f"{id(app)}-{sends}"}) != [
+            sends,
+            *range(sends),
+        ]:
+            raise RuntimeError("The run returned the wrong state.")
+        return [number(time.perf_counter() - began), number(time.process_time() - used)]
+
+    sizes = lab.scaled(2000), lab.scaled(10_000)
+    plain = graph.compile(checkpointer=InMemorySaver())
+    rows = [["Plain LangGraph", n, *await cost(plain, n)] for n in sizes]
+    for per in ("node", "run"):
+        async with lab.arena("stepstore") as arena, Stepstore(arena.url) as store:
+            address = lab.servers.stack.temporal_address
+            client = await Client.connect(address, plugins=[store.plugin()])
+            graphs = store.graphs({"wide": graph}, activity_per=per)
+            async with Worker(client, task_queue=arena.name, plugins=[graphs]):
+                app = store.remote("wide", client, task_queue=arena.name)
+                rows += [[f"An activity per {per}", n, *await cost(app, n)] for n in sizes]
+    table("A fan-out", ["Way", "Sends", "Seconds", "CPU seconds of the worker"], rows)

@@ -14,6 +14,7 @@ WAYS = {
     "plugin": {"contender": "stepstore"},
     "plugin with WorkflowSaver": {"contender": "stepstore", "saver": True},
     "store.graphs": {"contender": "stepstore-graphs"},
+    "store.graphs, an activity per run": {"contender": "stepstore-graphs", "activity_per": "run"},
 }
 _SHAPES = {"chat": "objects", "research": "dicts"}
 _TIME = {"plugin": 0.85, "plugin with WorkflowSaver": 1, "store.graphs": 0.5}

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 from uuid import uuid4
 
 from stepstore.errors import ConfigurationError
@@ -35,11 +35,20 @@ class Environment:
     def __iter__(self) -> Iterator[Any]:
         return iter((self.store, self.client))
 
-    def worker(self, graphs: Mapping[str, Any], **options: Any) -> "Worker":
+    def worker(
+        self,
+        graphs: Mapping[str, Any],
+        *,
+        activity_per: Literal["node", "run"] = "node",
+        **options: Any,
+    ) -> "Worker":
         """A worker for some `graphs`. The `options`, such as `workflows`, are the Worker's."""
         from temporalio.worker import Worker
 
-        plugins = [self.store.graphs(graphs), *options.pop("plugins", ())]
+        plugins = [
+            self.store.graphs(graphs, activity_per=activity_per),
+            *options.pop("plugins", ()),
+        ]
         return Worker(self.client, task_queue=self.task_queue, plugins=plugins, **options)
 
     def remote(self, name: str) -> "RemoteGraph":
