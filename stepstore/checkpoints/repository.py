@@ -426,10 +426,24 @@ def assign_to_graph_run(work: UnitOfWork, session: int, runs: list[UUID], graph_
         )
 
 
-async def undo_graph_run(connection: Connection, session: int, graph_run: UUID) -> None:
+async def writes_without_checkpoint(
+    db: Executor, session: int, graph_run: UUID
+) -> list[UUID] | None:
+    """The blobs of a graph run's pending writes. None if it has made a checkpoint."""
+    own = "WHERE (session, graph_run) = (:session, :run)"
+    rows = await db.fetch(
+        f"SELECT ARRAY(SELECT blob FROM $_checkpoint_write {own}) "
+        f"WHERE NOT EXISTS (SELECT FROM $_checkpoint {own})",
+        session=session,
+        run=graph_run,
+    )
+    return rows[0][0] if rows else None
+
+
+async def undo_graph_run(db: Executor, session: int, graph_run: UUID) -> None:
     for table in (checkpoint_write, checkpoint):
         own = table.c.session == session, table.c.graph_run == graph_run
-        await connection.fetch(delete(table).where(*own))
+        await db.fetch(delete(table).where(*own))
 
 
 async def drop_lost_runs(connection: Connection, runs: Collection[UUID]) -> None:

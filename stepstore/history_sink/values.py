@@ -14,6 +14,7 @@ from stepstore.storage_driver.codecs import CODEC_SETTING
 
 _ARGUMENTS = b"json/stepstore-arguments"
 _WRITES_FORMAT = 1
+_SECRET_MODULES = ("pydantic.types", "pydantic.v1.types")
 
 FIELDS_FORMAT = "fields"
 """LangGraph's msgpack format, with the extension codes from 16 up added to it."""
@@ -81,6 +82,8 @@ def _unpack_object(code: int, data: bytes) -> Any:
     parts = _unpack(data)
     if code == OBJECT and len(parts) > 3:
         return parts[3].get("shown", parts[2])
+    if code == ONE_ARGUMENT and parts[0] in _SECRET_MODULES and parts[1].startswith("Secret"):
+        return "**********"  # As pydantic prints it.
     if code == OBJECT or code <= PYDANTIC:
         return parts[2]
     if code == CONTAINER:

@@ -18,11 +18,11 @@ from langgraph.types import GraphOutput, PregelExecutableTask
 
 from stepstore._util.text import name_digest
 from stepstore.checkpoints.records import Writes
-from stepstore.errors import ConfigurationError, TooLargeError
+from stepstore.errors import ConfigurationError, GraphChangedError, TooLargeError
 from stepstore.graphs.call import PrivatePart
 from stepstore.graphs.config import thread_of
 from stepstore.graphs.failures import only_exceptions
-from stepstore.graphs.runner import carrying, tracing
+from stepstore.graphs.runner import carrying, refused_resume, tracing
 from stepstore.graphs.runner.catalog import ActivityPer, Level, RegisteredGraph
 from stepstore.graphs.runner.chunks import Chunks
 from stepstore.graphs.runner.dispatch import Activities
@@ -167,6 +167,8 @@ class LiveRun:
         try:
             outcome = self._outcome()
             state = None if outcome else self._state()
+            if outcome and outcome.error and outcome.error[0] == GraphChangedError.__name__:
+                changes = await refused_resume.take_back(self.storage, self.row, changes)
             await self.writer.commit(
                 changes,
                 chunks,

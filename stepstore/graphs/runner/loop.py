@@ -18,7 +18,6 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt, is_invalid_resume
 from langgraph.types import Interrupt, PregelExecutableTask
 
 from stepstore.checkpoints.records import Address
-from stepstore.errors import GraphChangedError
 from stepstore.graphs.runner import carrying, graph_changes, options
 from stepstore.graphs.runner.catalog import Level, Target
 from stepstore.graphs.runner.chunks import held_message_ids
@@ -57,7 +56,6 @@ class RunLoop(pregel.HostedLoop):
         self._waiting: set[str] = set()
         self._calls: set[str] = set()
         self._has_failed = False
-        self._is_resuming_thread = False
         self._chunks_before = 0
         self._free_slots = self.config.get("max_concurrency")
         self._wanting_slots: deque[tuple[str, asyncio.Future[None]]] = deque()
@@ -118,10 +116,8 @@ class RunLoop(pregel.HostedLoop):
         graph_changes.check_resumable(self)
         for task_id, interrupts in self.pending_interrupts().items():
             self.run.resume.asked[task_id] = {each.id for each in interrupts}
-        would_resume = pregel.would_resume(self)
         proceed()
         self.superstep.replays = self.is_replaying
-        self._is_resuming_thread = would_resume and not (self._caller or self.is_replaying)
 
     def tick(self) -> bool:
         self.run.is_dirty = True
@@ -147,9 +143,6 @@ class RunLoop(pregel.HostedLoop):
         return has_tasks
 
     async def amatch_cached_writes(self) -> Sequence[Task]:
-        if self._is_resuming_thread:
-            self._is_resuming_thread = False
-            await self._check_subgraphs()
         matched = await super().amatch_cached_writes()
         if not self._unfinished:  # This is also called for each task that a node calls.
             self._unfinished = {task.id for task in self.tasks.values() if not task.writes}
@@ -157,8 +150,7 @@ class RunLoop(pregel.HostedLoop):
 
     def after_tick(self) -> None:
         # A node that ended before a deploy may lead to one that is gone.
-        writes = (write for task in self.tasks.values() for write in task.writes)
-        graph_changes.check_writes(self.nodes, self.specs, writes)
+        graph_changes.check_writes(self, (w for task in self.tasks.values() for w in task.writes))
         for task_id, *_ in self.checkpoint_pending_writes if self.run.resume.asked else ():
             self.run.resume.asked.pop(task_id, None)
         self.run.saver.in_activities.difference_update(self.tasks)
@@ -197,19 +189,6 @@ class RunLoop(pregel.HostedLoop):
         elif not self.nodes[task.name].error_handler_node:
             self._has_failed = True
             self._finish(task_id)
-
-    async def _check_subgraphs(self) -> None:
-        """Before the first commit, so that a refused resume leaves the thread as it was."""
-        saver, (thread, ns) = self.run.saver, self.run.saver.thread_of(self.config)
-        place = {"thread_id": thread, "checkpoint_ns": ns, pregel.CHECKPOINTER: saver}
-        try:
-            for task in self.tasks.values():
-                if not task.writes:
-                    await graph_changes.check_task(self.level, {"configurable": place}, task)
-        except GraphChangedError as error:
-            saver.take()
-            saver.refusal = error
-            raise
 
     # Running tasks
 

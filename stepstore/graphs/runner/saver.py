@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 
 from stepstore.checkpoints.base import RecordSaver, next_version
 from stepstore.checkpoints.records import Put, Query, Saved, Writes
-from stepstore.errors import ConfigurationError, StepstoreError
+from stepstore.errors import ConfigurationError, UnsendableError
 from stepstore.graphs.runner.catalog import RegisteredGraph
 from stepstore.history_sink.records import StepKind
 from stepstore.sessions.labels import LabelKeys
@@ -36,8 +36,8 @@ class LoopSaver(RecordSaver):
         self.serde, self._serves_graph = graph.values.serde, True
         self.registered_name, self.only_labels = graph.name, label_keys
         self.changes: list[Change] = []
-        self.refusal: StepstoreError | None = None
-        """Why a change cannot be stored. None is collected after that one."""
+        self.refusal: UnsendableError | None = None
+        """Why a change could not be serialized. None is collected after that one."""
         self.in_activities: set[str] = set()
         """The unfinished tasks whose steps their activities record."""
         self.known_empty: set[str] = set()

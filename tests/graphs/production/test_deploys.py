@@ -164,6 +164,15 @@ def asking_in_a_subgraph(name):
     return chain(inner=asking(name).compile())
 
 
+def asking_in_a_called_graph(name):
+    inner = chain(middle=asking(name).compile()).compile()
+
+    async def call(state):
+        return await inner.ainvoke(state)
+
+    return chain(call=call)
+
+
 def an_asking_subgraph(name):
     return chain(**{name: asking("ask").compile()})
 
@@ -192,7 +201,7 @@ def joining_from(name):
 
 
 WAITS = [
-    *(asking, asking_in_a_subgraph, an_asking_subgraph),
+    *(asking, asking_in_a_subgraph, asking_in_a_called_graph, an_asking_subgraph),
     *(stopping_before, sending_to, joining_in, joining_from),
 ]
 

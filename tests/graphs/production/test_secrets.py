@@ -199,3 +199,12 @@ async def test_checkpoint_metadata_takes_the_calls_metadata_and_labels_only(back
     assert {(each.metadata["ticket"], each.metadata["user_id"]) for each in stored} == {(7, "ann")}
     assert not any("model" in each.metadata for each in stored)
     assert (await backend.store.history.session("thread")).labels == {"user_id": "ann"}
+
+
+async def test_a_secret_in_the_state_is_kept_for_nodes_and_masked_for_readers(backend, sql):
+    key = SecretStr("a secret of the state")
+    graph = chain(a=lambda state: {"log": [key]}, b=lambda state: {"log": [state["log"] == [key]]})
+    async with backend.worker(graph):
+        assert await soon(backend.call(EMPTY, THREAD)) == {"log": [key, True]}
+    step = await backend.store.history.step("thread", 1)
+    assert step.delta == await backend.store.history.delta(step) == {"log": ["**********"]}
