@@ -38,7 +38,7 @@ async def _require_pruned_session(database: Database, scope: SessionRef) -> None
 async def release(database: Database, namespace: str, name: str) -> None:
     if not (session := await sessions.find(database, namespace, name)):
         raise unknown_session(name, namespace)
-    if not await sessions.holds(database, [session.id]):
+    if name not in [each.session_id for each in await sessions.holds(database, [session.id])]:
         raise NotFoundError(f"Session {escape_id(name)} is not held.")
     async with logged(database, "release") as details:
         details["session"] = session.digest

@@ -160,7 +160,7 @@ async def _expire(
     # A session that other graphs also used is theirs as well.
     if policy.graph and state.graphs != [sql_safe(policy.graph)]:
         return PrunePlan(apply, kept_other_graph=1)
-    if state.held:
+    if await sessions.holds(connection, [session]):
         return PrunePlan(apply, kept_held=1)
     if state.is_open:
         return PrunePlan(apply, kept_open=1)

@@ -67,7 +67,6 @@ class SessionUse:
     session: SessionRef
     status: SessionStatus
     graphs: list[str]
-    held: bool
     is_open: bool
     used_at: datetime
     steps: int

@@ -6,8 +6,9 @@ import pytest
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send, interrupt
 
+from stepstore import errors
 from tests.graphs.patterns.parts import EMPTY, Log, chain
-from tests.graphs.production.support import Nodes, per_node, soon, turn
+from tests.graphs.production.support import Nodes, checkpoints_of, per_node, soon, turn
 from tests.graphs.support import THREAD
 from tests.support.servers import eventually
 
@@ -85,3 +86,18 @@ async def test_the_calls_thread_is_erased_with_the_parent(nested, backend, sql):
     await backend.store.erase("thread", backend.client, delete_workflows=True, apply=True)
     assert await sql.column(sessions) == []
     assert await sql.value("SELECT count(*) FROM stepstore.graph_runs") == 0
+
+
+async def test_a_hold_on_the_parent_covers_the_calls_thread(nested, backend, sql):
+    store, sessions = backend.store, "SELECT session_id FROM stepstore.sessions"
+    async with nested(chain(a=Nodes()("private"))) as app:
+        await soon(app.ainvoke(EMPTY, THREAD))
+    await store.reconcile(backend.client)
+    (child,) = set(await sql.column(sessions)) - {"thread"}
+    await store.hold("thread")
+    assert (await store.prune(older_than="0s", apply=True)).kept_held == 2
+    with pytest.raises(errors.RefusedError):
+        await store.checkpointer().adelete_thread(child)
+    with pytest.raises(errors.NotFoundError, match="not held"):
+        await store.release(child)
+    assert await checkpoints_of(store, child)
