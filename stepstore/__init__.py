@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from stepstore.checkpoints.once import StepCache, once
     from stepstore.checkpoints.saver import Checkpointer
     from stepstore.checkpoints.workflow_saver import WorkflowSaver
+    from stepstore.conversations.records import Message, ToolCall
     from stepstore.doctor import Check
     from stepstore.errors import StepstoreError
     from stepstore.graph_runs.records import GraphRun, GraphRunStatus
@@ -20,14 +21,12 @@ if TYPE_CHECKING:
         Attempt,
         Fork,
         Input,
-        Message,
         Run,
         Session,
         Stats,
         Step,
         StepKind,
         StepStatus,
-        ToolCall,
     )
     from stepstore.retention.erase import ErasePlan
     from stepstore.retention.gc import Amount, GcPlan
@@ -92,20 +91,19 @@ _EXPORTS = {
     "graphs.workflow.in_workflow": ["WorkflowGraph", "graph"],
     "graphs.client.remote": ["RemoteGraph"],
     "graphs.client.run_stream": ["RunStream"],
+    "conversations.records": ["Message", "ToolCall"],
     "history_sink.reads": ["History"],
     "history_sink.reconciler": ["ReconcileReport"],
     "history_sink.records": [
         "Attempt",
         "Fork",
         "Input",
-        "Message",
         "Run",
         "Session",
         "Stats",
         "Step",
         "StepKind",
         "StepStatus",
-        "ToolCall",
     ],
     "retention.erase": ["ErasePlan"],
     "retention.gc": ["Amount", "GcPlan"],

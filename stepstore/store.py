@@ -37,7 +37,6 @@ from stepstore.history_sink.attempt import RunningAttempt
 from stepstore.history_sink.content import ActivityContent
 from stepstore.history_sink.copy_policy import CopyPolicy
 from stepstore.history_sink.delivery import Delivery
-from stepstore.history_sink.messages.seen import SeenMessages
 from stepstore.history_sink.reads import History
 from stepstore.history_sink.rebuild import Rebuilder
 from stepstore.history_sink.reconciler import Reconciler, ReconcileReport
@@ -180,7 +179,7 @@ class Stepstore:
         self._sessions = registry
         policy = self._policy = CopyPolicy(rules, converters, plain_delta, redact)
         self._label_keys = LabelKeys(labels)
-        recorder = self._recorder = Recorder(policy, SeenMessages(database), self._label_keys)
+        recorder = self._recorder = Recorder(database, policy, self._label_keys)
         self._new_content = partial(ActivityContent, writer, converters, recorder, threshold)
         self._ledger = Ledger(database, watch_clients)
         self.history = History(database, reader, converters, self._namespace_or_default)

@@ -81,8 +81,8 @@ async def test_the_migrations_build_exactly_the_declared_tables(new_database, sq
     declared = type(sql)(await new_database("template0"))
     await declared("CREATE SCHEMA stepstore")
     # An index calls these, and tables.py declares only tables.
-    arrays = dict.fromkeys(["_words(text)", "_trigrams(text)", "_label_terms(jsonb)"], "text[]")
-    for name, kind in {"_searchable(jsonb, jsonb, jsonb)": "text", **arrays}.items():
+    buckets = ["_buckets(text[])", "_name_buckets(text)", "_word_buckets(int[])"]
+    for name, kind in {"_label_terms(jsonb)": "text[]", **dict.fromkeys(buckets, "int[]")}.items():
         body = f"IMMUTABLE LANGUAGE sql RETURN NULL::{kind}"
         await declared(f"CREATE FUNCTION stepstore.{name} RETURNS {kind} {body}")
     engine = create_async_engine(declared.url.replace("postgresql:", "postgresql+asyncpg:"))

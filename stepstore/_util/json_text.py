@@ -19,6 +19,14 @@ def as_text(value: Any) -> str:
     return str(value.isoformat() if hasattr(value, "isoformat") else value)
 
 
+def parsed_json(value: Any) -> Any:
+    """The data in a string of JSON. Anything else stays as it is."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return str(value)
+
+
 def to_json(value: Any, **options: Any) -> str:
     """JSON has no NaN or Infinity, so those become strings. `options` are for `json.dumps`."""
     try:

@@ -14,12 +14,14 @@ from stepstore.checkpoints import inputs, repository
 from stepstore.checkpoints.changeset import Changeset
 from stepstore.checkpoints.reader import ThreadReader
 from stepstore.checkpoints.records import Address, Query, Saved, StepNote
+from stepstore.checkpoints.reindex import Reindex
+from stepstore.conversations.forms import message_lists
+from stepstore.conversations.held import Held
+from stepstore.conversations.rows import agent_in
 from stepstore.database import LONG, Database, UnitOfWork
 from stepstore.errors import BlobError, ConfigurationError, NotFoundError, VanishedError
 from stepstore.history_sink import repository as steps
 from stepstore.history_sink.copy_policy import contained
-from stepstore.history_sink.messages.forms import message_lists
-from stepstore.history_sink.messages.held import Held
 from stepstore.history_sink.nodes import Node, as_uuid
 from stepstore.history_sink.reads import History
 from stepstore.history_sink.recorder import Recorder
@@ -28,10 +30,13 @@ from stepstore.history_sink.rows import AttemptRow
 from stepstore.history_sink.values import typed_value
 from stepstore.sessions import repository as sessions
 from stepstore.sessions.labels import Labels
-from stepstore.sessions.records import RunContext, SessionRef
+from stepstore.sessions.records import RunContext
 from stepstore.storage_driver.records import Scope
 from stepstore.storage_driver.scopes import Scopes
 from stepstore.storage_driver.writer import BlobWriter
+
+_Callers = set[tuple[str | None, str | None]]
+"""Each node and its checkpoint. A task of the Functional API has its caller's name as its graph."""
 
 
 @dataclass
@@ -59,12 +64,17 @@ class Backfill:
         self._reader = reader
         self._history = history
         self._recorder = recorder
+        self._reindex = Reindex(self._database, reader, history, recorder.policy)
 
     async def run(self, namespace: str, progress: Progress) -> BackfillReport:
         report = BackfillReport()
         async for session, before in sessions.unread_sessions(self._database, namespace):
             try:
-                await self._fill(session, before)
+                scope = await self._scopes.open(namespace, session.name, in_temporal=False)
+                if before:
+                    await self._fill(scope, before)
+                await self._reindex.run(session, scope)
+                await sessions.note_read(self._database, session.id)
                 report.sessions += 1
             except (BlobError, NotFoundError, VanishedError) as error:
                 if isinstance(error.__cause__, ConfigurationError):
@@ -73,13 +83,13 @@ class Backfill:
             progress(f"{report.sessions:,} sessions")
         return report
 
-    async def _fill(self, session: SessionRef, before: datetime) -> None:
-        scope = await self._scopes.open(session.namespace, session.name, in_temporal=False)
-        times = await repository.written_at(self._database, session.namespace, session.name)
+    async def _fill(self, scope: Scope, before: datetime) -> None:
+        times = await repository.written_at(self._database, scope.namespace, scope.name)
         times = {address: at for address, at in times.items() if at < before}
         starts = sorted(await self._starts(scope, times), key=times.__getitem__, reverse=True)
         has_inputs = bool(starts)
         labels: Labels = {}
+        callers: _Callers = set()
 
         async def add_inputs(until: datetime) -> None:
             while starts and times[starts[-1]] <= until:
@@ -89,8 +99,10 @@ class Backfill:
 
         async for step in self._history.stream(scope.name, namespace=scope.namespace, until=before):
             await add_inputs(step.started_at)
+            if not step.task_path:
+                callers.add((step.node, step.checkpoint_id))
             if not step.inherited_from_run_id:
-                labels |= await self._add_step(scope, step, has_inputs)
+                labels |= await self._add_step(scope, step, has_inputs, callers)
         await add_inputs(before)
         head = max((each for each in times if not each.ns), key=lambda a: a.id, default=None)
         if head and (saved := await self._load(scope, head)):
@@ -103,7 +115,6 @@ class Backfill:
             work, scope, {k: labels[k] for k in labels.keys() - current}
         )
         await work.commit(self._database)
-        await sessions.note_read(self._database, session.id)
 
     async def _starts(self, scope: Scope, times: dict[Address, datetime]) -> list[Address]:
         """The checkpoints that hold an input."""
@@ -126,7 +137,9 @@ class Backfill:
         await changeset.commit(UnitOfWork())
         return self._recorder.label_keys.of_config({"metadata": typed_value(saved.metadata)})
 
-    async def _add_step(self, scope: Scope, step: Step, has_inputs: bool) -> Labels:
+    async def _add_step(
+        self, scope: Scope, step: Step, has_inputs: bool, callers: _Callers
+    ) -> Labels:
         where = step._location
         node = Node(
             step.graph,
@@ -135,6 +148,8 @@ class Backfill:
             step.task_path or None,
             step.checkpoint_ns or None,
             as_uuid(step.checkpoint_id),
+            agent=agent_in(step.checkpoint_ns),
+            is_task=bool(step.task_path) and (step.graph, step.checkpoint_id) in callers,
         )
         row = AttemptRow(
             where.run, where.key, step.attempt, scope.id, step.kind, step.status, step.started_at
@@ -154,7 +169,9 @@ class Backfill:
         with contained():
             await self._recorder.add_stored_update(row, scope, update, held)
         if row.messages:
-            await steps.add_messages(self._database, row)
+            work = UnitOfWork()
+            steps.add_stored_messages(work, row)
+            await work.commit(self._database)
         return labels
 
     async def _add_state(

@@ -3,7 +3,8 @@
 import asyncio
 import copy
 import threading
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
@@ -29,9 +30,12 @@ from stepstore.checkpoints import inputs, sends, statuses
 from stepstore.checkpoints.id_order import IdOrder
 from stepstore.checkpoints.records import Address, Put, Query, Saved, StepNote, Writes
 from stepstore.checkpoints.serde import AllowedTypes, StrictSerializer
+from stepstore.conversations import tool_runs
+from stepstore.conversations.rows import Author
+from stepstore.conversations.tool_runs import ToolRuns
 from stepstore.errors import NotFoundError
 from stepstore.history_sink.content import describe_error
-from stepstore.history_sink.nodes import Node, as_uuid, entrypoint_of, path_text
+from stepstore.history_sink.nodes import Node, as_uuid, entrypoint_of, is_task, path_text
 from stepstore.history_sink.records import StepKind
 from stepstore.history_sink.rows import distinct_key
 from stepstore.history_sink.values import Typed, typed_value
@@ -91,6 +95,8 @@ class RecordSaver(BaseCheckpointSaver[str]):
         self._serves_graph = False
         self._threads: LRUCache[str, _ThreadState] = LRUCache(10_000)
         self._step_began: LRUCache[tuple[str, str], datetime] = LRUCache(10_000)
+        self._tool_runs: LRUCache[tuple[str, str], dict[str, ToolRuns]] = LRUCache(10_000)
+        """By thread and checkpoint namespace, and then by task, until a write takes them."""
         self._unwritten: WeakValueDictionary[Address, Put] = WeakValueDictionary()
 
     def thread_of(self, config: RunnableConfig) -> tuple[str, str]:
@@ -109,6 +115,29 @@ class RecordSaver(BaseCheckpointSaver[str]):
     def _begin_step(self, thread: str, ns: str) -> None:
         with _cache_lock:
             self._step_began[thread, ns] = self._now()
+
+    def author_of(self, checkpoint_ns: str, metadata: Mapping[str, Any]) -> Author:
+        """LangGraph's loop asks this, through a patch, when it starts."""
+        return tool_runs.author_of(checkpoint_ns, metadata)
+
+    @contextmanager
+    def _watching_tools(self, task: Any) -> Iterator[None]:
+        runs: ToolRuns = {}
+        try:
+            with tool_runs.watching(runs):
+                yield
+        finally:
+            if runs:
+                thread, ns = self.thread_of(task.config)
+                with _cache_lock:
+                    self._tool_runs.setdefault((thread, ns.rpartition("|")[0]), {})[task.id] = runs
+
+    def _take_tool_runs(self, address: Address, task_id: str | None = None) -> ToolRuns:
+        """Those of one task, or else of all."""
+        with _cache_lock:
+            by_task = self._tool_runs.get((address.thread, address.ns), {})
+            taken = [by_task.pop(each, {}) for each in ([task_id] if task_id else list(by_task))]
+        return {id: run for runs in taken for id, run in runs.items()}
 
     def id_order(self, thread: str) -> IdOrder | None:
         """LangGraph's new ids for this thread pass through it."""
@@ -294,11 +323,11 @@ class RecordSaver(BaseCheckpointSaver[str]):
             put.steps = self._update_steps(put, metadata.get("step"))
         run, at = saver_hooks.current_writer().run, put.written_at
         put.inputs = inputs.run_notes(address, at, run, dump)
-        put.inputs += inputs.exit_notes(address, at, run, dump)
+        for note in inputs.exit_notes(address, at, run, dump):
+            note.tool_runs = self._take_tool_runs(address)
+            put.inputs.append(note)
         if metadata.get("source") == "input":
-            put.inputs += inputs.input_notes(
-                address, at, put.changed.get(_START), inputs.held_by(run)
-            )
+            put.inputs += inputs.input_notes(address, at, put.changed.get(_START), run)
         put.config = {"configurable": config["configurable"], "metadata": config.get("metadata")}
         self._unwritten[address] = put
         self._begin_step(address.thread, address.ns)
@@ -331,7 +360,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
             address, step.started_at if step else self._now(), run, dump
         )
         if step:
-            step.held = inputs.held_by(run)
+            step.held, step.tool_runs = inputs.held_by(run), self._take_tool_runs(address, task_id)
         change.status = statuses.at_writes(task_id, [name for name, _ in writes])
         # A Command on an empty thread goes to an id that is never stored, and continues nothing.
         if not (task_id == _INPUT_TASK and self._thread(address.thread).was_empty):
@@ -363,6 +392,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
         # A task starts when its checkpoint is made or, on a resume, loaded.
         with _cache_lock:
             started_at = min(now, self._step_began.get((address.thread, address.ns), now))
+        author = inputs.author_of(address, writer.run)
         node = Node(
             graph=self._graph_of_task(task),
             name=task.name,
@@ -370,6 +400,9 @@ class RecordSaver(BaseCheckpointSaver[str]):
             path=path_text(task.path),
             checkpoint_ns=address.ns or None,
             checkpoint_id=as_uuid(address.id),
+            agent=author.agent,
+            tool_call_id=author.tool_call_id,
+            is_task=is_task(task.path),
         )
         note = StepNote(task_id, kind, node, "completed", started_at, now, serialized)
         if isinstance(error := writes.get(_ERROR), BaseException):
@@ -393,6 +426,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
                     step=step,
                     checkpoint_ns=put.address.ns or None,
                     checkpoint_id=as_uuid(put.address.id),
+                    agent=inputs.author_of(put.address, None).agent,
                 ),
                 status="completed",
                 started_at=put.written_at,

@@ -1,5 +1,6 @@
 """Turns changes to a thread into blobs and rows."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,9 +19,11 @@ from stepstore.checkpoints.records import (
     Writes,
     ref_of,
 )
+from stepstore.conversations.tool_runs import edited_calls
 from stepstore.database import UnitOfWork
 from stepstore.history_sink import rows
-from stepstore.history_sink.recorder import Recorder
+from stepstore.history_sink.copy_policy import contained
+from stepstore.history_sink.recorder import Recorder, add_durations
 from stepstore.history_sink.repository import add_saver_steps
 from stepstore.history_sink.values import Typed, pack_value, pack_writes, update_of
 from stepstore.sessions.records import RunContext
@@ -159,15 +162,18 @@ class Changeset:
             exact = False
             if note.kind == "carried":
                 row, remember = await self._recorder.row_for_state(
-                    row, session, value, size, opens=False
+                    row, session, value, size, self._steps, opens=False
                 )
                 self._on_commit.append(remember)
             else:
-                exact = await self._recorder.add_update(row, session, value, size, note.held)
+                exact = await self._recorder.add_update(
+                    row, session, value, size, note.held, self._steps
+                )
             if row and not exact:
                 content = pack_writes("", "", note.writes)
                 row.result = await self._batch.add(session, content, near=near)
             self._steps += [row] if row else []
+            await self._edited_calls(note)
 
     async def _step(self, note: StepNote, blob: UUID, size: int) -> None:
         recorder, row = self._recorder, self._row(note)
@@ -176,10 +182,26 @@ class Changeset:
             await recorder.policy.copy_error(row, self._namespace, *note.error)
         else:
             update = await compute(size, update_of, note.writes)
-            exact = await recorder.add_update(row, self._context.session, update, size, note.held)
+            exact = await recorder.add_update(
+                row, self._context.session, update, size, note.held, self._steps
+            )
+            add_durations(row, self._context.session, note.tool_runs)
             if exact and note.status == "completed" and any(blob == b for _, b in self._writes):
                 row.result = None  # `delta` says it all, so the blob may go with its checkpoint.
         self._steps.append(row)
+        await self._edited_calls(note)
+
+    async def _edited_calls(self, note: StepNote) -> None:
+        session = self._context.session
+        with contained():
+            if calls := edited_calls(note.tool_runs, note.held):
+                at = self._row(note)
+                row = await self._recorder.row_for_edited_calls(at, session, calls, self._steps)
+                content = pack_writes(
+                    "", "", [("__return__", ("json", json.dumps(calls).encode()))]
+                )
+                row.result = await self._batch.add(session, content, near=())
+                self._steps.append(row)
 
     def _row(self, note: StepNote) -> rows.AttemptRow:
         return rows.AttemptRow(

@@ -5,9 +5,10 @@ from datetime import datetime
 from typing import Any
 
 from stepstore.checkpoints.records import Address, Saved, StepNote
+from stepstore.conversations.forms import message_lists
+from stepstore.conversations.held import Held
+from stepstore.conversations.rows import Author, agent_in
 from stepstore.history_sink.copy_policy import contained
-from stepstore.history_sink.messages.forms import message_lists
-from stepstore.history_sink.messages.held import Held
 from stepstore.history_sink.nodes import Node, as_uuid
 from stepstore.history_sink.recorder import input_key
 from stepstore.history_sink.records import InputKind
@@ -29,23 +30,30 @@ def held_in(saved: Saved, *, without: str = "") -> Held:
     return Held({name: typed_value(saved.values[name]) for name in names})
 
 
-def input_notes(address: Address, at: datetime, value: Typed | None, held: Held) -> list[StepNote]:
+def author_of(address: Address, run: GraphRun | None) -> Author:
+    return run.author if run and run.author else Author(agent_in(address.ns))
+
+
+def input_notes(
+    address: Address, at: datetime, value: Typed | None, run: GraphRun | None
+) -> list[StepNote]:
     """A subgraph's input is its parent's state, of which little or nothing is new."""
     kind: InputKind = "carried" if address.ns else "input"
-    return [_note(kind, address, at, [(_WHOLE, value)], held)] if value else []
+    return [_note(kind, address, at, [(_WHOLE, value)], run)] if value else []
 
 
 def stored_input_notes(saved: Saved, at: datetime) -> list[StepNote]:
     if typed_value(saved.metadata).get("source") != "input":
         return []
-    return input_notes(saved.address, at, saved.values.get(START), held_in(saved, without=START))
+    run = GraphRun(held_in(saved, without=START).state, None)
+    return input_notes(saved.address, at, saved.values.get(START), run)
 
 
 def stored_state_notes(saved: Saved, at: datetime) -> list[StepNote]:
     """For a checkpoint whose steps are not on record."""
     lists = {listed.path[0] for listed in message_lists(held_in(saved).state) if listed.path}
     writes = [(name, value) for name, value in saved.values.items() if name in lists]
-    return [_note("carried", saved.address, at, writes, Held())] if writes else []
+    return [_note("carried", saved.address, at, writes, None)] if writes else []
 
 
 def run_notes(address: Address, at: datetime, run: GraphRun | None, dump: Dump) -> list[StepNote]:
@@ -60,7 +68,7 @@ def run_notes(address: Address, at: datetime, run: GraphRun | None, dump: Dump) 
     for kind, value in given.items():
         with contained():
             if value is not None:
-                note = _note(kind, address, at, [(_WHOLE, dump(value))], held_by(run))
+                note = _note(kind, address, at, [(_WHOLE, dump(value))], run)
                 # A node can ask again, and get the same answer, at one checkpoint.
                 note.key = input_key(kind, note.key, at.isoformat())
                 notes.append(note)
@@ -74,7 +82,9 @@ def exit_notes(address: Address, at: datetime, run: GraphRun | None, dump: Dump)
         names = dict.fromkeys(listed.path[0] for listed in message_lists(state) if listed.path)
         if names:
             value = dump({name: state[name] for name in names})
-            return [_note("carried", address, at, [(_WHOLE, value)], Held())]
+            note = _note("carried", address, at, [(_WHOLE, value)], run)
+            note.held = Held(state)
+            return [note]
     return []
 
 
@@ -83,8 +93,20 @@ def _is_pair(value: Any) -> bool:
 
 
 def _note(
-    kind: InputKind, address: Address, at: datetime, writes: list[tuple[str, Typed]], held: Held
+    kind: InputKind,
+    address: Address,
+    at: datetime,
+    writes: list[tuple[str, Typed]],
+    run: GraphRun | None,
 ) -> StepNote:
-    node = Node(None, "", checkpoint_ns=address.ns or None, checkpoint_id=as_uuid(address.id))
+    author = author_of(address, run)
+    node = Node(
+        None,
+        "",
+        checkpoint_ns=address.ns or None,
+        checkpoint_id=as_uuid(address.id),
+        agent=author.agent,
+        tool_call_id=author.tool_call_id,
+    )
     key = input_key(kind, address.ns, address.id)
-    return StepNote(key, kind, node, "completed", at, at, writes, held=held)
+    return StepNote(key, kind, node, "completed", at, at, writes, held=held_by(run))

@@ -11,8 +11,9 @@ from uuid import UUID
 import ormsgpack
 
 from stepstore._util.text import from_bytes, name_digest, to_bytes
+from stepstore.conversations.held import Held
+from stepstore.conversations.tool_runs import ToolRuns
 from stepstore.errors import StepstoreError
-from stepstore.history_sink.messages.held import Held
 from stepstore.history_sink.nodes import Node, as_uuid
 from stepstore.history_sink.records import InputKind, StepKind, StepStatus
 from stepstore.history_sink.values import Typed
@@ -142,6 +143,7 @@ class StepNote:
     writes: list[tuple[str, Typed]]
     error: tuple[str, str] | None = None
     held: Held = field(default_factory=Held)
+    tool_runs: ToolRuns = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

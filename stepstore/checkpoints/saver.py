@@ -139,7 +139,7 @@ class Checkpointer(RecordSaver):
         origin.graph_run = fenced.fence.run if (fenced := self._fenced()) else None
         meter, failed = self._ledger.meter(origin, [task.input], loop), True
         try:
-            with meter.running():
+            with meter.running(), self._watching_tools(task):
                 yield
             failed = False
             meter.read_result([value for _, value in task.writes])

@@ -209,20 +209,16 @@ async def export(
 async def _export_conversations(
     history: "History", only: str | None, filters: dict[str, Any]
 ) -> None:
-    from stepstore.history_sink.messages.openai_format import to_openai
+    from stepstore.conversations.openai_format import to_openai
 
-    forked = 0
     # One list, since pages would shift as sessions become active.
     for session in await history.sessions(search=only, limit=None, **filters):
         if only not in (None, session.session_id):
             continue
         with suppress(NotFoundError):
-            if messages := to_openai(await history.messages(session.session_id)):
+            if messages := to_openai(await history.conversation(session.session_id)):
                 line = {"id": session.session_id, "labels": session.labels, "messages": messages}
                 print(to_json(line))
-                forked += bool(session.forks)
-    if forked:
-        note(f"Conversations with forks: {forked:,}. In each, the branches follow one another.")
 
 
 async def _export_steps(

@@ -13,6 +13,7 @@ from sqlalchemy import (
     Computed,
     DateTime,
     ForeignKey,
+    ForeignKeyConstraint,
     Identity,
     Index,
     Integer,
@@ -38,14 +39,11 @@ VIEWS = (
     *("model_calls", "_attempt_call", "_priced_call"),
     *("_attempt_status", "_blob_dependency", "_pin", "_run_summary", "_session_run"),
     *("_session_summary", "_sized_blob"),
-    *("messages", "tool_calls", "inputs", "_message", "_message_row"),
+    *("messages", "tool_calls", "inputs", "_final_message", "_mention"),
     *("_may_be_waiting", "_open_question"),
     *("graph_runs", "_graph_run_summary"),
 )
-FUNCTIONS = (
-    *("_entries_of", "_folded", "_label_terms", "_message_of", "_searchable", "_text_of"),
-    *("_trigrams", "_words"),
-)
+FUNCTIONS = ("_buckets", "_folded", "_label_terms", "_name_buckets", "_word_buckets")
 
 metadata = MetaData(schema=SCHEMA)
 
@@ -98,7 +96,7 @@ scope = _table(
     _required("name", Text),
     Column("exact_name", LargeBinary),  # Set where Postgres could not hold the name as it is.
     _index("name", postgresql_using="hash"),  # A B-tree could not hold a long name.
-    Index("_scope_trigrams_idx", text(f'({SCHEMA}._trigrams(name)) COLLATE "C"'), **_GIN),
+    Index("_scope_name_buckets_idx", text(f"{SCHEMA}._name_buckets(name)"), **_GIN),
 )
 """A name that owns blobs, and the key of their digests. It is a workflow id or a thread id."""
 
@@ -190,11 +188,12 @@ session = _table(
     _required("labels", JSONB, default="'{}'"),
     _required("label_sources", JSONB, default="'{}'"),  # A LabelSource for each key.
     Column("unread_before", _Time),  # `backfill` has yet to list the messages from before then.
+    _required("needs_backfill", Boolean, default="false"),  # An earlier release has written to it.
     _index("namespace", "active_at", "id"),
     _index("labels", postgresql_ops={"labels": "jsonb_path_ops"}, **_GIN),
     Index(
-        "_session_label_terms_idx",
-        text(f'({SCHEMA}._label_terms(labels)) COLLATE "C"'),
+        "_session_label_buckets_idx",
+        text(f"{SCHEMA}._buckets({SCHEMA}._label_terms(labels))"),
         postgresql_where=text("labels <> '{}'"),
         **_GIN,
     ),
@@ -311,8 +310,7 @@ attempt = _table(
     Column("codec_context", JSONB),
     Column("usage", JSONB),  # Only in rows from revision 0001, for `attempts.tokens`.
     Column("delta", JSONB),
-    Column("messages", JSONB),  # history_sink/messages/entries.py explains these two.
-    Column("message_copies", JSONB),
+    Column("words", ARRAY(Integer)),  # For search. conversations/words.py makes these digests.
     Column("graph_run", Uuid),
     PrimaryKeyConstraint("run", "key", "attempt"),
     _index("session"),
@@ -320,11 +318,9 @@ attempt = _table(
     _index_if_set("input"),
     _index_if_set("result"),
     Index(
-        "_attempt_words_idx",
-        text(
-            f'({SCHEMA}._words({SCHEMA}._searchable(delta, messages, message_copies))) COLLATE "C"'
-        ),
-        postgresql_where=text("message_copies IS NOT NULL"),
+        "_attempt_word_buckets_idx",
+        text(f"{SCHEMA}._word_buckets(words)"),
+        postgresql_where=text("words IS NOT NULL"),
         **_GIN,
     ),
 )
@@ -341,6 +337,69 @@ input_value = _table(
     _index("blob"),
 )
 """The values that a step's input names, under `store.graphs`. The step pins them with it."""
+
+# conversations: messages and tool calls. Their digests are keyed by their session's scope.
+
+message = _table(
+    "conversations",
+    "_message",
+    _key("run", Uuid),
+    _required("fingerprint", BigInteger),  # A digest of its role, its text and its tool calls.
+    _required("identity", BigInteger),  # The same in every mention of one message.
+    Column("id", BigInteger),  # A digest of its id.
+    Column("parent_call", BigInteger),  # A digest of the id of the call that it ran under.
+    _key("attempt", Integer),
+    _key("number", Integer),
+    _required("in_task", Boolean),  # Its step is a task of the Functional API.
+    _required("is_linkable", Boolean, default="false"),  # The trigger `link_message` sets it.
+    Column("text_complete", Boolean),
+    _key("key", _SortedText),
+    # `said` by a step or an input; only `seen` in a state; a `repeat` of an earlier mention; one
+    # of its calls as it `ran`; or `withdrawn` before the user could answer it.
+    _required("kind", Text),
+    _required("role", Text),
+    Column("place", Text),  # In its step's exact value. conversations/listing.py reads it.
+    Column("agent", Text),
+    # The rest is content, except for the state key `messages`.
+    Column("state_key", Text),
+    Column("copy_path", Text),  # Where its step's `delta` has it, if exactly.
+    Column("message_id", Text),
+    Column("name", Text),
+    Column("tool_call_id", Text),
+    Column("text", Text),
+    PrimaryKeyConstraint("run", "key", "attempt", "number"),
+    ForeignKeyConstraint(
+        ["run", "key", "attempt"],
+        ["_attempt.run", "_attempt.key", "_attempt.attempt"],
+        ondelete="CASCADE",
+    ),
+    _index("fingerprint", where="is_linkable"),
+)
+"""One mention of a message, by a step or an input. It shares the fate of that row."""
+
+tool_call = _table(
+    "conversations",
+    "_tool_call",
+    _key("run", Uuid),
+    _required("call", BigInteger),  # A digest of the call's id or, without one, of its name.
+    Column("duration", Interval),  # The tool's own, where it was observed.
+    _key("attempt", Integer),
+    _key("number", Integer),
+    _key("place", Integer),
+    Column("failed", Boolean),
+    _key("key", _SortedText),
+    _required("kind", Text),  # `call` or `result`.
+    Column("tool_call_id", Text),
+    Column("name", Text),
+    Column("arguments", JSONB),
+    PrimaryKeyConstraint("run", "key", "attempt", "number", "place"),
+    ForeignKeyConstraint(
+        ["run", "key", "attempt", "number"],
+        ["_message.run", "_message.key", "_message.attempt", "_message.number"],
+        ondelete="CASCADE",
+    ),
+)
+"""A call that a message makes, or a result that it brings."""
 
 # usage: model calls and their prices.
 

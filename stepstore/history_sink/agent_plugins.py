@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from stepstore.conversations.seen import ONLY_NEW
 from stepstore.history_sink.nodes import Node, member
 from stepstore.usage.meter import Meter
 
@@ -16,8 +17,6 @@ TOOL_HEADER = "stepstore-tool"
 """Marks an ordinary activity that a model was offered as a tool. It has no content."""
 NOTE = "stepstore"
 """A key in an input's config, for what only the workflow knows. It passes through the codec."""
-ONLY_NEW = "stepstore_only_new"
-"""Marks a prompt whose earlier messages the provider keeps."""
 UNNAMED_MODEL = "model"
 
 _DEEP_AGENTS_MODEL = ("deepagents.invoke_model", "deepagents.invoke_model_streaming")

@@ -15,12 +15,13 @@ from temporalio.converter import ActivitySerializationContext
 
 from stepstore._util.metrics import Metrics
 from stepstore._util.text import first_line
+from stepstore.conversations.tool_runs import ToolRuns
 from stepstore.database import Database, UnitOfWork
 from stepstore.errors import ErasedError, UnavailableError
 from stepstore.history_sink import repository, rows
 from stepstore.history_sink.agent_plugins import named_after_model, requested_model
 from stepstore.history_sink.content import ActivityContent, NewContent, describe_error
-from stepstore.history_sink.messages.given import Given
+from stepstore.history_sink.given import Given
 from stepstore.history_sink.nodes import Node, is_graph_node
 from stepstore.history_sink.records import StepStatus
 from stepstore.history_sink.values import Typed
@@ -83,6 +84,7 @@ class RunningAttempt:
         self.loop = asyncio.get_running_loop()
         self.input: Payload | UUID | None = None
         self.given = Given()
+        self.tool_runs: ToolRuns = {}
         self._is_written = False
         self._begun = arrival().at  # Reading the input counts against the timeout.
         self.handoff = Handoff(info.workflow_id, self._begun + seconds_allowed(info))
@@ -163,6 +165,7 @@ class RunningAttempt:
             await content.set_given(self.given, again=self._is_written)
             if fill:
                 await fill(content)
+                await content.set_tool_runs(self.tool_runs)
             work = UnitOfWork()
             repository.report_attempt(work, row)
             self._ledger.add(work, [self.meter], context)

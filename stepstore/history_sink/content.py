@@ -10,12 +10,14 @@ from temporalio.exceptions import ApplicationError
 
 from stepstore._util.concurrency import LARGE, compute
 from stepstore._util.credentials import Credentials
+from stepstore.conversations.held import Held
+from stepstore.conversations.tool_runs import ToolRuns, edited_calls
 from stepstore.database import UnitOfWork
 from stepstore.history_sink import repository
-from stepstore.history_sink.messages.given import Given
-from stepstore.history_sink.messages.held import Held
+from stepstore.history_sink.copy_policy import contained
+from stepstore.history_sink.given import Given
 from stepstore.history_sink.nodes import Node, outcome_of
-from stepstore.history_sink.recorder import Recorder, input_key, input_row
+from stepstore.history_sink.recorder import Recorder, add_durations, input_key, input_row
 from stepstore.history_sink.rows import AttemptRow
 from stepstore.history_sink.values import json_payload, payload_value
 from stepstore.sessions.records import RunContext
@@ -103,9 +105,23 @@ class ActivityContent:
         row, threshold = self._row, self._threshold
         value = await compute(size, payload_value, payload, self._converter.payload_converter)
         row.status, update, is_all = outcome_of(value) if is_node else ("completed", value, True)
-        exact = await self._recorder.add_update(row, self._session, update, size, self._given.held)
+        exact = await self._recorder.add_update(
+            row, self._session, update, size, self._given.held, self._inputs
+        )
         if not (exact and is_all) or size >= threshold or payload.ByteSize() >= threshold:
             row.result, self.result_content = await self._add(payload)
+
+    async def set_tool_runs(self, runs: ToolRuns) -> None:
+        """Call it after `set_result`."""
+        add_durations(self._row, self._session, runs)
+        with contained():
+            if calls := edited_calls(runs, self._given.held):
+                row = await self._recorder.row_for_edited_calls(
+                    self._row, self._session, calls, self._inputs
+                )
+                row.input, _ = await self._add(json_payload(calls))
+                row.codec_context = self._row.codec_context
+                self._inputs.append(row)
 
     async def set_error(self, kind: str, message: str) -> None:
         if not await self._recorder.policy.copy_error(

@@ -9,22 +9,17 @@ from typing import Any
 
 from stepstore._util.concurrency import compute
 from stepstore._util.json_text import to_json
+from stepstore._util.sql_copy import copy_for_sql
 from stepstore._util.text import sql_safe
+from stepstore.conversations import copies, words
+from stepstore.conversations.approvals import with_edited_calls
+from stepstore.conversations.forms import message_lists
+from stepstore.conversations.held import Held, Selection
+from stepstore.conversations.listing import NewMessage, locate, new_messages, rows_of
+from stepstore.conversations.redaction import Redacted
 from stepstore.errors import StepstoreError
-from stepstore.history_sink.messages.approvals import with_edited_calls
-from stepstore.history_sink.messages.entries import (
-    NewMessage,
-    copies_of,
-    copies_of_resume,
-    list_messages,
-    locate,
-    new_messages,
-)
-from stepstore.history_sink.messages.forms import message_lists
-from stepstore.history_sink.messages.held import Held, Selection
-from stepstore.history_sink.messages.redaction import Redacted
+from stepstore.history_sink.changes import leave_out
 from stepstore.history_sink.rows import AttemptRow
-from stepstore.history_sink.sql_copy import copy_for_sql
 from stepstore.sessions.namespaces import Namespaces
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.records import Scope
@@ -45,6 +40,11 @@ def contained() -> Iterator[None]:
     except Exception as error:
         # Its message may quote content.
         logger.warning("A step's messages are not listed, because of a %s.", type(error).__name__)
+
+
+def located(row: AttemptRow, exact: Any) -> list[NewMessage]:
+    """A stored row's messages, in its `exact` value. Those that it withdraws come last."""
+    return [locate(exact, each.place) for each in row.messages if each.kind != "withdrawn"]
 
 
 class CopyPolicy:
@@ -78,9 +78,10 @@ class CopyPolicy:
             with contained():
                 is_input, edited = row.kind == "input", with_edited_calls(update)
                 selection = held.select(edited, is_input=is_input) if row.kind != "resume" else ()
-                found = list_messages(row, session, update, selection)
+                found = new_messages(selection)
+                row.messages = rows_of(row, session, update, found, held)
                 if size > _LARGEST_REPEATING and plain:
-                    kept = held.leave_out(update, selection, keep_small=bool(self._redact))
+                    kept = leave_out(update, held.state, selection, keep_small=bool(self._redact))
             return self._copy(row, plain, update, kept, found)
 
         return await compute(size, copy)
@@ -92,14 +93,16 @@ class CopyPolicy:
         plain = await self.is_plain(session.namespace)
 
         def copy() -> None:
-            found = list_messages(row, session, state, selection)
-            self._copy(row, plain, state, Held().leave_out(state, selection), found)
+            found = new_messages(selection)
+            row.messages = rows_of(row, session, state, found, Held())
+            self._copy(row, plain, state, leave_out(state, None, selection), found)
 
         await compute(size, copy)
 
     def copy_again(self, row: AttemptRow, exact: Any, *, was_complete: bool) -> None:
-        """Make a new plain copy of a stored value. The row's `messages` stay."""
-        listed = [locate(exact, entry.get("l")) for entry in row.messages or ()]
+        """Make a new plain copy of a stored value, and of the row's `messages` in it."""
+        listed = located(row, exact)
+        copies.clear(row.messages)
         kept, found = exact, listed
         if listed and not was_complete and len(to_json(exact)) > _LARGEST_REPEATING:
             paths = {each.path for each in listed}
@@ -109,23 +112,21 @@ class CopyPolicy:
             ]
             reduced = {(each.path, each.part): each for each in new_messages(selection)}
             found = [reduced[each.path, each.part] for each in listed]
-            kept = Held().leave_out(exact, selection)
+            kept = leave_out(exact, None, selection)
         self._copy(row, True, exact, kept, found)
 
     async def copy_messages(self, row: AttemptRow, session: Scope, update: Any, held: Held) -> None:
         """List the messages of a stored step, whose delta stays as it is."""
-        found = list_messages(row, session, update, held.select(with_edited_calls(update)))
+        found = new_messages(held.select(with_edited_calls(update)))
+        row.messages = rows_of(row, session, update, found, held)
         if not found or row.delta is None:
             return
         if await self.is_plain(session.namespace):
-            with contained():
-                redacted = self._redacted(update, self._shown(update))
-                row.message_copies = copies_of(found, redacted, row.delta)
+            redacted = self._redacted(update, self._shown(update))
         else:
             # The delta was redacted by a function that this process lacks, and shows all it may.
-            row.message_copies = copies_of(
-                found, Redacted(lambda _: None, update, row.delta), row.delta
-            )
+            redacted = Redacted(lambda _: None, update, row.delta)
+        _copy_messages(row, found, redacted)
 
     def _copy(
         self, row: AttemptRow, plain: bool, value: Any, kept: Any, found: Sequence[NewMessage]
@@ -151,9 +152,9 @@ class CopyPolicy:
             exact = made.exact and shown is value
         with contained():
             if row.kind == "resume":
-                row.message_copies = copies_of_resume(shown, row.delta)
+                row.words = words.digests([shown])
             elif found:
-                row.message_copies = copies_of(found, self._redacted(kept, shown), row.delta)
+                _copy_messages(row, found, self._redacted(kept, shown))
         return exact and row.delta is not None
 
     def _shown(self, value: Any) -> Any:
@@ -164,8 +165,11 @@ class CopyPolicy:
 
     async def copy_error(self, row: AttemptRow, namespace: str, kind: str, message: str) -> bool:
         """Set the row's error, and say whether that is the exact text."""
+        text = f"{kind}: {message}"
         row.error = await self.error_text(namespace, kind, message)
-        return row.error == f"{kind}: {message}"
+        if row.error != sql_safe(kind[:200]):
+            row.words = await compute(len(text), words.digests, [text])
+        return row.error == text
 
     async def error_text(self, namespace: str, kind: str, message: str) -> str:
         if self._redact or not await self.is_plain(namespace):
@@ -186,3 +190,13 @@ class CopyPolicy:
         return (
             self.restricts_copies or known.restricts_copy or bool(self._converters.codec(namespace))
         )
+
+
+def _copy_messages(row: AttemptRow, found: Sequence[NewMessage], redacted: Redacted | None) -> None:
+    shown = [redacted.item(new.item, new.path) if redacted else new.item for new in found]
+    paths = [new.path for new in found]
+    if row.kind == "carried":
+        # The rest of such a row's value is a state, of which nothing is new.
+        row.delta, paths = copy_for_sql(shown).value, [(index,) for index in range(len(found))]
+    row.words = words.digests(copies.fill(row.messages, found, shown))
+    copies.point_at(row.messages, found, paths, row.delta)

@@ -7,11 +7,11 @@ from uuid import UUID
 from temporalio.converter import ActivitySerializationContext
 
 from stepstore._util.concurrency import compute
+from stepstore.conversations.held import Held
 from stepstore.history_sink import values
 from stepstore.history_sink.agent_plugins import with_whole_prompt
+from stepstore.history_sink.given import Given, given_to
 from stepstore.history_sink.graph_payloads import GraphPayload, TaskInput, TaskResult
-from stepstore.history_sink.messages.given import Given, given_to
-from stepstore.history_sink.messages.held import Held
 from stepstore.history_sink.nodes import Node, member, outcome_of, received_by
 from stepstore.history_sink.records import INPUT_KINDS, Step
 from stepstore.sessions.labels import LabelKeys

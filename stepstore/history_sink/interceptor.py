@@ -29,12 +29,13 @@ from temporalio.worker import (
 )
 
 from stepstore._util.settings import MAINTENANCE
+from stepstore.conversations import tool_runs
 from stepstore.history_sink import agent_plugins, oversize
 from stepstore.history_sink.attempt import RunningAttempt, current_attempt
 from stepstore.history_sink.copy_policy import contained
 from stepstore.history_sink.delivery import Delivery, Heartbeats
 from stepstore.history_sink.events import STOPPED
-from stepstore.history_sink.messages.given import add_deep_agents_note, add_note, given_to
+from stepstore.history_sink.given import add_deep_agents_note, add_note, given_to
 from stepstore.history_sink.nodes import Node, is_graph_node, node_of
 from stepstore.history_sink.reconciler_loop import ReconcilerLoop
 from stepstore.history_sink.records import StepStatus
@@ -251,7 +252,7 @@ class _ActivityRecorder(ActivityInboundInterceptor):
         self, input: ExecuteActivityInput, attempt: RunningAttempt
     ) -> tuple[Any, Payload, int]:
         try:
-            with attempt.meter.running():
+            with attempt.meter.running(), tool_runs.watching(attempt.tool_runs):
                 outcome = await self._execute(input, attempt)
         except (Exception, asyncio.CancelledError):
             with self._heartbeats.continued():

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from uuid import UUID
 
 from stepstore._util.text import from_bytes
+from stepstore.conversations.rows import agent_in
 from stepstore.history_sink.graph_payloads import TaskInput, TaskResult
 from stepstore.history_sink.records import StepStatus
 from stepstore.history_sink.values import as_update
@@ -26,6 +27,12 @@ class Node:
     input_blobs: tuple[UUID, ...] = ()
     """The blobs that its input names in place of large values."""
     graph_run: UUID | None = None
+    agent: str | None = None
+    """The subgraph or subagent that it belongs to."""
+    tool_call_id: str | None = None
+    """The call whose tool started that agent."""
+    is_task: bool = False
+    """It is a task of the Functional API."""
 
     def session(self, workflow_id: str) -> str | None:
         """None stands for the session that the run has."""
@@ -63,6 +70,8 @@ def node_of(activity_type: str, argument: Any) -> Node | None:
         checkpoint_id=as_uuid(member(execution, "checkpoint_id")),
         task_id=member(execution, "task_id"),
         thread_id=None if thread_id in (None, "") else str(thread_id),
+        agent=agent_in(checkpoint_ns),
+        is_task=is_task(path),
     )
 
 
@@ -85,6 +94,8 @@ def _node_of_task(given: TaskInput) -> Node:
         thread_id=None if given.thread is None else from_bytes(given.thread),
         input_blobs=tuple(given.blobs.values()),
         graph_run=UUID(bytes=given.run) if given.run else None,
+        agent=agent_in(given.checkpoint_ns),
+        is_task=given.role == "task",
     )
 
 
@@ -121,6 +132,11 @@ def _pairs(item: Any) -> list[tuple[str, Any]]:
     if _is_pairs(update):
         return [(key, value) for key, value in update]
     return [] if update is None else [("__root__", update)]
+
+
+def is_task(path: Any) -> bool:
+    """LangGraph ends the path of a Functional API task with True, and that of a Send with False."""
+    return bool(path) and path[-1] is True
 
 
 def entrypoint_of(path: Any) -> str | None:

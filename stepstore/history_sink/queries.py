@@ -1,14 +1,13 @@
 """SQL that reads sessions, runs and steps for `store.history`."""
 
 import json
-import re
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, TypeVar
-from unicodedata import normalize
 from uuid import UUID
 
 from stepstore._util.text import sql_safe
+from stepstore.conversations import words
 from stepstore.database import Executor, Row
 from stepstore.history_sink.records import (
     Attempt,
@@ -19,7 +18,7 @@ from stepstore.history_sink.records import (
     Step,
     step_key,
 )
-from stepstore.history_sink.rows import AttemptKey, ListedMessage, id_in_key
+from stepstore.history_sink.rows import AttemptKey, id_in_key
 from stepstore.sessions.labels import Labels
 from stepstore.sessions.records import SessionRef
 from stepstore.storage_driver.repository import exact_name
@@ -67,12 +66,8 @@ SELECT a.*, 0 AS number, a.status AS shown_status, r.workflow, w.name, w.exact_n
 FROM $_attempt a JOIN $_run r ON r.id = a.run LEFT JOIN $_scope w ON w.id = r.workflow
 """
 _PREVIEW = """(
-    SELECT left($_text_of($_message_of(delta, copy), copy, ' '), 200)
-    FROM (
-        SELECT * FROM $_message_row WHERE session = listed.id AND messages @> '[{"r": "user"}]'
-        ORDER BY ended_at LIMIT 1
-    ) first, $_entries_of(messages, message_copies)
-    WHERE entry ->> 'r' = 'user' LIMIT 1
+    SELECT left(text, 200) FROM $_final_message
+    WHERE session = listed.id AND role = 'user' ORDER BY ended_at, number LIMIT 1
 ) AS preview"""
 # The page is picked first, so that only its sessions are summed up. `active_at` may be a minute
 # behind.
@@ -91,31 +86,29 @@ LIMIT :limit OFFSET :offset
 """
 LABELLED = "SELECT id FROM $_session WHERE labels @> CAST(:labels AS jsonb)"
 _MAY_BE_WAITING = "SELECT session FROM $_may_be_waiting"
-# The index has single words, so a term of several is then looked for as it was written.
+# Each index holds only buckets, so the row itself then has to match.
 _FOUND = """
 WITH named AS (
     SELECT id FROM (
-        SELECT * FROM $_scope WHERE length(:search) < 3
+        SELECT * FROM $_scope WHERE length($_folded(:search)) < 3
         UNION ALL SELECT * FROM $_scope
-        WHERE length(:search) >= 3 AND $_trigrams(name) COLLATE "C" @> $_trigrams(:search)
+        WHERE length($_folded(:search)) >= 3 AND $_name_buckets(name) @> $_name_buckets(:search)
     ) likely WHERE namespace = :namespace AND strpos($_folded(name), $_folded(:search)) > 0
 ), terms AS MATERIALIZED (
-    SELECT DISTINCT term, $_words(term) AS words
-    FROM unnest(CAST(:terms AS text[])) typed, $_folded(typed) term WHERE $_words(term) <> '{}'
+    SELECT CAST(term AS int[]) FROM unnest(CAST(:terms AS text[])) term
 )
 SELECT id FROM named
 UNION SELECT served.session FROM named JOIN $_run r ON r.workflow = named.id,
     LATERAL (SELECT session FROM $_session_run WHERE run = r.id OFFSET 0) served
 UNION SELECT id FROM $_session
-    WHERE labels <> '{}' AND $_label_terms(labels) COLLATE "C" @> ARRAY[$_folded(:search)]
+    WHERE labels <> '{}' AND $_buckets($_label_terms(labels)) @> $_buckets(ARRAY[$_folded(:search)])
+        AND $_folded(:search) = ANY ($_label_terms(labels))
 UNION SELECT session FROM terms, LATERAL (
     SELECT DISTINCT session FROM $_attempt
-    WHERE message_copies IS NOT NULL AND NOT rejected
-        AND $_words($_searchable(delta, messages, message_copies)) COLLATE "C" @> words
-        AND (words = ARRAY[term] OR strpos($_searchable(delta, messages, message_copies), term) > 0)
+    WHERE words IS NOT NULL AND $_word_buckets(words) @> $_word_buckets(term) AND words @> term
+        AND (NOT rejected OR error IS NOT NULL)
 ) said GROUP BY session HAVING count(*) = (SELECT count(*) FROM terms)
 """
-_MOST_TERMS = 32
 
 
 def _build(kind: type[R], row: Row, **given: Any) -> R:
@@ -142,17 +135,16 @@ async def sessions(
     limit: int | None,
     offset: int,
 ) -> list[Session]:
-    search = _text(search and normalize("NFC", search).strip())
+    search = _text(search and search.strip())
     narrowing = (LABELLED, labels), (_FOUND, search), (_MAY_BE_WAITING, status == "waiting")
     picks = [query for query, given in narrowing if given]
     page = _SESSIONS.format(picked="".join(f" AND id = ANY (ARRAY({each}))" for each in picks))
-    terms = (re.sub(r"^[\W_]+|(?<![\W_])[\W_]+$", "", term) for term in (search or "").split())
     filtered = bool(status or graph or since or until or has_failed_step)
     rows = await db.fetch(
         f"SELECT *, {_PREVIEW} FROM ({page}) listed",
         namespace=namespace,
         search=search,
-        terms=list(filter(None, terms))[:_MOST_TERMS],
+        terms=[f"{{{','.join(map(str, term))}}}" for term in words.terms(search or "")],
         labels=json.dumps(labels),
         status=_text(status),
         graph=_text(graph),
@@ -250,7 +242,7 @@ async def attempts(db: Executor, step: Location) -> list[tuple[Attempt, UUID | N
 
 async def counts(db: Executor, session: SessionRef) -> tuple[int, int]:
     ((messages, steps),) = await db.fetch(
-        "SELECT (SELECT count(*) FROM $_message WHERE session = :id), "
+        "SELECT (SELECT count(*) FROM $_mention WHERE session = :id AND is_shown), "
         "(SELECT count(*) FROM $_attempt_status WHERE session = :id AND is_final)",
         id=session.id,
     )
@@ -313,31 +305,6 @@ async def storage(db: Executor, session: SessionRef) -> tuple[int, int]:
 # Conversations
 
 
-async def messages(
-    db: Executor, session: SessionRef, limit: int | None, offset: int
-) -> list[ListedMessage]:
-    rows = await db.fetch(
-        """
-        SELECT m.*,
-            (SELECT CAST(id AS text) FROM $_run WHERE id = m.run AND workflow IS NOT NULL) AS run_id
-        FROM $_message m WHERE session = :session ORDER BY position LIMIT :limit OFFSET :offset
-        """,
-        session=session.id,
-        limit=limit,
-        offset=offset,
-    )
-    return [
-        _build(
-            ListedMessage,
-            row,
-            place=row["entry"].get("l"),
-            message=None if "x" in (row["copy"] or ()) else row["message"],
-            source=AttemptKey(row["value_run"], row["value_key"], row["value_attempt"]),
-        )
-        for row in rows
-    ]
-
-
 async def stored_rows(db: Executor, session: SessionRef, keys: Sequence[AttemptKey]) -> list[Step]:
     """Rows of any kind, inputs too, as steps that have no number."""
     rows = await db.fetch(
@@ -369,8 +336,9 @@ async def has_hidden_messages(db: Executor, namespace: str) -> bool:
     return await db.exists(
         """
         SELECT WHERE coalesce((
-            SELECT bool_or(message_copies IS NULL) FROM $_attempt
-            WHERE messages IS NOT NULL AND session = ANY (ARRAY(
+            SELECT bool_or(delta IS NULL AND words IS NULL)
+            FROM $_attempt JOIN $_message USING (run, key, attempt)
+            WHERE session = ANY (ARRAY(
                 SELECT id FROM $_session WHERE namespace = :namespace
                 ORDER BY active_at DESC LIMIT 10))
         ), (SELECT has_codec FROM $_namespace WHERE name = :namespace))

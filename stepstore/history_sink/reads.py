@@ -8,18 +8,18 @@ from typing import Any, cast, get_args
 from stepstore._util.concurrency import chunks
 from stepstore._util.text import escape_id, unescape_id
 from stepstore._util.times import parse_time
+from stepstore.conversations.records import Message
 from stepstore.database import LONG, Database
 from stepstore.errors import ConfigurationError, NotFoundError
 from stepstore.graph_runs.records import GraphRun
 from stepstore.graph_runs.repository import summaries
 from stepstore.history_sink import queries, total_queries
 from stepstore.history_sink.exact import ExactValues
-from stepstore.history_sink.exact_messages import read_messages
+from stepstore.history_sink.exact_messages import MessageReader
 from stepstore.history_sink.records import (
     Attempt,
     Fork,
     Input,
-    Message,
     Run,
     Selection,
     Session,
@@ -117,7 +117,17 @@ class History(ExactValues):
     ) -> list[Message]:
         """Each of a session's messages once, in order, and exactly as it was."""
         session = await self._find(session_id, namespace)
-        return await read_messages(self._database, self, session, limit, offset)
+        return await MessageReader(self._database, self, session).page(limit, offset)
+
+    async def conversation(
+        self, session_id: object, *, namespace: str | None = None
+    ) -> list[Message]:
+        """The root graph's own messages, on the branch of the thread's head.
+
+        It has those that were trimmed or summarized since, but no subagent's and no private list.
+        """
+        session = await self._find(session_id, namespace)
+        return await MessageReader(self._database, self, session).conversation()
 
     async def inputs(
         self, session_id: object, *, namespace: str | None = None, kind: str | None = None

@@ -33,8 +33,8 @@ from stepstore.history_sink.content import NewContent, describe_error
 from stepstore.history_sink.copy_policy import CopyPolicy, contained
 from stepstore.history_sink.events import Activity, status_of
 from stepstore.history_sink.exact import ExactValues
+from stepstore.history_sink.given import Given
 from stepstore.history_sink.graph_payloads import TaskInput
-from stepstore.history_sink.messages.given import Given
 from stepstore.history_sink.nodes import Node, is_graph_node, node_of, outcome_of
 from stepstore.history_sink.rows import AttemptRow
 from stepstore.history_sink.values import join_arguments, payload_value
@@ -180,8 +180,8 @@ class Rebuilder:
                 result=None,
                 delta=None,
                 delta_complete=True,
-                messages=None,
-                message_copies=None,
+                words=None,
+                messages=[],
                 error=None,
             )
             if attempt == accepted.attempt - 1 and activity.started:

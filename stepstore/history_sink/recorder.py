@@ -1,15 +1,18 @@
 """Adds a session's labels, inputs and messages to the statement that writes a step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 from stepstore._util.text import name_digest
-from stepstore.database import UnitOfWork
+from stepstore.conversations import record
+from stepstore.conversations.held import Held
+from stepstore.conversations.listing import digest, fingerprint, new_messages
+from stepstore.conversations.seen import SeenMessages
+from stepstore.conversations.tool_runs import ToolRuns
+from stepstore.database import Database, UnitOfWork
 from stepstore.history_sink.copy_policy import CopyPolicy, contained
-from stepstore.history_sink.messages.held import Held
-from stepstore.history_sink.messages.seen import SeenMessages
 from stepstore.history_sink.records import InputKind
 from stepstore.history_sink.rows import AttemptRow, distinct_key
 from stepstore.sessions import repository as sessions
@@ -18,10 +21,13 @@ from stepstore.storage_driver.records import Scope
 
 
 class Recorder:
-    def __init__(self, policy: CopyPolicy, seen: SeenMessages, label_keys: LabelKeys) -> None:
+    """Its methods take the `pending` rows, which go before a row in the same commit."""
+
+    def __init__(self, database: Database, policy: CopyPolicy, label_keys: LabelKeys) -> None:
         self.policy = policy
         self.label_keys = label_keys
-        self._seen = seen
+        self._database = database
+        self._seen = SeenMessages(database)
 
     def forget(self) -> None:
         """Some messages that this process has stored are gone again."""
@@ -35,11 +41,18 @@ class Recorder:
             sessions.label_from_config(work, session.id, labels, sources)
 
     async def add_update(
-        self, row: AttemptRow, session: Scope, update: Any, size: int, held: Held
+        self,
+        row: AttemptRow,
+        session: Scope,
+        update: Any,
+        size: int,
+        held: Held,
+        pending: Sequence[AttemptRow] = (),
     ) -> bool:
         """Fill a row from an update or an input. Returns whether its delta is the exact value."""
         exact = await self.policy.copy_update(row, session, update, size, held)
         if row.messages:
+            await record.link_edits(self._database, row, pending)
             self._seen.note(session, row.messages)
         return exact
 
@@ -48,26 +61,48 @@ class Recorder:
     ) -> None:
         """The same for a row that has its delta already."""
         await self.policy.copy_messages(row, session, update, held)
-        self._seen.note(session, row.messages or ())
+        await record.link_edits(self._database, row, ())
+        self._seen.note(session, row.messages)
+
+    async def row_for_edited_calls(
+        self, at: AttemptRow, session: Scope, calls: Any, pending: Sequence[AttemptRow]
+    ) -> AttemptRow:
+        """A row, with no blob yet, for the `calls` that ran with other arguments in the step `at`."""
+        row = input_row(at, "carried")
+        row.key, row.step = input_key("ran", at.key, at.started_at.isoformat()), None
+        await self.policy.copy_update(row, session, calls, 0, Held(appended=["messages"]))
+        await record.link_runs(self._database, row, pending)
+        return row
 
     async def row_for_state(
-        self, at: AttemptRow, session: Scope, state: Any, size: int, *, opens: bool
+        self,
+        at: AttemptRow,
+        session: Scope,
+        state: Any,
+        size: int,
+        pending: Sequence[AttemptRow] = (),
+        *,
+        opens: bool,
     ) -> tuple[AttemptRow | None, Callable[[], None]]:
         """A row for the messages in a state that are not on record, and a call for its commit.
 
         The row has no blob yet. If the state `opens` a graph's run, it is that graph's input.
         """
         with contained():
-            unseen = await self._seen.unseen(session, at, state, size, opens=opens)
+            unseen = await self._seen.unseen(session, at, state, size, pending, opens=opens)
             if not (opens or unseen.known):
                 return None, unseen.remember
             row = input_row(at, "input" if opens else "carried")
-            await self.policy.copy_state(row, session, state, size, unseen.selection)
-            for entry, known in zip(row.messages or (), unseen.known, strict=False):
-                entry["k"] = known
             # Parallel nodes and retries see the same state, and so write the same row.
-            prints = unseen.endings if opens else [entry["p"] for entry in row.messages or ()]
-            row.key = input_key(row.kind, str(at.checkpoint_id or at.key), *prints)
+            found = () if opens else new_messages(unseen.selection)
+            prints = unseen.endings if opens else [fingerprint(session, n.message) for n in found]
+            row.key = input_key(row.kind, str(at.checkpoint_id or at.key), *map(str, prints))
+            await self.policy.copy_state(row, session, state, size, unseen.selection)
+            for message, known in zip(row.messages, unseen.known, strict=False):
+                message.kind = "seen"
+                if known is not None and not message.id:
+                    # Another writer that finds it in another state gives it the same identity.
+                    message.identity = digest(session, f"{message.fingerprint} {known}")
             if unseen.answered_at:
                 row.started_at = row.ended_at = unseen.answered_at - timedelta(microseconds=1)
                 row.checkpoint_id = None  # Otherwise it would be placed with that superstep.
@@ -75,11 +110,19 @@ class Recorder:
         return None, lambda: None
 
 
+def add_durations(row: AttemptRow, session: Scope, runs: ToolRuns) -> None:
+    """Give each result in a step's messages the time that its tool took."""
+    took = {digest(session, run.call_id): run.duration for run in runs.values() if run.call_id}
+    for tool in (tool for message in row.messages for tool in message.tools) if took else ():
+        if tool.kind == "result":
+            tool.duration = took.get(tool.call)
+
+
 def input_row(at: AttemptRow, kind: InputKind) -> AttemptRow:
     """A row that is no step, for what was given at the start of `at`."""
     row = AttemptRow(at.run, at.key, 1, at.session, kind, "completed", at.started_at, at.started_at)
     place = ("graph", "step", "path", "checkpoint_ns", "checkpoint_id")
-    kept = (*place, "write_sequence", "graph_run")
+    kept = (*place, "write_sequence", "graph_run", "author")
     return replace(row, **{name: getattr(at, name) for name in kept})
 
 

@@ -15,7 +15,6 @@ StepKind = Literal["activity", "workflow", "cached", "update", "graph"]
 InputKind = Literal["input", "resume", "carried"]
 """A graph's input, an answer to an interrupt, or messages that were first seen in a state."""
 INPUT_KINDS = get_args(InputKind)
-Role = Literal["system", "user", "assistant", "tool"]
 
 
 def step_key(run: UUID, key: str) -> str:
@@ -131,43 +130,6 @@ class Step:
     @property
     def duration(self) -> timedelta | None:
         return self.ended_at - self.started_at if self.ended_at else None
-
-
-@dataclass(frozen=True, slots=True)
-class ToolCall:
-    """A model's request that a tool be run."""
-
-    id: str | None
-    name: str
-    arguments: Any
-    """Parsed, if the model gave valid JSON."""
-
-
-@dataclass(frozen=True, slots=True)
-class Message:
-    """One message of a session: a row of the `messages` view, with its exact content."""
-
-    position: int
-    role: Role
-    text: str
-    message_id: str | None
-    name: str | None
-    tool_calls: list[ToolCall]
-    tool_call_id: str | None
-    failed: bool
-    """It is a tool's result, and an error."""
-    edited: bool
-    created_at: datetime
-    run_id: str | None
-    activity_id: str | None
-    node: str | None
-    step: int | None
-    step_number: int | None
-    """The `number` of the step that added it. None for an input."""
-    step_key: str | None
-    checkpoint_ns: str
-    value: Any = field(repr=False)
-    """What it was read from, as plain data. Several results of Anthropic's tools share one."""
 
 
 @dataclass(frozen=True, slots=True)

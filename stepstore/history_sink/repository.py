@@ -9,6 +9,7 @@ from uuid import UUID
 from sqlalchemy import delete, func, null, update
 
 from stepstore._util.concurrency import chunks
+from stepstore.conversations import repository as conversations
 from stepstore.database import Connection, Executor, UnitOfWork
 from stepstore.database.statements import among
 from stepstore.database.tables import attempt
@@ -16,23 +17,22 @@ from stepstore.database.unit_of_work import IF_ALLOWED
 from stepstore.history_sink.rows import (
     AttemptKey,
     AttemptRow,
-    Entries,
     RecordedAttempt,
-    RecordedMessage,
     Verdicts,
 )
 from stepstore.sessions.records import RunState
 
-HAS_COPY = "(delta IS NOT NULL OR message_copies IS NOT NULL OR error LIKE '%: %')"
+HAS_COPY = "(delta IS NOT NULL OR words IS NOT NULL OR error LIKE '%: %')"
 """True of an attempt's row that shows content. An error without its message is only a type."""
 
-_NAMES = [field.name for field in fields(AttemptRow)]
+_NAMES = [field.name for field in fields(AttemptRow) if field.name in attempt.columns]
 _COLUMNS = ", ".join(_NAMES)
 _COLUMNS_BUT_ATTEMPT = ", ".join(name for name in _NAMES if name != "attempt")
 _GIVEN = "jsonb_populate_recordset(CAST(NULL AS $_attempt), CAST(:attempts AS jsonb))"
 _REPLACE = ", ".join(
     f"{name} = excluded.{name}" for name in _NAMES if name not in attempt.primary_key.columns
 )
+_WRITTEN = "RETURNING run, key, attempt, status"
 _ROW_VERSION = "CAST(CAST(xmin AS text) AS bigint)"
 
 
@@ -57,10 +57,12 @@ def report_attempt(work: UnitOfWork, row: AttemptRow) -> None:
         ON CONFLICT (run, key, attempt) DO UPDATE SET {_REPLACE}
         WHERE old.pass = excluded.pass AND (old.started_at < excluded.started_at
             OR (old.started_at = excluded.started_at AND excluded.status <> 'running'))
+        {_WRITTEN}
         """,
         run=row.run,
         attempts=_as_json([row]),
     )
+    conversations.add_messages(work, [row], "reported")
 
 
 def pin_input_values(work: UnitOfWork, input: UUID, blobs: Sequence[UUID]) -> None:
@@ -84,62 +86,32 @@ def add_saver_steps(work: UnitOfWork, rows: Sequence[AttemptRow]) -> None:
             WHERE (earlier.run, earlier.key) = (given.run, given.key)
                 AND earlier.status IN ('failed', 'cancelled') AND earlier.ended_at < given.ended_at)
         FROM {_GIVEN} given WHERE {IF_ALLOWED}
-        ON CONFLICT DO NOTHING
+        ON CONFLICT DO NOTHING {_WRITTEN}
         """,
         attempts=_as_json(rows),
     )
+    conversations.add_messages(work, rows, "steps")
 
 
-# Messages
+async def stored_words(db: Executor, key: AttemptKey) -> list[int] | None:
+    query = "SELECT words FROM $_attempt WHERE (run, key, attempt) = (:run, :key, :attempt)"
+    words: list[int] | None = await db.value(query, **asdict(key))
+    return words
 
 
-async def recorded_messages(
-    db: Executor, row: AttemptRow, fingerprints: Collection[str]
-) -> list[RecordedMessage] | None:
-    """Those with these fingerprints from before `row`, oldest first. None if it has none at all."""
-    found = await db.fetch(
-        """
-        WITH earlier AS (
-            SELECT messages, ended_at, checkpoint_id, checkpoint_ns FROM $_message_row
-            WHERE session = :session AND ended_at <= :at
-        )
-        SELECT entry ->> 'p', entry ->> 'i', ended_at, checkpoint_id, ended_at = newest,
-            checkpoint_ns IS NOT NULL
-        FROM (SELECT max(ended_at) AS newest FROM earlier) latest LEFT JOIN (
-            SELECT * FROM earlier, jsonb_array_elements(messages) each (entry)
-            WHERE entry ->> 'p' IN (SELECT unnest(CAST(:prints AS text[])))
-        ) alike ON true
-        WHERE newest IS NOT NULL ORDER BY ended_at
-        """,
-        session=row.session,
-        at=row.started_at,
-        prints=list(fingerprints),
-    )
-    return [RecordedMessage(*each) for each in found if each[0]] if found else None
-
-
-async def message_entries(db: Executor, key: AttemptKey) -> tuple[Entries | None, Entries | None]:
-    """A row's `messages` and `message_copies`."""
-    row = await db.one(
-        "SELECT messages, message_copies FROM $_attempt "
-        "WHERE (run, key, attempt) = (:run, :key, :attempt)",
-        **asdict(key),
-    )
-    return (row[0], row[1]) if row else (None, None)
-
-
-async def add_messages(db: Executor, row: AttemptRow) -> None:
-    """List the messages of a stored step, unless its content has been deleted meanwhile."""
-    await db.fetch(
+def add_stored_messages(work: UnitOfWork, row: AttemptRow) -> None:
+    """List the messages of a stored step, unless its copy has changed meanwhile."""
+    work.add(
+        "stored",
         f"""
-        UPDATE $_attempt a SET messages = given.messages, message_copies = given.message_copies
-        FROM {_GIVEN} given
+        UPDATE $_attempt a SET words = given.words FROM {_GIVEN} given
         WHERE (a.run, a.key, a.attempt) = (given.run, given.key, given.attempt)
-            AND a.messages IS NULL AND a.delta IS NOT DISTINCT FROM given.delta
-            AND (a.delta IS NOT NULL OR a.result IS NOT NULL)
+            AND a.delta IS NOT DISTINCT FROM given.delta
+        RETURNING a.run, a.key, a.attempt, a.status
         """,
         attempts=_as_json([row]),
     )
+    conversations.add_messages(work, [row], "stored")
 
 
 # The reconciler
@@ -171,7 +143,11 @@ async def apply_verdicts(
     insert_missing = f"{insert} ON CONFLICT DO NOTHING"
     for statement, rows in ((correct, verdicts.corrected), (insert_missing, verdicts.missing)):
         for batch in chunks(rows, 200):
-            await connection.fetch(statement, attempts=_as_json(batch), **this_pass)
+            work = UnitOfWork()
+            work.add("judged", f"{statement} {_WRITTEN}", attempts=_as_json(batch), **this_pass)
+            # A step that a reset has inherited is listed with the run that it comes from.
+            conversations.add_messages(work, [r for r in batch if not r.inherited_from], "judged")
+            await work.commit(connection)
     # Temporal gave up on each other attempt that did not fail by itself, and `cause` is why.
     reject_others = """
         UPDATE $_attempt a SET rejected = true, pass = :passes,
@@ -249,15 +225,17 @@ async def undo_saver_steps(db: Executor, run: UUID, first_sequence: int) -> None
 async def clear_content(db: Executor, session_id: int) -> None:
     """Timings, counts and the types of errors stay."""
     cleared = {"delta": null(), "delta_complete": False, "input": None, "result": None}
-    cleared |= {"messages": null(), "message_copies": null()}
+    cleared |= {"words": None}
     steps = update(attempt).where(attempt.c.session == session_id)
     await db.fetch(steps.values(error=func.split_part(attempt.c.error, ": ", 1), **cleared))
+    await conversations.delete_messages(db, session_id)
 
 
 async def drop_messages(db: Executor, session_id: int, graph_run: UUID) -> None:
     """For a run that is rolled back. A trigger keeps them out of the rows that come later."""
     of_run = attempt.c.session == session_id, attempt.c.graph_run == graph_run
-    await db.fetch(update(attempt).where(*of_run).values(messages=null(), message_copies=null()))
+    await db.fetch(update(attempt).where(*of_run).values(words=None))
+    await conversations.delete_messages(db, session_id, graph_run)
 
 
 async def cancel_open_interrupts(db: Executor, session_id: int) -> None:
@@ -275,12 +253,15 @@ async def cancel_open_interrupts(db: Executor, session_id: int) -> None:
     )
 
 
-async def attempts_with_copies(db: Executor, session_id: int) -> dict[AttemptKey, int]:
-    """Each with the version of its row."""
+async def row_versions(
+    db: Executor, session_id: int, *, only_copies: bool
+) -> dict[AttemptKey, int]:
+    """The version of each attempt's row."""
     rows = await db.fetch(
         f"SELECT run, key, attempt, {_ROW_VERSION} FROM $_attempt "
-        f"WHERE session = :session AND {HAS_COPY}",
+        f"WHERE session = :session AND ({HAS_COPY} OR NOT :only_copies)",
         session=session_id,
+        only_copies=only_copies,
     )
     return {AttemptKey(*key): version for *key, version in rows}
 
@@ -290,12 +271,12 @@ def replace_copy(work: UnitOfWork, row: AttemptRow, version: int) -> None:
     work.guard(
         f"""
         UPDATE $_attempt SET delta = CAST(:delta AS jsonb), delta_complete = :complete,
-            message_copies = CAST(:copies AS jsonb), error = :error, result = :result
+            words = :words, error = :error, result = :result
         WHERE (run, key, attempt) = (:run, :key, :attempt) AND {_ROW_VERSION} = :version
         RETURNING run
         """,
         delta=None if row.delta is None else json.dumps(row.delta),
-        copies=None if row.message_copies is None else json.dumps(row.message_copies),
+        words=row.words,
         complete=row.delta_complete,
         error=row.error,
         result=row.result,
@@ -304,3 +285,5 @@ def replace_copy(work: UnitOfWork, row: AttemptRow, version: int) -> None:
         attempt=row.attempt,
         version=version,
     )
+    if row.messages:
+        conversations.replace_copies(work, row)

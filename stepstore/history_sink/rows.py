@@ -6,11 +6,9 @@ from typing import Any, Self
 from uuid import UUID
 
 from stepstore._util.text import sql_safe
+from stepstore.conversations.rows import Author, MessageRow
 from stepstore.history_sink.nodes import Node
 from stepstore.history_sink.records import InputKind, StepKind, StepStatus
-
-Entries = list[dict[str, Any]]
-"""One for each message. messages/entries.py explains the keys."""
 
 
 @dataclass(slots=True)
@@ -34,12 +32,14 @@ class AttemptRow:
     result: UUID | None = None
     delta: Any = None
     delta_complete: bool = True
-    messages: Entries | None = None
-    message_copies: Entries | None = None
+    words: list[int] | None = None
     error: str | None = None
     codec_context: dict[str, Any] | None = None
     write_sequence: int | None = None
     graph_run: UUID | None = None
+    # These two go to the tables of `conversations`.
+    author: Author = field(default_factory=Author)
+    messages: list[MessageRow] = field(default_factory=list)
 
     def of(self, node: Node) -> Self:
         self.graph = node.graph and sql_safe(node.graph)
@@ -47,6 +47,8 @@ class AttemptRow:
         self.checkpoint_ns = node.checkpoint_ns and sql_safe(node.checkpoint_ns)
         self.step, self.path, self.checkpoint_id = node.step, node.path, node.checkpoint_id
         self.graph_run = node.graph_run or self.graph_run
+        agent = node.agent and sql_safe(node.agent)
+        self.author = Author(agent, node.tool_call_id, node.is_task)
         return self
 
 
@@ -64,38 +66,6 @@ class RecordedAttempt:
     status: StepStatus
     started_at: datetime
     is_settled: bool
-
-
-@dataclass(frozen=True, slots=True)
-class RecordedMessage:
-    """What a message in a state is compared with."""
-
-    fingerprint: str
-    id: str | None
-    at: datetime
-    checkpoint_id: UUID | None
-    is_newest: bool
-    in_subgraph: bool
-
-
-@dataclass(frozen=True, slots=True)
-class ListedMessage:
-    """A message's place in its session, and where its exact value is."""
-
-    position: int
-    edited: bool
-    ended_at: datetime
-    run: UUID
-    run_id: str | None
-    key: str
-    is_step: bool
-    node: str | None
-    step: int | None
-    checkpoint_ns: str | None
-    message: Any
-    """Its SQL copy, if that is exact. Otherwise it is at `place` in the value of `source`."""
-    place: str | None
-    source: AttemptKey
 
 
 @dataclass(slots=True)

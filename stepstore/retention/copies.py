@@ -1,12 +1,16 @@
 """Brings the SQL copies of earlier steps in line with a codec or `redact` that was added later."""
 
 import json
+from copy import deepcopy
+from dataclasses import astuple
 from functools import partial
 from typing import Any
 
 from temporalio.converter import ActivitySerializationContext
 
 from stepstore._util.concurrency import chunks
+from stepstore.conversations import copies
+from stepstore.conversations import repository as conversations
 from stepstore.database import LONG, Database, UnitOfWork
 from stepstore.history_sink import queries, repository, values
 from stepstore.history_sink.copy_policy import CopyPolicy
@@ -44,7 +48,7 @@ class Copies:
         """Copy each of a session's steps as this process would. Returns how many changed."""
         changed, done = 0, set()
         for _ in range(3):  # A row that someone else changes meanwhile is left for the next round.
-            versions = await repository.attempts_with_copies(self._database, session.id)
+            versions = await repository.row_versions(self._database, session.id, only_copies=True)
             if not (left := [key for key in versions if key not in done]):
                 break
             for page in chunks(left, _PAGE):
@@ -72,11 +76,14 @@ class Copies:
         else:
             new.delta_complete = False
             is_only_value = not (result or (step.kind in INPUT_KINDS and step._location.input))
+            stored = await conversations.stored_messages(self._database, *astuple(key))
+            new.messages = deepcopy(stored)
+            copies.clear(new.messages)
             if await self._policy.is_plain(step.namespace):
-                new.messages, copies = await repository.message_entries(self._database, key)
+                words = await repository.stored_words(self._database, key)
                 exact = await self._exact.delta(step)
                 self._policy.copy_again(new, exact, was_complete=step.delta_complete)
-                if (new.delta, new.message_copies) == (step.delta, copies):
+                if (new.delta, new.words, new.messages) == (step.delta, words, stored):
                     return False
         batch = self._writer.batch()
         if is_only_value:

@@ -495,11 +495,11 @@ async def drop_default_labels(db: Executor, namespace: str, named: Sequence[str]
 
 async def unread_sessions(
     db: Executor, namespace: str
-) -> AsyncIterator[tuple[SessionRef, datetime]]:
-    """Those that an earlier release stored, each with the time of the upgrade."""
+) -> AsyncIterator[tuple[SessionRef, datetime | None]]:
+    """Those that an earlier release stored, each with the time before which it lists no message."""
     async for page in db.pages(
         f"SELECT ref.*, unread_before FROM ({SESSION_REFS}) ref JOIN $_session own USING (id) "
-        "WHERE id > :after AND own.namespace = :namespace AND unread_before IS NOT NULL "
+        "WHERE id > :after AND own.namespace = :namespace AND needs_backfill "
         "ORDER BY id LIMIT 500",
         -1,
         namespace=namespace,
@@ -509,7 +509,11 @@ async def unread_sessions(
 
 
 async def note_read(db: Executor, session_id: int) -> None:
-    await db.fetch(update(session).where(session.c.id == session_id).values(unread_before=None))
+    await db.fetch(
+        update(session)
+        .where(session.c.id == session_id)
+        .values(unread_before=None, needs_backfill=False)
+    )
 
 
 # Holds

@@ -14,6 +14,7 @@ from functools import cache, wraps
 from typing import Any
 from weakref import WeakKeyDictionary, proxy
 
+from stepstore._util.states import outer_copy, with_own_last_messages
 from stepstore.upstream import module, require
 from stepstore.upstream.langgraph import (
     SAVER_KEY,
@@ -59,12 +60,14 @@ class GraphRun:
 
     state: Mapping[str, Any]
     """From before the superstep's nodes could change it."""
-    appended: Sequence[str]
+    appended: Sequence[str] | None
     """The channels that have a reducer."""
     command: Any = None
     """The Command that it was given, until a saver takes it."""
     at_exit: Callable[[], Mapping[str, Any]] | None = None
     """Gives the state now, if it saves nothing before its exit."""
+    author: Any = None
+    """What the saver's `author_of` said when the run began."""
     lost_a_write: bool = False
 
 
@@ -220,7 +223,7 @@ def _state_of(loop: Any) -> dict[str, Any]:
         name: getattr(channel, "value", None) for name, channel in loop.channels.items()
     }
     return {
-        name: value.copy() if type(value) in (list, dict) else value
+        name: with_own_last_messages(value) if type(value) is list else outer_copy(value, 1)
         for name, value in values.items()
         if is_state(name) and type(value) is not object  # That stands for no value.
     }
@@ -249,6 +252,7 @@ def _pass_on_inputs() -> None:
                 appended_to(loop.channels),
                 loop.input if isinstance(loop.input, command) else None,
                 (lambda: _state_of(weak_loop)) if loop.durability == "exit" else None,
+                loop.checkpointer.author_of("|".join(loop.checkpoint_ns), loop.config["metadata"]),
             )
         return first(loop, *args, **kwargs)
 

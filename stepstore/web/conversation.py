@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from unicodedata import normalize
+from itertools import islice
+from typing import Any
 
-from stepstore.history_sink.records import Fork, Input, Message, Step
+from stepstore.conversations import copies, forms, words
+from stepstore.conversations.records import Message
+from stepstore.history_sink.records import Fork, Input, Step
 from stepstore.web.outline import LONGEST_TEXT, Node, Outliner
 
 _CHARACTERS = 2_000_000
@@ -41,7 +44,7 @@ def lay_out(
     is_last: bool,
 ) -> list[Said | Answer | Fork]:
     """Of the `events`, only those in the time of these messages are shown."""
-    terms, tools = _folded(search).split(), {}
+    tools = {}
     longest = _fair_length([len(message.text) for message in messages])
     nodes = min(1000, _NODES // max(len(messages), 1))
     pending = sorted(events, key=lambda event: event.created_at, reverse=True)
@@ -63,12 +66,18 @@ def lay_out(
         if message.role == "tool" and not message.name:
             message = replace(message, name=tools.get(message.tool_call_id))
         outline = Outliner(longest, nodes).message(message, message.value)
-        searched = _folded(f"{message.text[:1_000_000]} {message.tool_calls}") if terms else ""
-        matches = any(term in searched for term in terms)
+        matches = bool(search) and words.has_a_term(_searched(message), search)
         rows.append(Said(message, outline, *_step_of(messages, index, steps), matches))
     if is_last:
         add_events(None)
     return rows
+
+
+def _searched(message: Message) -> list[Any]:
+    """A message's value has what its provider's tools returned, and may have other messages."""
+    own = (each for each in forms.read(message.value, shorthand=True) if each.text == message.text)
+    calls = [[call.name, call.arguments] for call in message.tool_calls]
+    return [*map(copies.searchable, islice(own, 1)), calls]
 
 
 def _fair_length(lengths: Sequence[int]) -> int:
@@ -94,8 +103,3 @@ def _step_of(
         return following.key, following.node
     later = ((each.step_key, each.node) for each in messages[index:] if each.step_key)
     return next(later, (None, None))
-
-
-def _folded(text: str) -> str:
-    """As search compares it."""
-    return normalize("NFC", text).replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").lower()

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stepstore._util.text import human_bytes
-from stepstore.history_sink.messages import forms
-from stepstore.history_sink.records import Message, ToolCall
+from stepstore.conversations import forms
+from stepstore.conversations.records import Message, ToolCall
 
 LONGEST_TEXT = 20_000
 _FOLDED_TEXT = 700

@@ -202,3 +202,15 @@ async def said(sql, session):
 
 async def rows(sql, query, *arguments):
     return [tuple(row.values()) for row in await sql(query, *arguments)]
+
+
+async def all_copies(sql):
+    """Every column that can hold content, as one text."""
+    return await sql.value(
+        """
+        SELECT concat_ws(' ', (SELECT array_agg((delta, error)) FROM stepstore._attempt),
+            (SELECT array_agg((state_key, copy_path, message_id, name, tool_call_id, text))
+                FROM stepstore._message),
+            (SELECT array_agg((tool_call_id, name, arguments)) FROM stepstore._tool_call))
+        """
+    )

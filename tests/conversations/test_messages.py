@@ -13,7 +13,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command
 from langgraph_swarm import create_handoff_tool, create_swarm
 
-from stepstore.history_sink.messages.openai_format import to_openai
+from stepstore.conversations.openai_format import to_openai
 from tests.conversations import graphs
 from tests.conversations.graphs import (
     Merged,
@@ -307,7 +307,7 @@ async def test_a_subagent_is_listed_but_not_exported(run, store, sql):
     assert [text for _, text in await said(sql, "t")] == [
         *("Go", "", "Owls", "Found it", "Found it", "Done")
     ]
-    exported = to_openai(await store.history.messages("t"))
+    exported = to_openai(await store.history.conversation("t"))
     assert [each["role"] for each in exported] == ["user", "assistant", "tool", "assistant"]
 
 
@@ -418,8 +418,8 @@ async def test_redact_covers_text_calls_inputs_and_search(open_store, sql):
     await chat(store, "t", *given, user_id="u1")
     assert [text for _, text in await said(sql, "t")] == [None, "Use [card]", "", "ok"]
     assert [m.text for m in await store.history.messages("t")] == ["Rules", "Use 4111", "", "ok"]
-    kept = await rows(sql, "SELECT concat(delta, message_copies) FROM stepstore._attempt")
-    assert not any("4111" in text or "Rules" in text for (text,) in kept)
+    kept = await graphs.all_copies(sql)
+    assert not any(word in kept for word in ("4111", "Rules"))
     assert await store.history.sessions(search="4111") == []
     (session,) = await store.history.sessions(search="card")
     assert session.labels == {}
@@ -449,7 +449,7 @@ async def test_what_redact_drops_for_its_surroundings_stays_out(
     given = {"access": {"private": True}, "messages": [user("SECRET"), user("yes")]}
     await app.ainvoke(given, thread("t"))
     assert [text for _, text in await said(sql, "t")] == texts
-    assert "SECRET" not in str(await sql("SELECT delta, message_copies FROM stepstore._attempt"))
+    assert "SECRET" not in await graphs.all_copies(sql)
     assert len(await store.history.messages("t")) == 4
 
 

@@ -90,8 +90,10 @@ async def test_each_message_is_listed_once(way, store, open_store, connect, sql)
     # As the first release left them, the same sessions give the same messages to `backfill`.
     listed = {name: await said(sql, name) for name in cases}
     await sql("DELETE FROM stepstore._attempt WHERE kind IN ('input', 'resume', 'carried')")
-    await sql("UPDATE stepstore._attempt SET messages = NULL, message_copies = NULL")
-    await sql("UPDATE stepstore._session SET unread_before = now(), labels = '{}'")
+    await sql("DELETE FROM stepstore._message")
+    await sql(
+        "UPDATE stepstore._session SET unread_before = now(), needs_backfill = true, labels = '{}'"
+    )
     later = await open_store()
     assert (await later.backfill()).failures == {}
     assert {name: await said(sql, name) for name in cases} == listed
@@ -110,8 +112,8 @@ async def test_a_history_that_is_sent_again_is_stored_once(open_store, connect, 
             state = await take(Turn("added", {"messages": [*history, user("yes")]}, thread("t")))
             history = state["messages"]
     assert await said(sql, "t") == graphs.YES_OK * 4
-    kept = "SELECT concat(delta, message_copies) FROM stepstore._attempt"
-    stored = "".join(text for (text,) in await rows(sql, kept))
+    stored = "".join(await sql.column("SELECT delta::text FROM stepstore._attempt"))
+    assert await sql.value("SELECT count(*) FROM stepstore._message") == 8
     assert (stored.count('"yes"'), stored.count('"ok"')) == (4, 4)
 
 
@@ -136,8 +138,8 @@ async def test_a_codec_hides_all_but_the_outline(way, open_store, connect, sql):
     assert (session.labels, session.preview) == ({"plan": "gold"}, None)
     assert await store.history.sessions(search="secret") == []
     assert not await store.history.searches_messages()
-    kept = await rows(sql, "SELECT a::text FROM stepstore._attempt a")
-    assert not any(word in text for (text,) in kept for word in ("secret", "ZX1Q7", "look_up"))
+    kept = await graphs.all_copies(sql)
+    assert not any(word in kept for word in ("secret", "ZX1Q7", "look_up"))
 
 
 async def test_the_reconciler_fills_in_what_no_worker_recorded(store, connect, sql):

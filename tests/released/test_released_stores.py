@@ -52,7 +52,7 @@ async def test_a_released_store_opens_whole(version, new_database, open_store, b
         before = await store.history.session("thread", **where)
         if version == "0.1":
             assert await store.history.messages("thread", **where) == []
-            assert (await store.backfill(**where)).sessions == 1
+        assert (await store.backfill(**where)).sessions == (1 if version == "0.1" else 3)
         assert (await store.backfill(**where)).sessions == 0
         listed = await store.history.messages("thread", **where)
         assert [(m.value, m.step_number) for m in listed] == list(

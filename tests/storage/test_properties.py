@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stepstore._util.sql_copy import LARGEST_COPY, LONGEST_STRING, copy_for_sql
 from stepstore._util.text import escape_id, unescape_id
 from stepstore.errors import ClaimError
-from stepstore.history_sink.sql_copy import LARGEST_COPY, LONGEST_STRING, copy_for_sql
 from stepstore.storage_driver import chains, diff
 from stepstore.storage_driver.claims import Claim
 

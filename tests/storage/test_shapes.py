@@ -14,7 +14,7 @@ from langgraph.prebuilt import InjectedState, ToolNode
 from langgraph.types import Command, Send
 from temporalio.worker import Worker
 
-from stepstore.history_sink.messages.held import Held
+from stepstore.history_sink.changes import leave_out
 from stepstore.storage_driver import chains
 from stepstore.storage_driver.chains import Blob, DiffChain
 from tests.support.agents import prose
@@ -24,7 +24,7 @@ A, B, C = (prose(seed, 1000) for seed in "abc")
 
 
 def copied(value, before, **options):
-    return Held({"key": before}).leave_out({"key": value}, (), **options)["key"]
+    return leave_out({"key": value}, {"key": before}, (), **options)["key"]
 
 
 @pytest.mark.parametrize(
@@ -48,23 +48,18 @@ def copied(value, before, **options):
         ),
         ([{"id": 1, "notes": [A]}], [{"id": 1, "notes": [A, B]}], [{"id": 1, "notes": [B]}]),
         ([{"id": 1, "text": A}], [{"id": 2, "text": B}], [{"id": 2, "text": B}]),
-        (A, A + "!", "…!"),
-        (A, "!" + A, "!…"),
-        (A + B, A + "!" + B, "…!…"),
+        (A, A + "!", A + "!"),
+        ([A], [A + "!"], [A + "!"]),
+        ({"text": A + B}, {"text": A + "!" + B}, {"text": A + "!" + B}),
         (A, B, B),
     ],
     ids=[
         *("prepended", "window", "sorted", "repeated", "numbers", "set", "objects", "rescored"),
-        *("nested", "replaced", "longer text", "prefixed text", "edited text", "other text"),
+        *("nested", "replaced", "longer text", "similar item", "edited text", "other text"),
     ],
 )
 def test_a_copy_has_only_what_is_new(before, value, expected):
     assert copied(value, before) == expected
-
-
-def test_redact_is_given_whole_texts():
-    assert copied(A + "!", A, keep_small=True) == A + "!"
-    assert copied([{"text": A + "!"}], [{"text": A}], keep_small=True) == [{"text": A + "!"}]
 
 
 def noise(seed, size):

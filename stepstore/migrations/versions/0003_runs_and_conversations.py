@@ -1,4 +1,4 @@
-"""Give each call of a graph a row, and a thread a queue of them."""
+"""Give each call of a graph a row, and a thread a queue of them. Give messages tables."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from alembic import context, op
 revision = "0003"
 down_revision = "0002"
 
-_PARTS = ("graph_runs", "usage", "grants")
+_PARTS = ("graph_runs", "usage", "conversations", "search", "grants")
 
 
 def upgrade() -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from stepstore._util.json_text import to_json
-from stepstore.history_sink.messages.forms import Path, value_at
+from stepstore.conversations.forms import Path, value_at
 
 
 class Redacted:

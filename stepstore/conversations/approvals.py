@@ -1,22 +1,18 @@
 """Reads a tool call that a person edited, at LangChain's `HumanInTheLoopMiddleware`, as it ran."""
 
-import re
 from typing import Any
 
 _EDITS = "hitl_edited_tool_calls"
-_REDUCERS_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def with_edited_calls(update: Any) -> Any:
     """The middleware returns the model's message as it was, and beside it the edits by call id."""
     match update:
-        case {"messages": [{"id": str(id), "tool_calls": list(calls)} as message, *others]} if (
+        case {"messages": [{"id": str(), "tool_calls": list(calls)} as message, *others]} if (
             update.keys() == {"messages", _EDITS} and isinstance(update[_EDITS], dict)
         ):
-            # Such a message may be on record without its id, and would then be listed twice.
-            if update[_EDITS] and not _REDUCERS_ID.fullmatch(id):
-                edited = [_edited(call, update[_EDITS]) for call in calls]
-                return {**update, "messages": [{**message, "tool_calls": edited}, *others]}
+            edited = [_edited(call, update[_EDITS]) for call in calls]
+            return {**update, "messages": [{**message, "tool_calls": edited}, *others]}
     return update
 
 

@@ -5,13 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 from stepstore._util.json_text import to_json
-from stepstore.history_sink.records import Message, ToolCall
+from stepstore.conversations.forms import read
+from stepstore.conversations.records import Message, ToolCall
 
 
 def to_openai(messages: Sequence[Message]) -> list[dict[str, Any]]:
     converted: list[dict[str, Any]] = []
-    said = [message for message in _with_call_ids(messages) if not _is_summary(message)]
-    for message in _results_after_calls(_without_subagents(said)):
+    said = [
+        each for each in _with_call_ids(messages) if not (_is_summary(each) or _is_providers(each))
+    ]
+    for message in _results_after_calls(said):
         each: dict[str, Any] = {"role": message.role, "content": _content(message)}
         if message.name:
             each["name"] = message.name
@@ -54,21 +57,10 @@ def _is_summary(message: Message) -> bool:
     return False
 
 
-def _without_subagents(messages: Sequence[Message]) -> Iterator[Message]:
-    """A graph that runs inside a tool would come between that tool's call and its result."""
-    last_result = {m.tool_call_id: index for index, m in enumerate(messages) if m.role == "tool"}
-    waiting: set[str | None] = set()
-    caller = ""
-    for index, message in enumerate(messages):
-        inside = message.checkpoint_ns != caller and message.checkpoint_ns.startswith(caller)
-        if waiting and inside and message.tool_call_id not in waiting:
-            continue
-        if message.role == "tool":
-            waiting.discard(message.tool_call_id)
-        else:
-            waiting = {c.id for c in message.tool_calls if last_result.get(c.id, -1) > index}
-            caller = message.checkpoint_ns
-        yield message
+def _is_providers(message: Message) -> bool:
+    """This format has no form for a tool that the provider runs."""
+    is_empty = not (message.text or message.tool_calls or message.tool_call_id)
+    return is_empty and any(each.provider_events for each in read(message.value))
 
 
 def _results_after_calls(messages: Iterable[Message]) -> list[Message]:

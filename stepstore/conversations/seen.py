@@ -14,14 +14,16 @@ from typing import Any
 from cachetools import LRUCache
 
 from stepstore._util.concurrency import compute
+from stepstore.conversations import record
+from stepstore.conversations.forms import MessageList, Parsed, message_lists
+from stepstore.conversations.held import Selection
+from stepstore.conversations.listing import digest, fingerprint, id_digest
+from stepstore.conversations.rows import MessageRow, RecordedMessage, StepRow
 from stepstore.database import Database
-from stepstore.history_sink import repository
-from stepstore.history_sink.agent_plugins import ONLY_NEW
-from stepstore.history_sink.messages.entries import Entry, fingerprint, id_digest
-from stepstore.history_sink.messages.forms import MessageList, Parsed, message_lists
-from stepstore.history_sink.messages.held import Selection
-from stepstore.history_sink.rows import AttemptRow, RecordedMessage
 from stepstore.storage_driver.records import Scope
+
+ONLY_NEW = "stepstore_only_new"
+"""Marks a prompt whose earlier messages the provider keeps."""
 
 _MOST_FINGERPRINTS = 200_000
 _LISTS_OF_A_SESSION = 8
@@ -32,16 +34,16 @@ class _Read:
     """How far a list has been read. It is taken to be the same list while its ends are."""
 
     length: int = 0
-    last: Sequence[str] = ()
-    counts: Counter[str] = field(default_factory=Counter)
+    last: Sequence[int] = ()
+    counts: Counter[int] = field(default_factory=Counter)
 
 
 @dataclass(slots=True)
 class _Memory:
     """What this process knows of a session. Losing it costs a query, and nothing else."""
 
-    counts: Counter[str] = field(default_factory=Counter)
-    newest: str | None = None
+    counts: Counter[int] = field(default_factory=Counter)
+    newest: int | None = None
     lists: dict[object, _Read] = field(default_factory=dict)
 
 
@@ -49,7 +51,7 @@ class _Memory:
 class _Item:
     index: int
     message: Parsed
-    prints: Sequence[str]
+    prints: Sequence[int]
     nth: int = 0
     """Which one it is, in its list, of those with its fingerprint."""
 
@@ -71,8 +73,9 @@ class _Tail:
 class Unseen:
     selection: Selection
     known: list[int | None]
-    """For each new message, how many alike are on record before it. None if it is surely new."""
-    endings: list[str]
+    """For each new message, how many alike are on record before it. None if no other writer can
+    be seeing it too."""
+    endings: list[int]
     """The fingerprint of each list's last message."""
     answered_at: datetime | None
     """The time of the answer to them, if that is on record already."""
@@ -87,19 +90,26 @@ class SeenMessages:
             LRUCache(_MOST_FINGERPRINTS, lambda m: min(20 + len(m.counts), _MOST_FINGERPRINTS))
         )
 
-    def note(self, session: Scope, entries: Iterable[Entry]) -> None:
+    def note(self, session: Scope, rows: Iterable[MessageRow]) -> None:
         """A step or an input has added these messages."""
         memory = self._memories.get(session.id) or _Memory()
-        for entry in entries:
-            memory.counts[entry["p"]] += 1
-            memory.newest = entry["p"]
+        for row in (each for each in rows if each.kind == "said"):
+            memory.counts[row.fingerprint] += 1
+            memory.newest = row.fingerprint
         self._memories[session.id] = memory
 
     def clear(self) -> None:
         self._memories.clear()
 
     async def unseen(
-        self, session: Scope, row: AttemptRow, state: Any, size: int, *, opens: bool
+        self,
+        session: Scope,
+        row: StepRow,
+        state: Any,
+        size: int,
+        pending: Sequence[StepRow],
+        *,
+        opens: bool,
     ) -> Unseen:
         """The state is that at `row`'s start. If it `opens` a graph's run, it is a new turn."""
         memory = self._memories.get(session.id) or _Memory()
@@ -112,8 +122,13 @@ class SeenMessages:
         starts_subgraph = row.kind == "carried" and bool(row.checkpoint_ns)
         only_new = isinstance(state, dict) and ONLY_NEW in state
         is_turn = opens or only_new
+        call = (
+            starts_subgraph and row.author.tool_call_id and digest(session, row.author.tool_call_id)
+        )
         questions = [
-            each for each in tails if _may_ask_again(each, memory, is_turn, starts_subgraph)
+            each
+            for each in tails
+            if _may_ask_again(each, memory, is_turn or bool(call), starts_subgraph)
         ]
         asked = [*doubtful, *(item for tail in questions for item in tail.ending)]
         # In a thread's own checkpoints a message keeps its id, so another id is another message.
@@ -121,15 +136,16 @@ class SeenMessages:
         if ids_hold or (doubtful and starts_subgraph):
             # A list with nothing unread may be that of a new thread, after a deletion.
             asked += [item for tail in tails for item in tail.items or tail.ending]
-        recorded: dict[str, list[RecordedMessage]] = defaultdict(list)
+        recorded: record.Recorded = defaultdict(list)
         if asked:
             prints = {each for item in asked for each in item.prints}
-            found = await repository.recorded_messages(self._database, row, prints)
+            found = await record.recorded(
+                self._database, row.session, prints, pending, row.started_at
+            )
             if found is None and (opens or ids_hold) and (memory.counts or memory.lists):
                 self._memories.pop(session.id, None)  # Its content has been deleted.
-                return await self.unseen(session, row, state, size, opens=opens)
-            for message in found or ():
-                recorded[message.fingerprint].append(message)
+                return await self.unseen(session, row, state, size, pending, opens=opens)
+            recorded = found or recorded
 
         def is_new(item: _Item) -> bool:
             alike = recorded[_print(item)]
@@ -138,8 +154,8 @@ class SeenMessages:
             return item.nth > max(len(alike), memory.counts[_print(item)]) and not has_id(item)
 
         def has_id(item: _Item) -> bool:
-            digest = id_digest(session, item.message)
-            return bool(digest) and any(each.id == digest for each in recorded[_print(item)])
+            id = id_digest(session, item.message)
+            return bool(id) and any(each.id == id for each in recorded[_print(item)])
 
         def is_asked_again(before: _Item | None, question: _Item) -> bool:
             """A count cannot tell, where the earlier one has left the list."""
@@ -153,6 +169,10 @@ class SeenMessages:
                 return True
             if starts_subgraph and before is None:
                 # A subagent's prompt, unless it may be the parent's own message, which had no id.
+                if call and (
+                    last.parent_call == call or last.in_subgraph or not question.message.id
+                ):
+                    return all(each.parent_call != call for each in recorded[_print(question)])
                 # The call that led here may be in this very commit, so memory is asked too.
                 if last.in_subgraph:
                     return not last.is_newest
@@ -164,7 +184,7 @@ class SeenMessages:
 
         selection = []
         known: list[int | None] = []
-        taken: set[tuple[str, int]] = set()
+        taken: set[tuple[int, int]] = set()
         answers: list[RecordedMessage | None] = []
         for tail in tails:
             new = {item.index: item for item in tail.items if is_new(item)}
@@ -182,7 +202,7 @@ class SeenMessages:
             selection.append((tail.listed, list(new)))
             for item in new.values():
                 counts = (max(len(recorded[each]), item.nth - 1) for each in item.prints)
-                known += [None if is_prompt else count for count in counts]
+                known += [None if is_prompt or call else count for count in counts]
         endings = [_print(tail.ending[-1]) for tail in tails if tail.ending]
         answered_at = answers[0].at if answers and answers[0] else None
         remember = partial(self._remember, session, memory, tails)
@@ -205,7 +225,7 @@ class SeenMessages:
         self._memories[session.id] = memory
 
 
-def _print(item: _Item) -> str:
+def _print(item: _Item) -> int:
     return item.prints[-1]
 
 
@@ -225,7 +245,7 @@ def _tail(session: Scope, memory: _Memory, listed: MessageList) -> _Tail:
     start, last_read = read.length, read.last
     if not ((last := item_at(start - 1)) and last.prints == last_read):
         read, start = _Read(), 0
-    items, counts = [], Counter[str]()
+    items, counts = [], Counter[int]()
     for item in filter(None, map(item_at, range(start, len(listed.items)))):
         counts[_print(item)] += 1
         nth = read.counts[_print(item)] + counts[_print(item)]
@@ -236,7 +256,7 @@ def _tail(session: Scope, memory: _Memory, listed: MessageList) -> _Tail:
 
 
 def _answer_to(
-    question: _Item, tail: _Tail, recorded: Mapping[str, list[RecordedMessage]], in_subgraph: bool
+    question: _Item, tail: _Tail, recorded: Mapping[int, list[RecordedMessage]], in_subgraph: bool
 ) -> RecordedMessage | None:
     """With `durability="exit"`, activities record their messages before a saver sees the input."""
     later = [item for item in tail.items if item.index > question.index]

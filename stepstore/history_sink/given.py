@@ -6,9 +6,9 @@ from typing import Any
 
 from temporalio.converter import PayloadConverter
 
+from stepstore.conversations.forms import message_lists
+from stepstore.conversations.held import Held
 from stepstore.history_sink.agent_plugins import NOTE, with_whole_prompt
-from stepstore.history_sink.messages.forms import message_lists
-from stepstore.history_sink.messages.held import Held
 from stepstore.history_sink.nodes import Node, is_graph_node, member, received_by
 from stepstore.history_sink.values import join_arguments, payload_value
 from stepstore.sessions.labels import LabelKeys, Labels, as_label

@@ -1,7 +1,7 @@
 """The copy of a value that goes into a jsonb column."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,6 @@ LONGEST_STRING = 16 * 1024
 PREVIEW = 1024
 LARGEST_COPY = 256 * 1024
 DEEPEST = 64
-_LEAST_SHARED = 512
 _CUT = "\N{HORIZONTAL ELLIPSIS}"
 
 
@@ -78,31 +77,3 @@ def copy_for_sql(value: Any) -> Copy:
 
     copy.value = walk(value, 0)
     return copy
-
-
-def changed_text(text: str, before: str) -> str:
-    """A text without the start and the end that it shares with its earlier version."""
-    most = min(len(text), len(before))
-    if most < _LEAST_SHARED:
-        return text
-    start = _shared(most, lambda low, high: text[low:high] == before[low:high])
-    end = _shared(
-        most - start,
-        lambda low, high: text[-high : -low or None] == before[-high : -low or None],
-    )
-    if start + end < _LEAST_SHARED:
-        return text
-    # Between two edits there may be much that is old, so a long text still gets only a preview.
-    stop = len(text) - end
-    if len(text) > LONGEST_STRING:
-        stop = min(stop, start + PREVIEW)
-    return (_CUT if start else "") + text[start:stop] + (_CUT if stop < len(text) else "")
-
-
-def _shared(most: int, agree: Callable[[int, int], bool]) -> int:
-    """How far two texts agree. Halving leaves the comparing of characters to C."""
-    low = 0
-    while low < most:
-        middle = (low + most + 1) // 2
-        low, most = (middle, most) if agree(low, middle) else (low, middle - 1)
-    return low

@@ -3,13 +3,14 @@
 A message may be plain data or a live object. Whatever is of no known form is not a message.
 """
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from stepstore._util.json_text import to_json
-from stepstore.history_sink.records import Role, ToolCall
+from stepstore._util.json_text import parsed_json, to_json
+from stepstore._util.states import fields_of
+from stepstore.conversations.provider_tools import ProviderResult, provider_events
+from stepstore.conversations.records import Role, ToolCall
 from stepstore.upstream.model_clients import PLACEHOLDER_ID
 
 Path = tuple[Any, ...]
@@ -48,6 +49,8 @@ class Parsed:
     failed: bool = False
     texts: dict[Path, Any] = field(default_factory=dict)
     calls: dict[Path, ToolCall] = field(default_factory=dict)
+    provider_events: list[ToolCall | ProviderResult] = field(default_factory=list)
+    """The calls of tools that the provider ran itself, and their results."""
 
     @property
     def text(self) -> str:
@@ -59,6 +62,8 @@ class Parsed:
     def gist(self) -> str:
         """What stays the same when a reducer converts the message and gives it an id."""
         calls = [(call.id, call.name, call.arguments) for call in self.calls.values()]
+        if not (calls or self.texts):
+            calls = [(each.id, each.name or "", None) for each in self.provider_events]
         about = to_json([self.tool_call_id, calls], sort_keys=True) if calls else self.tool_call_id
         return f"{self.role}\0{about}\0{self.text}"
 
@@ -71,6 +76,10 @@ class MessageList:
     items: Sequence[Any]
     alone: bool = False
 
+    @property
+    def key(self) -> str | None:
+        return state_key(self.path)
+
     def path_of(self, index: int) -> Path:
         return self.path if self.alone else (*self.path, index)
 
@@ -78,13 +87,9 @@ class MessageList:
         return read(self.items[index], shorthand=takes_shorthand(self.path))
 
 
-def fields_of(value: Any) -> Any:
-    """An object as the dict of its fields, and anything else as it is."""
-    if type(value) is dict or isinstance(value, str | list | tuple | Mapping):
-        return value
-    if hasattr(value, "__dataclass_fields__"):
-        return {name: getattr(value, name, None) for name in value.__dataclass_fields__}
-    return vars(value) if hasattr(value, "__pydantic_fields_set__") else value
+def state_key(path: Path) -> str | None:
+    """The first key in a path. An update may be a list of updates."""
+    return next((part for part in path if isinstance(part, str)), None)
 
 
 def value_at(value: Any, path: Path) -> Any:
@@ -154,6 +159,10 @@ def read(value: Any, *, shorthand: bool = False) -> list[Parsed]:
         return [Parsed("assistant", _id(fields), calls={(): _call(fields)})]
     if form in _RESULTS:
         return [_result(fields, ())]
+    if form == "provider":
+        events = provider_events(fields)
+        role: Role = "assistant" if isinstance(events[0], ToolCall) else "tool"
+        return [Parsed(role, _id(fields), provider_events=events)]
     start: Path = ()
     if form in ("kwargs", "data"):
         start, fields = (form,), fields[form]
@@ -172,6 +181,9 @@ def read(value: Any, *, shorthand: bool = False) -> list[Parsed]:
                 message.calls[*start, key, index] = _call(call)
     if not message.calls and isinstance(call := fields_of(fields.get("function_call")), Mapping):
         message.calls[*start, "function_call"] = _call(call)
+    # LangChain's first format for OpenAI's Responses API keeps these apart from the content.
+    if isinstance(outputs := _member(fields.get("additional_kwargs"), "tool_outputs"), list):
+        message.provider_events = [event for each in outputs for event in provider_events(each)]
     key = "content" if "content" in fields else "parts"
     if not fields.get(key):
         if fields.get("refusal"):
@@ -196,6 +208,10 @@ def _form_of(fields: Any) -> str | None:
     kind = fields.get("type")
     if "call_id" in fields and isinstance(kind, str) and kind in (*_CALLS, *_RESULTS):
         return kind
+    # An item of OpenAI's Responses API. Other providers have these only within a message.
+    is_item = isinstance(kind, str) and kind.endswith(("_call", "_call_output", "mcp_list_tools"))
+    if is_item and provider_events(fields):
+        return "provider"
     for wrapper in ("kwargs", "data") if kind is not None else ():
         inner = fields.get(wrapper)
         if isinstance(inner, Mapping) and _role(inner) and "content" in inner:
@@ -245,6 +261,8 @@ def _with_content(message: Parsed, content: Any, path: Path) -> list[Parsed]:
             # LangChain lists a call both in the content and beside it.
             if (call := _call(block)).id not in listed:
                 message.calls[here] = call
+        elif message.role == "assistant" and (events := provider_events(block)):
+            message.provider_events += events
         elif kind in _RESULTS and message.role == "user":
             others.append(_result(block, here))
         elif kind in ("system-prompt", "user-prompt"):
@@ -253,7 +271,7 @@ def _with_content(message: Parsed, content: Any, path: Path) -> list[Parsed]:
             message.calls[*here, wrapper] = _call(fields_of(block[wrapper]))
         elif wrapper := _wrapper(block, _WRAPPED_RESULTS):
             others.append(_result(fields_of(block[wrapper]), (*here, wrapper)))
-    is_empty = not (message.texts or message.calls)
+    is_empty = not (message.texts or message.calls or message.provider_events)
     if message.role == "tool" and is_empty and content and not any(map(_is_media, content)):
         message.texts[path] = content  # A tool's own list, and not blocks.
     return others if others and is_empty else [*others, message]
@@ -273,19 +291,15 @@ def _is_media(block: Any) -> bool:
 
 
 def _call(call: Mapping[Any, Any]) -> ToolCall:
-    """The view `tool_calls` reads the same keys."""
     function = fields_of(call.get("function"))
     function = function if isinstance(function, Mapping) else call
     arguments = next(
         (function[key] for key in ("args", "arguments", "input") if key in function), None
     )
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            arguments = str(arguments)
     name = _string(function.get("name")) or _string(call.get("tool_name")) or ""
-    return ToolCall(_first(call, "call_id", "tool_call_id", "toolUseId", "id"), name, arguments)
+    return ToolCall(
+        _first(call, "call_id", "tool_call_id", "toolUseId", "id"), name, parsed_json(arguments)
+    )
 
 
 def _result(block: Mapping[Any, Any], path: Path) -> Parsed:
@@ -298,6 +312,7 @@ def _result(block: Mapping[Any, Any], path: Path) -> Parsed:
     result.failed = (
         block.get("is_error") is True
         or block.get("status") == "error"
+        or (key == "response" and bool(_member(block[key], "error")))
         or block.get("part_kind") == "retry-prompt"
         or _string(block.get("outcome")) not in (None, "success")
     )

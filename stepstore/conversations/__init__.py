@@ -1,0 +1,1 @@
+"""Messages, tool calls and the words that search finds them by."""

@@ -1,0 +1,214 @@
+"""Tells which messages of an update are new, by the state that its node was given.
+
+A message with an id is old if the state held that id with the same content. One with no id is old
+if the list that it replaces held an equal one, counting repeats.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from stepstore._util.states import equal, fields_of, outer_copy, with_own_last_messages
+from stepstore.conversations.forms import MessageList, Parsed, id_of, message_lists, read
+from stepstore.conversations.records import ToolCall
+
+Selection = Sequence[tuple[MessageList, Sequence[int]]]
+"""Each list of messages in a value, with the indexes of its new items."""
+
+_OVERWRITES = (("__overwrite__",), ("value",))
+_SEARCHED_FOR_A_CALL = 200
+
+
+@dataclass(frozen=True, slots=True)
+class HeldMessage:
+    message: Parsed
+    equals_after: int
+    """How many later messages of its list are equal to it."""
+
+
+@dataclass(frozen=True)
+class Held:
+    """The state that a node was given, as live objects or as plain data."""
+
+    state: Any = None
+    appended: Collection[str] | None = None
+    """The keys whose reducer adds an update to what is there. None where that is unknown."""
+    lists_messages: bool = True
+    """False for a tool of another agent plugin, whose result is read from the model's next input."""
+    unedited: Any = None
+    """The state with copies of its last messages, where `state` has the node's own objects."""
+
+    @classmethod
+    def copy_of(cls, state: Any, appended: Collection[str] | None = None) -> Self:
+        """For a node that is yet to run, and may change its lists and dicts in place."""
+        state = outer_copy(fields_of(state), 3)
+        return cls(state, appended, unedited=with_own_last_messages(state))
+
+    @cached_property
+    def _lists(self) -> list[MessageList]:
+        return message_lists(self.unedited or self.state)
+
+    @cached_property
+    def _places(self) -> dict[str, list[tuple[MessageList, int]]]:
+        """Where each id is."""
+        places = defaultdict(list)
+        for held in self._lists:
+            for index, item in enumerate(held.items):
+                # This runs over the whole conversation at every step, so it first tries the usual.
+                usual = item.get("id") if type(item) is dict else getattr(item, "id", None)
+                if id := usual if type(usual) is str else id_of(item):
+                    places[id].append((held, index))
+        return places
+
+    def select(self, update: Any, *, is_input: bool = False) -> Selection:
+        selection = []
+        for listed in message_lists(update) if self.lists_messages else ():
+            new, last = list(self._new_indexes(listed)), len(listed.items) - 1
+            if is_input and last not in new[-1:] and self._asks_again(listed):
+                new.append(last)
+            selection.append((listed, new))
+        return _once_across_keys(selection)
+
+    def with_id(self, id: str | None) -> HeldMessage | None:
+        for held, index in self._places.get(id, ()) if id else ():
+            if messages := held.read(index):
+                return _held_message(held, index, messages[-1])
+        return None
+
+    def withdrawn(self, update: Any) -> list[HeldMessage]:
+        """The answers to the user's last message that an update removes, such as a draft.
+
+        Trimming removes the older messages, and the user's with them.
+        """
+        removed = {
+            fields.get("id")
+            for listed in message_lists(update)
+            for fields in map(fields_of, listed.items)
+            if isinstance(fields, Mapping) and fields.get("type") == "remove"
+        }
+        found: list[HeldMessage] = []
+        for held in self._lists if removed else ():
+            answers: list[HeldMessage] = []
+            for index, message in _backwards(held):
+                if message.role == "user":
+                    found += answers if message.id not in removed else ()
+                    break
+                if message.id in removed:
+                    answers.append(_held_message(held, index, message))
+        return found
+
+    def call(self, id: str) -> ToolCall | None:
+        """The latest tool call with this id."""
+        for held in self._lists:
+            for _, message in _backwards(held, _SEARCHED_FOR_A_CALL):
+                if call := next((each for each in message.calls.values() if each.id == id), None):
+                    return call
+        # A tool's own task may be sent only its call.
+        sent = self.state.get("tool_call") if isinstance(self.state, Mapping) else self.state
+        for each in sent if isinstance(sent, list) else [sent or self.state]:
+            if isinstance(each, Mapping) and each.get("id") == id and "args" in each:
+                return ToolCall(id, str(each.get("name")), each["args"])
+        return None
+
+    def last_turn(self, key: str | None) -> list[Parsed]:
+        """The end of the list under a key, from the last message that is no tool's result."""
+        turn: list[Parsed] = []
+        for held in (each for each in self._lists if each.key == key):
+            for _, message in _backwards(held, _SEARCHED_FOR_A_CALL):
+                turn.insert(0, message)
+                if message.role != "tool":
+                    break
+        return turn
+
+    def _asks_again(self, listed: MessageList) -> bool:
+        """A user may repeat their words. Only a state that is handed back ends with old ones."""
+        last = listed.read(len(listed.items) - 1)
+        if not last or last[-1].role != "user" or last[-1].id:
+            return False
+        ends = (held.items[-1] for held in self._lists)
+        return len(listed.items) == 1 or not any(_same(listed.items[-1], end) for end in ends)
+
+    def _new_indexes(self, listed: MessageList) -> Sequence[int]:
+        items, key = listed.items, listed.key
+        own = [held for held in self._lists if held.key == key and key is not None]
+        before = own[0].items if own else ()
+        if 0 < len(before) < len(items) and all(map(_same, items, before)):
+            return range(len(before), len(items))
+        appends = len(items) == 1 if self.appended is None else key in self.appended
+        appends = appends and listed.path[-1:] not in _OVERWRITES
+        # A conversation lists what it takes over from another key. Any other list may be a mere
+        # view of the conversation, such as the part that a model is shown.
+        is_conversation = key == "messages" or key in (self.appended or ())
+        has_key = isinstance(self.state, Mapping) and key in self.state
+        lists = own if is_conversation and has_key else self._lists
+        new = [index for index in range(len(items)) if not self._has_id(items[index], lists)]
+        for held in () if appends else sorted(lists, key=lambda held: held.key != key):
+            if new and (len(items) > 1 or held.key == key):
+                new = list(_unmatched(items, new, held.items))
+        return new
+
+    def _has_id(self, item: Any, lists: Sequence[MessageList]) -> bool:
+        places = self._places.get(item_id, []) if (item_id := id_of(item)) else []
+        return any(
+            _same(item, held.items[index])
+            for held, index in places
+            if any(held is each for each in lists)
+        )
+
+
+def _backwards(held: MessageList, most: int | None = None) -> Iterator[tuple[int, Parsed]]:
+    for index in range(len(held.items))[::-1][:most]:
+        for message in reversed(held.read(index)):
+            yield index, message
+
+
+def _held_message(held: MessageList, index: int, message: Parsed) -> HeldMessage:
+    later = held.items[index + 1 : index + 1 + _SEARCHED_FOR_A_CALL]
+    gist = _id_and_gist(held.items[index])[1]
+    return HeldMessage(message, sum(_id_and_gist(item)[1] == gist for item in later))
+
+
+def _once_across_keys(selection: Selection) -> Selection:
+    """A node may put one message under several keys, such as `messages` and `last_reply`."""
+    if len({listed.key for listed, new in selection if new}) < 2:
+        return selection
+    first_keys: dict[tuple[str | None, str], str | None] = {}
+
+    def is_first(listed: MessageList, index: int) -> bool:
+        return first_keys.setdefault(_id_and_gist(listed.items[index]), listed.key) == listed.key
+
+    # The usual key has the first claim, and then any list.
+    ranked = sorted(selection, key=lambda each: (each[0].key != "messages", each[0].alone))
+    return [(listed, [i for i in new if is_first(listed, i)]) for listed, new in ranked]
+
+
+def _id_and_gist(item: Any) -> tuple[str | None, str]:
+    parsed = read(item, shorthand=True)
+    return parsed[-1].id if parsed else None, "\0".join(each.gist() for each in parsed)
+
+
+def _same(item: Any, held: Any) -> bool:
+    if equal(item, held):
+        return True
+    (item_id, gist), (held_id, held_gist) = _id_and_gist(item), _id_and_gist(held)
+    return bool(gist) and gist == held_gist and (item_id == held_id or not (item_id and held_id))
+
+
+def _unmatched(items: Sequence[Any], indexes: Sequence[int], held: Sequence[Any]) -> Iterator[int]:
+    """Each held message stands for one equal item, unless their ids tell them apart."""
+    taken = set(map(id_of, items)) - {None}
+    ids: dict[str, list[str | None]] = defaultdict(list)
+    for held_id, gist in map(_id_and_gist, held):
+        if gist and held_id not in taken:
+            ids[gist].append(held_id)
+    for index in indexes:
+        item_id, gist = _id_and_gist(items[index])
+        alike = ids[gist]
+        if None in alike:
+            alike.remove(None)
+        elif alike and not item_id:
+            alike.pop()
+        else:
+            yield index
