@@ -47,7 +47,10 @@ def point_at(
 ) -> None:
     """Where the step's own copy has an item exactly, reading the message needs no blob."""
     for row, new, path in zip(rows, found, paths, strict=False):
-        row.copy_path = _array(path) if value_at(delta, path) == new.item else None
+        if value_at(delta, path) == new.item:
+            row.copy_path = _array(path)
+            if row.text_complete and row.text == value_at(new.item, ("content",)):
+                row.text = None  # The view reads it from there.
 
 
 def clear(rows: Sequence[MessageRow]) -> None:

@@ -21,14 +21,14 @@ _ESCAPE = re.compile(r"\\u[0-9a-fA-F]{4}|\\[nrt]")
 _INVISIBLE = re.compile("[\u00ad\u200c-\u200f\u2060\ufe00-\ufe0f]")
 # Thai, Lao, Burmese, Khmer, Japanese, Chinese and Korean put no space around a word.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
-_ASCII = re.compile("[a-z0-9]+"), re.compile(r"(?<![a-z0-9])([a-z0-9]++[^a-z0-9 ])(?=([a-z0-9]+))")
+_ASCII = re.compile("[a-z0-9]+"), re.compile(r"(?<![a-z0-9])([a-z0-9]++[-_.@])(?=([a-z0-9]+))")
 
 
 def digests(values: Iterable[Any]) -> list[int]:
     """What a step's row keeps for search, of all the text in each value.
 
-    Each word has a positive digest. Each two words with at most one sign between them, such as
-    `mia_li`, have a negative one, so that a term is found only as it is written.
+    Each word has a positive digest. Two words that touch, or that `-`, `_`, `.` or `@` joins, also
+    have a negative one together. So `mia_li` does not find "Li and Mia".
     """
     return _digests(" ".join(_with_unescaped(_text_of(value)) for value in values))
 
@@ -79,8 +79,7 @@ def _unicode_patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
     marks = "".join(char for char in map(chr, range(0x300, 0x20000)) if category(char)[0] == "M")
     letter = rf"(?![{_UNSPACED}])(?:[^\W_]|[{marks}])"
     word = rf"(?:(?<!{letter})(?:{letter})++|(?=\w|[{marks}])[{_UNSPACED}])"
-    sign = rf"(?:_|[^\w {marks}])"
-    return re.compile(word), re.compile(f"({word}{sign}?)(?=({word}))")
+    return re.compile(word), re.compile(f"({word}[-_.@]?)(?=({word}))")
 
 
 def _with_unescaped(text: str) -> str:

@@ -366,7 +366,7 @@ message = _table(
     Column("message_id", Text),
     Column("name", Text),
     Column("tool_call_id", Text),
-    Column("text", Text),
+    Column("text", Text),  # Null and yet complete where it is the `content` at `copy_path`.
     PrimaryKeyConstraint("run", "key", "attempt", "number"),
     ForeignKeyConstraint(
         ["run", "key", "attempt"],

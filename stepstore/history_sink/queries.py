@@ -66,7 +66,7 @@ SELECT a.*, 0 AS number, a.status AS shown_status, r.workflow, w.name, w.exact_n
 FROM $_attempt a JOIN $_run r ON r.id = a.run LEFT JOIN $_scope w ON w.id = r.workflow
 """
 _PREVIEW = """(
-    SELECT left(text, 200) FROM $_final_message
+    SELECT left(shown_text, 200) FROM $_final_message
     WHERE session = listed.id AND role = 'user' ORDER BY ended_at, number LIMIT 1
 ) AS preview"""
 # The page is picked first, so that only its sessions are summed up. `active_at` may be a minute

@@ -186,7 +186,9 @@ END $$;
 -- The mentions that count: those of final steps, and of what graphs were given.
 CREATE VIEW _final_message AS
 SELECT a.session, a.kind AS step_kind, a.kind NOT IN ('input', 'carried') AS is_step, a.graph, a.node,
-    a.step, a.path, a.checkpoint_ns, a.checkpoint_id, a.started_at, a.ended_at, m.*
+    a.step, a.path, a.checkpoint_ns, a.checkpoint_id, a.started_at, a.ended_at,
+    coalesce(m.text, CASE WHEN m.text_complete THEN a.delta #> CAST(m.copy_path AS text[]) ->> 'content' END)
+        AS shown_text, m.*
 FROM _attempt a, LATERAL (
     SELECT * FROM _message WHERE (run, key, attempt) = (a.run, a.key, a.attempt) OFFSET 0
 ) m
@@ -201,7 +203,7 @@ SELECT own.id AS session, m.* FROM _session own, LATERAL (
         -- Parallel tasks keep the order in which the state gets their writes, after what the
         -- superstep was given. An entrypoint returns after its tasks.
         SELECT run, key, attempt, number, kind, role, fingerprint, identity, place, agent, parent_call,
-            state_key, copy_path, text, text_complete, message_id, name, tool_call_id, step_kind,
+            state_key, copy_path, shown_text, text_complete, message_id, name, tool_call_id, step_kind,
             is_step, graph, node, step, checkpoint_ns, checkpoint_id, started_at, ended_at,
             kind IN ('said', 'seen') AS is_version,
             dense_rank() OVER superstep AS rank, max(ended_at) OVER superstep AS placed_at
@@ -242,7 +244,7 @@ SELECT own.id AS session, m.* FROM _session own, LATERAL (
 ) m;
 
 CREATE OR REPLACE VIEW messages AS
-SELECT s.namespace, s.name AS session_id, m.position, m.role, m.text,
+SELECT s.namespace, s.name AS session_id, m.position, m.role, m.shown_text AS text,
     coalesce(m.text_complete, false) AS text_complete, m.message_id, m.name, m.tool_call_id,
     m.edited, m.created_at,
     (SELECT id::text FROM _run WHERE id = m.first_run AND workflow IS NOT NULL) AS run_id,

@@ -42,7 +42,7 @@ CREATE INDEX _scope_name_buckets_idx ON _scope USING gin (_name_buckets(name)) W
 CREATE FUNCTION _word_buckets(words int[]) RETURNS int[]
 LANGUAGE plpgsql IMMUTABLE STRICT PARALLEL SAFE COST 1000 AS $$
 BEGIN
-    RETURN ARRAY(SELECT word & 8191 FROM unnest(words) word WHERE word >= 0);
+    RETURN ARRAY(SELECT word & 4095 FROM unnest(words) word WHERE word >= 0);
 END $$;
 -- A pending list would take several times the room, and ANALYZE would read every array again.
 CREATE INDEX _attempt_word_buckets_idx ON _attempt USING gin (_word_buckets(words))
