@@ -118,7 +118,8 @@ class RecordSaver(BaseCheckpointSaver[str]):
 
     def author_of(self, checkpoint_ns: str, metadata: Mapping[str, Any]) -> Author:
         """LangGraph's loop asks this, through a patch, when it starts."""
-        return tool_runs.author_of(checkpoint_ns, metadata)
+        own_ns = self.private[1] if self.private else ""
+        return tool_runs.author_of(checkpoint_ns.removeprefix(own_ns), metadata)
 
     @contextmanager
     def _watching_tools(self, task: Any) -> Iterator[None]:

@@ -83,6 +83,7 @@ def received_by(argument: Any) -> Any:
 
 
 def _node_of_task(given: TaskInput) -> Node:
+    run = UUID(bytes=given.run) if given.run else None
     return Node(
         graph=given.graph,
         name=given.node,
@@ -93,8 +94,9 @@ def _node_of_task(given: TaskInput) -> Node:
         task_id=given.task_id,
         thread_id=None if given.thread is None else from_bytes(given.thread),
         input_blobs=tuple(given.blobs.values()),
-        graph_run=UUID(bytes=given.run) if given.run else None,
-        agent=agent_in(given.checkpoint_ns),
+        graph_run=run,
+        # A call without a thread has a namespace of its own, which is no subgraph's.
+        agent=agent_in(given.checkpoint_ns.removeprefix(f"call:{run}")),
         is_task=given.role == "task",
     )
 

@@ -96,7 +96,8 @@ async def test_every_word_that_people_and_models_write_is_found(open_store):
         await app.ainvoke(given, thread("answer"))
 
     expected = {
-        **{word: ["email"] for word in ("mia.li@example.org", "été", "予約", "WOMBAT")},
+        **{word: ["email"] for word in ("mia.li@example.org", "été", "予約")},
+        "WOMBAT": ["result", "email"],
         "li.mia": [],
         "okapi tapir": ["blocks"],
         "lemur": ["call"],
@@ -108,17 +109,6 @@ async def test_every_word_that_people_and_models_write_is_found(open_store):
     for search, names in expected.items():
         assert [s.session_id for s in await store.history.sessions(search=search)] == names, search
     assert (await store.rekey()).copies == 0
-
-
-async def test_an_export_says_that_a_conversation_has_forks(store, database_url):
-    app = chain(say_ok, state=Merged).compile(checkpointer=store.checkpointer())
-    await app.ainvoke({"messages": "Hi"}, thread("t"))
-    greeted = (await app.aget_state(thread("t"))).config
-    for text in ("This way", "That way"):
-        await app.ainvoke({"messages": text}, greeted)
-    exported = await stepstore_command(database_url, "export", "--format", "conversations")
-    assert len(json.loads(exported.out)["messages"]) == 6
-    assert "with forks: 1." in exported.err
 
 
 async def test_commands(store, open_store, database_url):

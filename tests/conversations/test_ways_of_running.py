@@ -12,37 +12,9 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from tests.conversations import graphs
 from tests.conversations.graphs import CASES, OneTurn, Turn, rows, said, thread, user
+from tests.conversations.ways import running
 from tests.support.agents import serving
 from tests.support.codecs import ENCRYPTING
-
-
-@asynccontextmanager
-async def running(way, store, connect):
-    """Yields a function that takes one turn."""
-    if way == "plain":
-        saver = store.checkpointer()
-        apps = {name: each.compile(checkpointer=saver) for name, each in graphs.builders().items()}
-        yield lambda turn: graphs.take(apps[turn.graph], turn)
-        return
-    client = await connect(store)
-    if way == "graphs":
-        apps = {name: each.compile() for name, each in graphs.builders().items()}
-        async with Worker(client, task_queue="graphs", plugins=[store.graphs(apps)]):
-            yield lambda turn: graphs.take(
-                store.remote(turn.graph, client, task_queue="graphs"), turn
-            )
-        return
-    options = {"workflows": [OneTurn], "langgraph": {"graphs": graphs.builders()}}
-    options["workflow_runner"] = UnsandboxedWorkflowRunner()
-    async with serving(client, **options) as queue:
-
-        async def take(turn):
-            turn.saver = way == "saver"
-            return await client.execute_workflow(
-                OneTurn.run, turn, id=uuid4().hex, task_queue=queue
-            )
-
-        yield take
 
 
 @pytest.mark.parametrize("way", ["plain", "saver", "no saver", "graphs"])

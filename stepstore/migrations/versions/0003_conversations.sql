@@ -95,6 +95,10 @@ WITH called AS (
     -- Also those of attempts that are not final, since the reconciler may yet accept one.
     SELECT a.run, a.key, a.attempt, e.n, e.entry, e.copy, _message_of(a.whole, e.copy) AS message,
         a.checkpoint_ns, coalesce(l.in_task, false) AS in_task,
+        -- A call without a thread has a namespace of its own, which is no subgraph's.
+        CASE WHEN a.checkpoint_ns LIKE 'call:%' AND NOT EXISTS (
+            SELECT FROM _attempt root WHERE root.run = a.run AND root.checkpoint_ns IS NULL
+        ) THEN regexp_replace(a.checkpoint_ns, '^[^|]*', '') ELSE a.checkpoint_ns END AS own_ns,
         CASE WHEN l.is_passed_on THEN 'repeat' WHEN e.entry ? 'k' THEN 'seen' ELSE 'said' END AS kind,
         coalesce(l.identity, _old_digest(e.entry ->> 'i'),
             hashtextextended(concat_ws(' ', a.run, a.key, e.n), 0)) AS identity,
@@ -112,7 +116,7 @@ WITH called AS (
     SELECT run, key, attempt, n, kind, entry ->> 'r', _old_digest(entry ->> 'p'),
         _old_digest(entry ->> 'i'), identity, entry ->> 'l',
         in_task, in_task OR checkpoint_ns IS NOT NULL OR kind <> 'said',
-        substring(checkpoint_ns FROM '([^|:]+)(?:[:][^|]*)?(?:\|\d+)*$'),
+        substring(own_ns FROM '([^|:]+)(?:[:][^|]*)?(?:\|\d+)*$'),
         (SELECT part FROM unnest(CAST(path AS text[])) part WHERE part !~ '^\d+$' LIMIT 1),
         CASE WHEN NOT copy ? 'x' THEN path END,
         _text_of(message, copy, ''), message IS NOT NULL AND copy -> 'x' IS DISTINCT FROM 'true',
@@ -175,7 +179,7 @@ BEGIN
         a.run, a.input, a.result, a.checkpoint_id, a.inherited_from, a.session, a.started_at,
         a.ended_at, a.attempt, a.pass, a.step, a.write_sequence, a.rejected, a.delta_complete, a.key,
         a.kind, a.status, a.graph, a.node, a.path, a.checkpoint_ns, a.error, a.codec_context, a.usage,
-        a.delta, a.graph_run
+        a.delta, a.graph_run, a.words
     FROM _attempt a JOIN _run r ON r.id = a.run
     WHERE a.kind NOT IN ('input', 'resume', 'carried');
     FOREACH statement IN ARRAY statements LOOP
@@ -320,10 +324,8 @@ COMMENT ON COLUMN tool_calls.state_key IS 'That of the message that made the cal
 COMMENT ON COLUMN tool_calls.agent IS 'The subgraph or subagent that made the call. Null for the root graph.';
 COMMENT ON COLUMN tool_calls.parent_tool_call_id IS 'The call whose tool started that agent. Null where delta is off.';
 
-DROP TRIGGER leave_out_rolled_back_messages ON _attempt;
 DROP VIEW _old_message, _message_row, _old_attempt_status;
-DROP FUNCTION _old_digest, _searchable, _words, _calls_of, _entries_of, _message_of, _parsed, _text_of,
-    _leave_out_rolled_back_messages;
+DROP FUNCTION _old_digest, _searchable, _words, _calls_of, _entries_of, _message_of, _parsed, _text_of;
 ALTER TABLE _attempt DROP messages, DROP message_copies;
 
 -- Temporal's history still has a deleted thread's activities, and the reconciler or a late worker

@@ -87,21 +87,6 @@ ALTER TABLE _stream_batch DROP activity, DROP attempt, DROP number, ADD id uuid;
 CREATE UNIQUE INDEX ON _stream_batch (id) WHERE id IS NOT NULL;
 ALTER TABLE _stream DROP counts, ALTER run DROP NOT NULL;
 
--- The reconciler, or an attempt that ends late, may write a step after its run was rolled back.
-CREATE FUNCTION _leave_out_rolled_back_messages() RETURNS trigger
-LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
-BEGIN
-    PERFORM FROM _scope WHERE id = NEW.session FOR KEY SHARE;  -- Waits for a rollback under way.
-    IF (SELECT status FROM _graph_run WHERE id = NEW.graph_run) = 'rolled_back' THEN
-        NEW.messages = NULL;
-        NEW.message_copies = NULL;
-    END IF;
-    RETURN NEW;
-END $$;
-CREATE TRIGGER leave_out_rolled_back_messages BEFORE INSERT ON _attempt
-FOR EACH ROW WHEN (NEW.graph_run IS NOT NULL AND NEW.messages IS NOT NULL)
-EXECUTE FUNCTION _leave_out_rolled_back_messages();
-
 -- Every blob that a step, a checkpoint, a graph run or a recorded call keeps alive.
 CREATE OR REPLACE VIEW _pin AS
 SELECT input AS blob, session FROM _attempt WHERE input IS NOT NULL
