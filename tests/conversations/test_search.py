@@ -5,6 +5,7 @@ import json
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
+import pytest
 from langgraph.types import Command
 
 from tests.conversations.graphs import Merged, ask, assistant, chat, rows, say_ok, thread, user
@@ -145,3 +146,43 @@ async def test_commands(store, open_store, database_url):
     assert json.loads(pruned.out)["examples"] == ["mine"]
     await run("erase", *mine, "--apply")
     assert [session.session_id for session in await store.history.sessions()] == ["theirs"]
+
+
+async def test_every_script_is_folded_and_split_alike(store):
+    texts = {
+        "hindi": "मुझे वापसी चाहिए।",
+        "other hindi": "वाप सी",
+        "german": "Die Straße.",
+        "greek": "ΟΔΟΣ",
+        "turkish": "İstanbul",
+        "tamil": "பணத்தைத் திரும்ப",
+        "wide": "\N{FULLWIDTH LATIN CAPITAL LETTER Q}7 \N{LATIN SMALL LIGATURE FI}nch",
+    }
+    for name, text in texts.items():
+        await chat(store, name, user(text))
+    await chat(store, "labelled", user("Hi"), tenant_id="Große")
+    expected = {
+        "वापसी": "hindi",
+        "STRASSE": "german",
+        "οδοσ": "greek",
+        "istanbul": "turkish",
+        "திரும்ப": "tamil",
+        "q7 finch": "wide",
+        "GROSSE": "labelled",
+    }
+    for search, name in expected.items():
+        assert [s.session_id for s in await store.history.sessions(search=search)] == [name], search
+
+
+async def test_a_long_result_and_an_error_are_found_by_any_word(run, store):
+    async def look_up(state):
+        return {"messages": [RESULT | {"content": f"{prose(1, 32_000)} Ms Lindqvist."}]}
+
+    async def fail(state):
+        raise ValueError(f"The card was declined. {prose(2, 20_000)} Ask the issuer.")
+
+    app = await run(chain(look_up, fail, state=Merged).compile())
+    with pytest.raises(ValueError, match="declined"):
+        await app.ainvoke({"messages": "Hi"}, thread("t"))
+    for search in ("lindqvist", "card declined", "issuer"):
+        assert len(await store.history.sessions(search=search)) == 1, search

@@ -10,6 +10,7 @@ CREATE TABLE _message (
     parent_call bigint,
     attempt integer,
     number integer,
+    equals_after integer,
     in_task boolean NOT NULL,
     is_linkable boolean NOT NULL DEFAULT false,
     text_complete boolean,
@@ -403,27 +404,33 @@ BEGIN
     ) THEN
         RETURN NEW;
     END IF;
-    SELECT identity, bool_or(is_inside) AS is_inside INTO other FROM (
-        SELECT m.identity, m.id, m.kind, a.ended_at,
-            _is_within(a.checkpoint_ns, a.checkpoint_id, a.task_path,
-                own.checkpoint_ns, own.checkpoint_id, own.task_path, own.node) AS is_inside,
-            a.ended_at > own.ended_at AND (m.kind = 'seen' OR _is_within(
-                own.checkpoint_ns, own.checkpoint_id, own.task_path,
-                a.checkpoint_ns, a.checkpoint_id, a.task_path, a.node)) AS came_first,
-            -- A node passes each on once, whichever of its attempts does so.
-            a.node IS NOT DISTINCT FROM own.node
-                AND ((m.run, m.key) <> (NEW.run, NEW.key) OR m.attempt = NEW.attempt) AS is_own_nodes
-        FROM _message m, LATERAL (
-            SELECT session, rejected, node, checkpoint_ns, checkpoint_id, ended_at,
-                CASE WHEN m.in_task THEN path END AS task_path
-            FROM _attempt WHERE (run, key, attempt) = (m.run, m.key, m.attempt) OFFSET 0
-        ) a
-        WHERE m.fingerprint = NEW.fingerprint AND m.is_linkable AND m.kind IN ('said', 'seen', 'repeat')
-            AND a.session = own.session AND NOT a.rejected
-    ) alike GROUP BY identity
-    HAVING bool_or((is_inside OR came_first) AND coalesce(id = NEW.id, true))
-        AND NOT bool_or(is_own_nodes AND NOT is_inside AND kind <> 'seen')
-    ORDER BY bool_or(id = NEW.id) IS TRUE DESC, min(abs(extract(epoch FROM ended_at - own.ended_at)))
+    SELECT identity, is_inside INTO other FROM (
+        SELECT identity, bool_or(is_inside) AS is_inside, bool_or(id = NEW.id) IS TRUE AS has_id,
+            row_number() OVER (ORDER BY min(abs(extract(epoch FROM ended_at - own.ended_at))),
+                max(number) DESC) - 1 AS nearness
+        FROM (
+            SELECT m.identity, m.id, m.kind, m.number, a.ended_at,
+                _is_within(a.checkpoint_ns, a.checkpoint_id, a.task_path,
+                    own.checkpoint_ns, own.checkpoint_id, own.task_path, own.node) AS is_inside,
+                a.ended_at > own.ended_at AND (m.kind = 'seen' OR _is_within(
+                    own.checkpoint_ns, own.checkpoint_id, own.task_path,
+                    a.checkpoint_ns, a.checkpoint_id, a.task_path, a.node)) AS came_first,
+                -- A node passes each on once, whichever of its attempts does so.
+                a.node IS NOT DISTINCT FROM own.node
+                    AND ((m.run, m.key) <> (NEW.run, NEW.key) OR m.attempt = NEW.attempt) AS is_own_nodes
+            FROM _message m, LATERAL (
+                SELECT session, rejected, node, checkpoint_ns, checkpoint_id, ended_at,
+                    CASE WHEN m.in_task THEN path END AS task_path
+                FROM _attempt WHERE (run, key, attempt) = (m.run, m.key, m.attempt) OFFSET 0
+            ) a
+            WHERE m.fingerprint = NEW.fingerprint AND m.is_linkable AND m.kind IN ('said', 'seen', 'repeat')
+                AND a.session = own.session AND NOT a.rejected
+        ) alike GROUP BY identity
+        HAVING bool_or((is_inside OR came_first) AND coalesce(id = NEW.id, true))
+            AND NOT bool_or(is_own_nodes AND NOT is_inside AND kind <> 'seen')
+    ) candidates
+    -- Several equal ones are passed on in their order, and end with the nearest.
+    ORDER BY has_id DESC, abs(nearness - CASE WHEN is_inside THEN coalesce(NEW.equals_after, 0) ELSE 0 END)
     LIMIT 1;
     IF FOUND THEN
         NEW.identity = other.identity;
