@@ -47,12 +47,10 @@ def of_root(mentions: Sequence[Mention], root_nodes: Collection[str]) -> list[Me
 
 
 def conversation_key(keys: Iterable[tuple[str | None, Role]]) -> str | None:
-    """`messages`, or else the key under which the user first spoke and was answered.
-
-    None stands for all keys, as where each model's result has another shape than its input.
-    """
+    """`messages` if the user spoke there, or else the first key where the user was answered."""
     roles: dict[str | None, set[Role]] = {}
     for key, role in keys:
         roles.setdefault(key, set()).add(role)
-    with_both = [key for key, found in roles.items() if found >= {"user", "assistant"}]
-    return "messages" if "messages" in with_both else next(iter(with_both), None)
+    if "user" in roles.get("messages", ()):
+        return "messages"
+    return next((key for key, found in roles.items() if found >= {"user", "assistant"}), None)

@@ -109,6 +109,7 @@ class Mention:
     agent: str | None
     parent_call: int | None
     step_kind: str
+    step: int | None
     checkpoint_ns: str | None
     checkpoint_id: UUID | None
     started_at: datetime

@@ -45,18 +45,13 @@ class MessageReader:
         )
         mentions = branch.of_root(mentions, await conversations.root_nodes(database, session))
         read = await self._read([each for each in mentions if each.kind != "withdrawn"])
-        keys = {id(each): state_key(new.path) or each.state_key for each, new in read}
-        key = branch.conversation_key((keys[id(each)], each.role) for each, _ in read)
-        withdrawn = {
-            position
-            for position, last in {each.position: each for each in mentions}.items()
-            if last.kind == "withdrawn"
-        }
+        keys = [_state_key(each, new) for each, new in read]
+        key = branch.conversation_key(zip(keys, (each.role for each, _ in read), strict=True))
+        last = {each.position: each.kind for each in mentions}
         own = [
             (each, new)
-            for each, new in read
-            if each.position not in withdrawn
-            and (each.kind == "ran" or key in (None, keys[id(each)]))
+            for (each, new), own_key in zip(read, keys, strict=True)
+            if last[each.position] != "withdrawn" and (key is None or own_key in (None, key))
         ]
         return await self._messages(own)
 
@@ -106,6 +101,13 @@ class MessageReader:
             if position in known and (call := calls_by_place(known[position].message).get(place)):
                 ids[digest] = call.id
         return ids
+
+
+def _state_key(listed: Mention, found: NewMessage) -> str | None:
+    """None where no graph's state holds it, as in the result of an ordinary activity."""
+    if listed.kind == "ran" or (listed.step_kind == "activity" and listed.step is None):
+        return None
+    return state_key(found.path) or listed.state_key
 
 
 def _message(

@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import tempfile
+from copy import deepcopy
 from pathlib import Path
 from typing import TypedDict
 
@@ -95,7 +96,7 @@ async def write(url, path):
             for name, (graph, inputs) in conversations().items():
                 app = graph.copy({"checkpointer": store.checkpointer(namespace=namespace)})
                 for given in inputs:
-                    await app.ainvoke(given, thread(name), durability="exit" if name == "exit" else None)
+                    await app.ainvoke(deepcopy(given), thread(name), durability="exit" if name == "exit" else None)
                 messages = await store.history.messages(name, namespace=namespace)
                 read[namespace][name] = [(m.role, m.text, m.edited, m.step_number) for m in messages]
     dump = Sql(url).dump().decode()
