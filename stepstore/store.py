@@ -52,7 +52,7 @@ from stepstore.retention.lift_codec import lift_codec
 from stepstore.retention.namespaces import NamespaceInfo
 from stepstore.retention.prune import Policy, PrunePlan, prune
 from stepstore.retention.rekey import RekeyReport, rekey
-from stepstore.retention.selection import selected
+from stepstore.retention.selection import selected, to_erase
 from stepstore.retention.survey import Survey
 from stepstore.retention.verify import VerifyReport, verify
 from stepstore.sessions import repository as sessions
@@ -102,8 +102,9 @@ class Stepstore:
             unless there is a codec.
         redact: Takes a delta and returns the copy for SQL. The exact value is still stored.
         record_activities: Also record ordinary activities as steps.
-        labels: Keys of a config that become a session's labels, besides `user_id` and `tenant_id`.
-            Under a codec or `redact`, only these do. With an empty list, none does.
+        labels: Keys of a config or a context that become a session's labels, besides `user_id`
+            and `tenant_id`. Under a codec or `redact`, only these do. With an empty list,
+            none does.
         s3_threshold: Bodies above this many compressed bytes go to S3.
         max_payload_size: A larger payload is refused.
         cache_size: Bytes of memory for recent blobs.
@@ -597,9 +598,9 @@ class Stepstore:
             client.namespace if client and namespace is None else namespace
         )
         settings.require_list(also, "also")
-        names = await selected(self._database, namespace, [session_id, *also], labels)
+        names, obstacles = await to_erase(self._database, namespace, [session_id, *also], labels)
         names += await descendants(self._database, namespace, names)
-        find, plan = self._clients.finder(client), ErasePlan(apply, namespace)
+        find, plan = self._clients.finder(client), ErasePlan(apply, namespace, obstacles=obstacles)
         survey = Survey(self._database, self._converters, find, progress)
         erasure = Erasure(
             self._database, survey, find, self._new_rewriter, self._bodies, progress, plan, names

@@ -29,7 +29,7 @@ from stepstore.history_sink.records import Step
 from stepstore.history_sink.rows import AttemptRow
 from stepstore.history_sink.values import typed_value
 from stepstore.sessions import repository as sessions
-from stepstore.sessions.labels import Labels
+from stepstore.sessions.labels import DEFAULT_KEYS, Labels
 from stepstore.sessions.records import RunContext
 from stepstore.storage_driver.records import Scope
 from stepstore.storage_driver.scopes import Scopes
@@ -88,32 +88,33 @@ class Backfill:
         times = {address: at for address, at in times.items() if at < before}
         starts = sorted(await self._starts(scope, times), key=times.__getitem__, reverse=True)
         has_inputs = bool(starts)
-        labels: Labels = {}
+        labels: list[Labels] = []
         callers: _Callers = set()
 
         async def add_inputs(until: datetime) -> None:
             while starts and times[starts[-1]] <= until:
                 if saved := await self._load(scope, starts.pop()):
                     notes = inputs.stored_input_notes(saved, times[saved.address])
-                    labels.update(await self._add_notes(scope, saved, notes))
+                    labels.append(await self._add_notes(scope, saved, notes))
 
         async for step in self._history.stream(scope.name, namespace=scope.namespace, until=before):
             await add_inputs(step.started_at)
             if not step.task_path:
                 callers.add((step.node, step.checkpoint_id))
             if not step.inherited_from_run_id:
-                labels |= await self._add_step(scope, step, has_inputs, callers)
+                labels.append(await self._add_step(scope, step, has_inputs, callers))
         await add_inputs(before)
         head = max((each for each in times if not each.ns), key=lambda a: a.id, default=None)
         if head and (saved := await self._load(scope, head)):
             notes = inputs.stored_state_notes(saved, times[head])
-            labels |= await self._add_notes(scope, saved, notes)
+            labels.append(await self._add_notes(scope, saved, notes))
 
         current = (await self._history.session(scope.name, namespace=scope.namespace)).labels
         work = UnitOfWork()
-        await self._recorder.add_labels(
-            work, scope, {k: labels[k] for k in labels.keys() - current}
-        )
+        # A label that the session has got since the upgrade is newer, and stays.
+        stale = current.keys() - DEFAULT_KEYS
+        calls = [{key: each[key] for key in each.keys() - stale} for each in labels]
+        await self._recorder.add_labels(work, scope, *calls)
         await work.commit(self._database)
 
     async def _starts(self, scope: Scope, times: dict[Address, datetime]) -> list[Address]:

@@ -339,7 +339,10 @@ class RecordSaver(BaseCheckpointSaver[str]):
             return config
         configurable = config["configurable"]
         labels = self.only_labels.of_config({"configurable": configurable})
-        return {**config, "configurable": {key: configurable[key] for key in labels}}
+        return {
+            **config,
+            "configurable": {key: configurable[key] for key in labels if key in configurable},
+        }
 
     def _writes_of(
         self,
@@ -362,6 +365,11 @@ class RecordSaver(BaseCheckpointSaver[str]):
         )
         if step:
             step.held, step.tool_runs = inputs.held_by(run), self._take_tool_runs(address, task_id)
+        if change.inputs:  # A resume may end at another interrupt, and make no checkpoint.
+            change.config = {
+                "configurable": config["configurable"],
+                "metadata": config.get("metadata"),
+            }
         change.status = statuses.at_writes(task_id, [name for name, _ in writes])
         # A Command on an empty thread goes to an id that is never stored, and continues nothing.
         if not (task_id == _INPUT_TASK and self._thread(address.thread).was_empty):

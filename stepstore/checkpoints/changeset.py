@@ -26,6 +26,7 @@ from stepstore.history_sink.copy_policy import contained
 from stepstore.history_sink.recorder import Recorder, add_durations
 from stepstore.history_sink.repository import add_saver_steps
 from stepstore.history_sink.values import Typed, pack_value, pack_writes, update_of
+from stepstore.sessions.labels import Labels
 from stepstore.sessions.records import RunContext
 from stepstore.storage_driver.chains import SMALLEST_PART
 from stepstore.storage_driver.writer import BlobBatch
@@ -70,7 +71,7 @@ class Changeset:
         self._pins: list[tuple[UUID, UUID]] = []
         self._writes: list[tuple[UUID, UUID]] = []
         self._steps: list[rows.AttemptRow] = []
-        self._labels: dict[str, str] = {}
+        self._labels: list[Labels] = []
         self._on_commit: list[Callable[[], None]] = []
 
     async def put(self, put: Put) -> None:
@@ -111,7 +112,7 @@ class Changeset:
             address.id,
             put.parent_id,
         )
-        self._labels |= self._recorder.label_keys.of_config(put.config)
+        self._labels.append(self._recorder.label_keys.of_config(put.config))
         await self.inputs(put.inputs, known.document.blobs)
         for step in put.steps:
             content = pack_writes(step.key, "", step.writes)
@@ -130,6 +131,7 @@ class Changeset:
         known.writes.append(blob)
         if not writes.is_only_a_step:
             self._writes.append((ref_of(self._namespace, writes.address), blob))
+        self._labels.append(self._recorder.label_keys.of_config(writes.config))
         await self.inputs(writes.inputs, [blob])
         if writes.step:
             await self._step(writes.step, blob, len(content))
@@ -146,7 +148,7 @@ class Changeset:
             repository.add_writes(work, *writer, self._writes)
         if self._steps:
             add_saver_steps(work, self._steps)
-        await self._recorder.add_labels(work, context.session, self._labels)
+        await self._recorder.add_labels(work, context.session, *self._labels)
         await self._batch.commit(work)
         for callback in self._on_commit if work.is_true("allowed") else ():
             callback()

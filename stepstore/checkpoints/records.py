@@ -221,6 +221,7 @@ class Writes:
     continues: Callable[[], str | None] = lambda: None
     """Gives the last stored checkpoint that they follow. Their own may be waiting its turn."""
     inputs: list[StepNote] = field(default_factory=list)
+    config: Mapping[str, Any] = field(default_factory=dict)
     status: StatusChange | None = None
     ticket: Ticket | None = None
     repeats_result: bool = False

@@ -59,8 +59,11 @@ class Reindex:
         messages = await self._history.messages(scope.name, namespace=scope.namespace)
         spaces = {each.checkpoint_ns for each in messages} - {""}
         answers: dict[str | None, list[Author]] = {}
+        made_in: dict[str | None, str] = {}
         for each in messages if spaces else ():
-            if each.tool_call_id:
+            made_in |= {call.id: each.checkpoint_ns for call in each.tool_calls}
+            # An agent that hands over answers a call which it has made itself.
+            if each.tool_call_id and made_in.get(each.tool_call_id) == each.checkpoint_ns:
                 answers.setdefault(each.step_key, []).append(Author(each.name, each.tool_call_id))
         authors: dict[str, Author] = {}
         async for step in self._history.stream(scope.name, namespace=scope.namespace):

@@ -187,6 +187,7 @@ session = _table(
     _required("namespace", Text),
     _required("labels", JSONB, default="'{}'"),
     _required("label_sources", JSONB, default="'{}'"),  # A LabelSource for each key.
+    _required("participants", JSONB, default="'[]'"),  # Each later user or tenant, as {key: value}.
     Column("unread_before", _Time),  # `backfill` has yet to list the messages from before then.
     _required("needs_backfill", Boolean, default="false"),  # An earlier release has written to it.
     _index("namespace", "active_at", "id"),
@@ -206,6 +207,7 @@ pruned_label = _table(
     _key("session", BigInteger, _to_scope("CASCADE")),
     _required("labels", JSONB),
     _required("label_sources", JSONB),
+    _required("participants", JSONB, default="'[]'"),
     _index("labels", postgresql_ops={"labels": "jsonb_path_ops"}, **_GIN),
 )
 """The labels of a pruned session, so that erase can find its blobs and workflows."""

@@ -65,10 +65,10 @@ SELECT a.*, 0 AS number, a.status AS shown_status, r.workflow, w.name, w.exact_n
     NULL AS tokens, NULL AS input_tokens, NULL AS output_tokens, NULL AS cost
 FROM $_attempt a JOIN $_run r ON r.id = a.run LEFT JOIN $_scope w ON w.id = r.workflow
 """
-_PREVIEW = """(
+_DETAILS = """(
     SELECT left(shown_text, 200) FROM $_final_message
     WHERE session = listed.id AND role = 'user' ORDER BY ended_at, number LIMIT 1
-) AS preview"""
+) AS preview, (SELECT participants FROM $_session WHERE id = listed.id) AS participants"""
 # The page is picked first, so that only its sessions are summed up. `active_at` may be a minute
 # behind.
 _SESSIONS = """
@@ -141,7 +141,7 @@ async def sessions(
     page = _SESSIONS.format(picked="".join(f" AND id = ANY (ARRAY({each}))" for each in picks))
     filtered = bool(status or graph or since or until or has_failed_step)
     rows = await db.fetch(
-        f"SELECT *, {_PREVIEW} FROM ({page}) listed",
+        f"SELECT *, {_DETAILS} FROM ({page}) listed",
         namespace=namespace,
         search=search,
         terms=[f"{{{','.join(map(str, term))}}}" for term in words.terms(search or "")],
@@ -159,7 +159,7 @@ async def sessions(
 
 
 async def session(db: Executor, ref: SessionRef) -> Session | None:
-    query = f"SELECT *, {_PREVIEW} FROM $_session_summary listed WHERE id = :id"
+    query = f"SELECT *, {_DETAILS} FROM $_session_summary listed WHERE id = :id"
     row = await db.one(query, id=ref.id)
     return _build(Session, row, session_id=ref.name) if row else None
 

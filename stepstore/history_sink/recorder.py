@@ -33,12 +33,13 @@ class Recorder:
         """Some messages that this process has stored are gone again."""
         self._seen.clear()
 
-    async def add_labels(self, work: UnitOfWork, session: Scope, labels: Labels) -> None:
-        sources = {key: self.label_keys.source(key) for key in labels}
+    async def add_labels(self, work: UnitOfWork, session: Scope, *calls: Labels) -> None:
+        """The labels of each of some `calls`, oldest first."""
+        sources = {key: self.label_keys.source(key) for labels in calls for key in labels}
         if "default" in sources.values() and await self.policy.hides_content(session.namespace):
             sources = {key: source for key, source in sources.items() if source != "default"}
         if sources:
-            sessions.label_from_config(work, session.id, labels, sources)
+            sessions.label_from_config(work, session.id, calls, sources)
 
     async def add_update(
         self,

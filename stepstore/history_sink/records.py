@@ -43,6 +43,7 @@ class Session:
     error: str | None
     next_nodes: list[str]
     """Those that it waits to run, if one of stepstore's savers has recorded them."""
+    participants: list[dict[str, str]]
 
 
 @dataclass(frozen=True, slots=True)

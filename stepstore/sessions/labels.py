@@ -1,24 +1,26 @@
 """Labels say whose a session is. They are short, plain text, also under a codec."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any, Literal
 from uuid import UUID
 
 from stepstore._util.text import printable, sql_safe
 from stepstore.errors import ConfigurationError
+from stepstore.upstream.langgraph import context_in
 
 Labels = dict[str, str]
 LabelSource = Literal["default", "named", "set"]
 """A config's usual key, a key that the user named, or a call of `store.label`."""
 
 DEFAULT_KEYS = ("user_id", "tenant_id")
+"""These say whose a session is. Their first values stand, and later ones are its participants."""
 LONGEST = 256
 _RULE = f"text of 1 to {LONGEST} characters, a number, a boolean or a UUID"
 
 
 class LabelKeys:
-    """The keys of a config that become labels."""
+    """The keys of a config or a context that become labels."""
 
     def __init__(self, named: Iterable[str] | None) -> None:
         if isinstance(named, str | Mapping):
@@ -28,15 +30,31 @@ class LabelKeys:
         self._keys = list(dict.fromkeys([*defaults, *self.named]))
 
     def of_config(self, config: Any) -> Labels:
-        """A value that cannot be a label is passed over."""
+        """From its call's context too. A value that cannot be a label is passed over."""
         labels: Labels = {}
-        for section in ("configurable", "metadata") if isinstance(config, Mapping) else ():
-            if isinstance(given := config.get(section), Mapping):
-                labels |= {key: text for key in self._keys if (text := as_label(given.get(key)))}
+        if isinstance(config, Mapping):
+            for given in (context_in(config), config.get("configurable"), config.get("metadata")):
+                labels |= {
+                    key: text for key in self._keys if (text := as_label(_field(given, key)))
+                }
         return labels
 
     def source(self, key: str) -> LabelSource:
         return "default" if key in DEFAULT_KEYS and key not in self.named else "named"
+
+
+def _field(given: Any, key: str) -> Any:
+    try:
+        return given.get(key) if isinstance(given, Mapping) else getattr(given, key, None)
+    except Exception:  # A context's property is the user's code, and must not fail a write.
+        return None
+
+
+def merged(calls: Sequence[Labels]) -> Labels:
+    """Of several calls, the first says whose a session is, and the last sets any other label."""
+    first = {key: value for each in reversed(calls) for key, value in each.items()}
+    last = {key: value for each in calls for key, value in each.items()}
+    return last | {key: first[key] for key in DEFAULT_KEYS if key in first}
 
 
 def as_label(value: Any) -> str | None:

@@ -14,7 +14,7 @@ from stepstore._util.text import name_digest, sql_safe
 from stepstore.database import Connection, Executor, Row, UnitOfWork
 from stepstore.database.statements import among
 from stepstore.database.tables import hold, namespace, scope, session
-from stepstore.sessions.labels import Labels, LabelSource
+from stepstore.sessions.labels import DEFAULT_KEYS, Labels, LabelSource, merged
 from stepstore.sessions.records import (
     Hold,
     RunContext,
@@ -346,10 +346,11 @@ async def delete_session(connection: Connection, removed: SessionRef) -> None:
         WITH runs AS (DELETE FROM $_run WHERE session = :session AND NOT only_loaded),
             own AS (DELETE FROM $_session WHERE id = :session RETURNING *),
             labelled AS (
-                INSERT INTO $_pruned_label AS old (session, labels, label_sources)
-                SELECT id, labels, label_sources FROM own WHERE labels <> '{}'
+                INSERT INTO $_pruned_label AS old (session, labels, label_sources, participants)
+                SELECT id, labels, label_sources, participants FROM own WHERE labels <> '{}'
                 ON CONFLICT (session) DO UPDATE SET labels = old.labels || excluded.labels,
-                    label_sources = old.label_sources || excluded.label_sources)
+                    label_sources = old.label_sources || excluded.label_sources,
+                    participants = old.participants || excluded.participants)
         INSERT INTO $_tombstone (digest, removed_at) VALUES (:digest, clock_timestamp())
         ON CONFLICT (digest) DO UPDATE SET removed_at = excluded.removed_at
         """,
@@ -401,29 +402,49 @@ async def results_after(db: Executor, blob: UUID, most: int, most_bytes: int) ->
 
 
 def label_from_config(
-    work: UnitOfWork, session_id: int, labels: Labels, sources: Mapping[str, LabelSource]
+    work: UnitOfWork, session_id: int, calls: Sequence[Labels], sources: Mapping[str, LabelSource]
 ) -> None:
-    """Take the keys in `sources`, except those that were set from outside."""
-    free = "- ARRAY(SELECT key FROM jsonb_each_text(label_sources) WHERE value = 'set')"
-    given, origins = f"(CAST(:labels AS jsonb) {free})", f"(CAST(:sources AS jsonb) {free})"
+    """Take the keys in `sources`, except those set from outside. The first user and tenant stand."""
+    set_keys = "ARRAY(SELECT key FROM jsonb_each_text(label_sources) WHERE value = 'set')"
+    owned = "ARRAY(SELECT key FROM unnest(CAST(:owning AS text[])) key WHERE labels ? key)"
+    given = f"(CAST(:labels AS jsonb) - {set_keys} - {owned})"
+    origins = f"(CAST(:sources AS jsonb) - {set_keys})"
+    others = f"""(
+        SELECT jsonb_agg(each) FROM jsonb_array_elements(CAST(:callers AS jsonb)) each
+        WHERE (labels || {given}) ?| ARRAY(SELECT jsonb_object_keys(each))
+            AND NOT (labels || {given}) @> each AND NOT participants @> jsonb_build_array(each))
+    """
+    callers = {(key, each[key]) for each in calls for key in DEFAULT_KEYS if key in each}
     work.add(
         "labelled",
         f"""
-        UPDATE $_session SET labels = labels || {given}, label_sources = label_sources || {origins}
-        WHERE id = :session AND NOT (labels @> {given} AND label_sources @> {origins})
+        UPDATE $_session SET labels = labels || {given}, label_sources = label_sources || {origins},
+            participants = participants || coalesce({others}, '[]')
+        WHERE id = :session
+            AND NOT (labels @> {given} AND label_sources @> {origins} AND {others} IS NULL)
         """,
         session=session_id,
-        labels=json.dumps({key: labels[key] for key in sources}),
+        labels=json.dumps({key: text for key, text in merged(calls).items() if key in sources}),
         sources=json.dumps(sources),
+        owning=DEFAULT_KEYS,
+        callers=json.dumps([{key: text} for key, text in sorted(callers) if key in sources]),
     )
 
 
+def _participants(condition: str) -> str:
+    """The assignment that keeps `each` participant for whom a condition holds."""
+    return f"""participants = coalesce(
+        (SELECT jsonb_agg(each) FROM jsonb_array_elements(participants) each WHERE {condition}), '[]')
+    """
+
+
 async def set_labels(db: Executor, digest: UUID, labels: Labels, removed: Sequence[str]) -> bool:
-    """False if there is no such session."""
+    """False if there is no such session. A key that is removed loses its participants too."""
+    others = _participants("NOT each ?| :removed AND NOT CAST(:labels AS jsonb) @> each")
     return await db.exists(
-        """
+        f"""
         UPDATE $_session SET labels = (labels || CAST(:labels AS jsonb)) - CAST(:removed AS text[]),
-            label_sources = label_sources || CAST(:sources AS jsonb)
+            label_sources = label_sources || CAST(:sources AS jsonb), {others}
         WHERE id = (SELECT id FROM $_scope WHERE digest = :digest) RETURNING id
         """,
         digest=digest,
@@ -434,7 +455,7 @@ async def set_labels(db: Executor, digest: UUID, labels: Labels, removed: Sequen
 
 
 async def copy_labels(db: Executor, namespace: str, source: str, target: str) -> None:
-    """The target takes them as if from a config: its later configs win, and what it has `set`."""
+    """The target takes them as if from a config: what it has `set` stays."""
     await db.fetch(
         """
         WITH taken AS (
@@ -447,7 +468,9 @@ async def copy_labels(db: Executor, namespace: str, source: str, target: str) ->
         )
         UPDATE $_session SET
             labels = jsonb_strip_nulls(labels || (SELECT jsonb_object_agg(key, value) FROM taken)),
-            label_sources = label_sources || (SELECT jsonb_object_agg(key, origin) FROM taken)
+            label_sources = label_sources || (SELECT jsonb_object_agg(key, origin) FROM taken),
+            participants = (
+                SELECT participants FROM $_session JOIN $_scope USING (id) WHERE digest = :source)
         WHERE id IN (SELECT id FROM taken)
         """,
         source=name_digest(namespace, source),
@@ -476,11 +499,34 @@ async def labelled(
     return list(map(session_ref, rows))
 
 
+async def taken_part_in(db: Executor, namespace: str, labels: Labels) -> list[SessionRef]:
+    """Those, pruned ones too, that match the labels only through one of their participants."""
+    rows = await db.fetch(
+        f"""
+        {SESSION_REFS} WHERE namespace = :namespace AND id = ANY (ARRAY(
+            SELECT id FROM (
+                SELECT id, labels, participants FROM $_session
+                UNION ALL SELECT session, labels, participants FROM $_pruned_label
+            ) own WHERE participants <> '[]' AND NOT labels @> CAST(:labels AS jsonb) AND NOT EXISTS (
+                SELECT FROM jsonb_each(:labels), jsonb_build_object(key, value) wanted
+                WHERE NOT (labels @> wanted OR participants @> jsonb_build_array(wanted)))
+        )) ORDER BY name
+        """,
+        namespace=namespace,
+        labels=json.dumps(labels),
+    )
+    return list(map(session_ref, rows))
+
+
 async def drop_default_labels(db: Executor, namespace: str, named: Sequence[str]) -> None:
     """Keep only those that a user has named or set, also of pruned sessions."""
     kept = """labels = labels - ARRAY(
         SELECT key FROM jsonb_each_text(label_sources) WHERE value = 'default' AND key <> ALL (:named))
     """
+    kept += ", " + _participants(
+        "each ?| CAST(:named AS text[]) OR each ?| ARRAY("
+        "SELECT key FROM jsonb_each_text(label_sources) WHERE value = 'named')"
+    )
     await db.fetch(
         f"""
         WITH pruned AS (

@@ -46,6 +46,7 @@ SAVER_KEY = "__pregel_checkpointer"
 READER_KEY = "__pregel_read"
 """In a task's config. LangGraph makes this function anew whenever it prepares the task to run."""
 SENDS_CHANNEL = "__pregel_tasks"
+_RUNTIME_KEY = "__pregel_runtime"
 _SCRATCHPAD_KEY = "__pregel_scratchpad"
 _REPLACING_CHANNELS = {"LastValue", "LastValueAfterFinish", "EphemeralValue", "AnyValue"}
 
@@ -80,6 +81,13 @@ def running_task() -> RunningTask | None:
         getattr(configurable.get(SAVER_KEY), "records_inputs", False)
         and configurable.get("__pregel_durability") != "exit",
     )
+
+
+def context_in(config: Mapping[str, Any]) -> Any:
+    """The call's context. LangGraph has it in its runtime, and Temporal's plugin at the top."""
+    configurable = config.get("configurable")
+    runtime = configurable.get(_RUNTIME_KEY) if isinstance(configurable, Mapping) else None
+    return config.get("context") if runtime is None else getattr(runtime, "context", None)
 
 
 def resumes_in(config: Mapping[str, Any]) -> list[Any]:

@@ -49,6 +49,7 @@ PRIVATE_NAMES = {
         "langgraph._internal._serde:collect_allowlist_from_schemas",
         "langgraph._internal._constants:CONFIG_KEY_CHECKPOINTER",
         "langgraph._internal._constants:CONFIG_KEY_READ",
+        "langgraph._internal._constants:CONFIG_KEY_RUNTIME",
         "langgraph._internal._constants:TASKS",
     ),
 }

@@ -1,14 +1,18 @@
 """Labels: where they come from, and what they select."""
 
+from dataclasses import dataclass
 from uuid import UUID
 
 import pytest
+from langgraph.types import Command, interrupt
+from temporalio import workflow
+from temporalio.langgraph import graph
 
-from stepstore import Stepstore
+from stepstore import Stepstore, WorkflowSaver
 from stepstore.errors import ConfigurationError, NotFoundError, RefusedError
 from tests.conversations import graphs
 from tests.conversations.graphs import chat, rows, said, user
-from tests.support.agents import chain, prose
+from tests.support.agents import chain, prose, serving
 from tests.support.codecs import ENCRYPTING
 from tests.support.servers import appears_in
 
@@ -113,3 +117,79 @@ async def test_rekey_clears_plain_messages_and_unnamed_labels(open_store, sql):
     assert await said(sql, "t") == [("user", None), ("assistant", None)]
     assert [m.text for m in await store.history.messages("t")] == ["plain words", "ok"]
     assert (await store.history.inputs("t"))[0].value == {"messages": [user("plain words")]}
+
+
+@dataclass
+class Context:
+    user_id: str
+    api_key: str = "hunter2"
+
+    @property
+    def tenant_id(self):
+        raise LookupError("Nobody has signed in.")
+
+
+@pytest.mark.parametrize("context", [Context("ann"), {"user_id": "ann"}], ids=["object", "dict"])
+async def test_a_context_gives_labels(context, run, store):
+    app = await run(chain(graphs.say_ok, state=graphs.Added).compile())
+    await app.ainvoke({"messages": [user("Hi")]}, graphs.thread("t"), context=context)
+    assert await labels_of(store, "t") == {"user_id": "ann"}
+
+
+@workflow.defn(sandboxed=False)
+class WithContext:
+    @workflow.run
+    async def run(self, name: str) -> None:
+        app = graph("agent").compile(checkpointer=WorkflowSaver() if name == "saver" else None)
+        await app.ainvoke({"messages": []}, graphs.thread(name), context={"user_id": name})
+
+
+async def test_a_context_gives_labels_under_temporals_plugin(store, client):
+    agent = chain(graphs.say_ok, state=graphs.Added)
+    async with serving(client, agent, workflows=[WithContext]) as queue:
+        for name in ("saver", "no saver"):
+            await client.execute_workflow(WithContext.run, name, id=name, task_queue=queue)
+            assert await labels_of(store, name) == {"user_id": name}
+
+
+async def test_an_approver_is_a_participant_and_not_the_owner(run, store, sql):
+    async def ask_twice(state):
+        return {"messages": [graphs.assistant(interrupt("Go on?") + interrupt("Sure?"))]}
+
+    app = await run(chain(ask_twice, state=graphs.Merged).compile())
+    await app.ainvoke({"messages": "Hi"}, graphs.thread("t", user_id="ann", tenant_id="acme"))
+    for name in ("clerk", "boss"):
+        await app.ainvoke(Command(resume="Yes"), graphs.thread("t", user_id=name, tenant_id="acme"))
+    session = await store.history.session("t")
+    assert session.labels == {"user_id": "ann", "tenant_id": "acme"}
+    assert session.participants == [{"user_id": "clerk"}, {"user_id": "boss"}]
+    assert await sql.value("SELECT participants FROM stepstore.sessions") == session.participants
+
+
+async def test_erasing_a_participant_names_the_other_users_thread(store, open_store, sql):
+    for name, caller in [
+        ("t", "ann"),
+        ("t", "clerk"),
+        ("t", "boss"),
+        ("own", "clerk"),
+        ("t", "ann"),
+    ]:
+        await chat(store, name, user(prose(caller, 5000)), user_id=caller)
+    for caller in ("clerk", "boss"):
+        (obstacle,) = (await store.erase(labels={"user_id": caller})).obstacles
+        assert f"user_id={caller} took part in session t," in obstacle
+        with pytest.raises(RefusedError, match="took part in session t"):
+            await store.erase(labels={"user_id": caller}, apply=True)
+    assert await ids(store) == ["own", "t"]
+
+    await store.label("t", user_id="boss")
+    assert (await store.history.session("t")).participants == [{"user_id": "clerk"}]
+    await store.prune(older_than="0s", apply=True)
+    assert (await store.erase(labels={"user_id": "clerk"})).obstacles
+    assert (await store.erase(labels={"user_id": "boss"}, apply=True)).sessions == ["t"]
+    assert (await store.erase(labels={"user_id": "clerk"}, apply=True)).sessions == ["own"]
+
+    for caller in ("ann", "plain-clerk"):
+        await chat(store, "u", user("Hi"), user_id=caller)
+    await (await open_store(data_converter=ENCRYPTING)).rekey()
+    assert not appears_in(sql.dump(), "plain-clerk")

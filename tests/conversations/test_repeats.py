@@ -18,7 +18,6 @@ from tests.conversations.graphs import (
     Merged,
     Replaced,
     assistant,
-    calling,
     model,
     rows,
     said,
@@ -60,7 +59,9 @@ async def test_old_messages_that_a_node_selects_are_not_listed_again(run, sql):
     async def select(state):
         return {"messages": [state["messages"][20], state["messages"][5], assistant("new")]}
 
-    await (await run(chain(select, state=Replaced).compile())).ainvoke({"messages": given}, thread("t"))
+    await (await run(chain(select, state=Replaced).compile())).ainvoke(
+        {"messages": given}, thread("t")
+    )
     assert [text for _, text in await said(sql, "t")] == [*(m["content"] for m in given), "new"]
 
 
@@ -127,7 +128,10 @@ async def test_the_export_follows_the_head_and_what_subgraphs_pass_on(run, datab
 
 @pytest.mark.parametrize("in_one_task", [False, True])
 async def test_a_subagents_messages_name_it_and_its_call(in_one_task, run, store, open_store, sql):
-    named, unnamed = create_agent(model("Found", "Found"), name="finder"), create_agent(model("Sum"))
+    named, unnamed = (
+        create_agent(model("Found", "Found"), name="finder"),
+        create_agent(model("Sum")),
+    )
 
     @tool
     async def research(topic: str):
@@ -147,7 +151,9 @@ async def test_a_subagents_messages_name_it_and_its_call(in_one_task, run, store
 
     expected = [(id, "finder", text) for id in "ab" for text in ("Owls", "Found")]
     expected += [("c", "research", "All"), ("c", "research", "Sum")]
-    query = "SELECT parent_tool_call_id, agent, text FROM stepstore.messages WHERE agent IS NOT NULL"
+    query = (
+        "SELECT parent_tool_call_id, agent, text FROM stepstore.messages WHERE agent IS NOT NULL"
+    )
     assert await rows(sql, f"{query} ORDER BY 1, position") == expected
     calls = "SELECT agent, state_key, status FROM stepstore.tool_calls"
     assert await rows(sql, calls) == [(None, "messages", "success")] * 3

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 from langgraph.types import Command
 
-from tests.conversations.graphs import Merged, ask, assistant, chat, rows, say_ok, thread, user
+from tests.conversations.graphs import Merged, ask, assistant, chat, rows, thread, user
 from tests.support.agents import chain, prose
 from tests.support.codecs import ENCRYPTING
 from tests.support.commands import stepstore_command

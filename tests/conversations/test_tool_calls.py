@@ -63,7 +63,9 @@ async def test_a_reviewers_edit_is_on_record(mode, run, store, open_store, sql):
 async def test_a_middlewares_edit_is_on_record(run, store, sql):
     @wrap_tool_call
     async def cap(request, handler):
-        return await handler(request.override(tool_call=request.tool_call | {"args": {"amount": 10}}))
+        return await handler(
+            request.override(tool_call=request.tool_call | {"args": {"amount": 10}})
+        )
 
     agent = create_agent(model(calling("refund", amount=9000), "Done"), [refund], middleware=[cap])
     await (await run(agent)).ainvoke({"messages": "Refund me"}, thread("t"))
@@ -119,7 +121,11 @@ OPENAI = [
 ]
 ANTHROPIC = [
     {"type": "server_tool_use", "id": "ws", "name": "web_search", "input": SEARCH},
-    {"type": "web_search_tool_result", "tool_use_id": "ws", "content": [{"encrypted_content": "x9"}]},
+    {
+        "type": "web_search_tool_result",
+        "tool_use_id": "ws",
+        "content": [{"encrypted_content": "x9"}],
+    },
     {"type": "mcp_tool_use", "id": "m", "name": "ask", "input": {}, "partial_json": '{"a": 1}'},
     {"type": "mcp_tool_result", "tool_use_id": "m", "is_error": True, "content": "tapir"},
 ]
@@ -171,7 +177,10 @@ async def test_a_providers_own_tools_are_calls_in_every_form(store, sql):
 
 async def test_each_providers_failures_and_open_calls(store, sql):
     failed = {"type": "web_search_tool_result_error", "error_code": "max_uses_exceeded"}
-    gemini = [{"executableCode": {"code": "1/0"}}, {"codeExecutionResult": {"outcome": "OUTCOME_FAILED"}}]
+    gemini = [
+        {"executableCode": {"code": "1/0"}},
+        {"codeExecutionResult": {"outcome": "OUTCOME_FAILED"}},
+    ]
     unnamed = [{"id": "", "function": {"name": name, "arguments": "{}"}} for name in ("g", "h")]
     given = [
         assistant([ANTHROPIC[0], ANTHROPIC[1] | {"content": failed}]),
@@ -179,13 +188,18 @@ async def test_each_providers_failures_and_open_calls(store, sql):
         {"type": "shell_call", "call_id": "s", "status": "completed", "action": {"commands": []}},
         {"type": "shell_call_output", "call_id": "s", "output": []},
         {"role": "model", "parts": [*gemini, {"functionCall": {"name": "f", "args": {}}}]},
-        {"role": "user", "parts": [{"functionResponse": {"name": "f", "response": {"error": "No"}}}]},
+        {
+            "role": "user",
+            "parts": [{"functionResponse": {"name": "f", "response": {"error": "No"}}}],
+        },
         assistant(None) | {"tool_calls": unnamed},
         {"role": "tool", "tool_call_id": "", "content": "Yes"},
         {"role": "tool", "tool_call_id": "", "content": "No", "status": "error"},
     ]
     await chat(store, "t", *given, node=nothing)
-    assert await rows(sql, "SELECT name, status FROM stepstore.tool_calls ORDER BY position, 1") == [
+    assert await rows(
+        sql, "SELECT name, status FROM stepstore.tool_calls ORDER BY position, 1"
+    ) == [
         ("web_search", "error"),
         ("web_search", "pending"),
         ("shell", "success"),

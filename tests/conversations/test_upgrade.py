@@ -35,7 +35,9 @@ async def test_migrating_keeps_every_row_and_value(new_database, open_store):
         assert (await store.backfill(**where)).failures == {}
         assert (await store.backfill(**where)).sessions == 0
         inner = [m for m in await store.history.messages("subagent", **where) if m.agent]
-        assert [(m.agent, m.parent_tool_call_id) for m in inner] == [("finder", "call-research")] * 2
+        assert [(m.agent, m.parent_tool_call_id) for m in inner] == [
+            ("finder", "call-research")
+        ] * 2
         swarm = await store.history.conversation("swarm", **where)
         assert [m.role for m in swarm] == ["user", "assistant", "tool", "assistant"]
         found = await store.history.sessions(search="Lindqvist okapi", **where)
@@ -44,7 +46,10 @@ async def test_migrating_keeps_every_row_and_value(new_database, open_store):
     messages, calls = await listed(sql)
     assert messages == before[0]
     added = [(call["name"], call["status"]) for call in calls if call not in before[1]]
-    assert (added, len(calls)) == ([("web_search", "success"), (None, "success")], len(before[1]) + 2)
+    assert (added, len(calls)) == (
+        [("web_search", "success"), (None, "success")],
+        len(before[1]) + 2,
+    )
     assert await sql.column("SELECT DISTINCT state_key FROM stepstore.messages ORDER BY 1") == [
         *("history", "messages", None)
     ]

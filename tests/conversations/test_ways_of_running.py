@@ -1,17 +1,15 @@
 """Each way of running lists the same conversation."""
 
 import asyncio
-from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from uuid import uuid4
 
 import pytest
 from temporalio import activity, workflow
-from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+from temporalio.worker import UnsandboxedWorkflowRunner
 
 from tests.conversations import graphs
-from tests.conversations.graphs import CASES, OneTurn, Turn, rows, said, thread, user
+from tests.conversations.graphs import CASES, Turn, rows, said, thread, user
 from tests.conversations.ways import running
 from tests.support.agents import serving
 from tests.support.codecs import ENCRYPTING

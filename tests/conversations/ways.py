@@ -41,5 +41,3 @@ async def running(way, store, connect, builders=None):
             )
 
         yield take
-
-

@@ -75,12 +75,18 @@ def conversations():
 
     return {
         **{name: (build().compile(), [yes, yes]) for name, (build, _) in graphs.CASES.items()},
-        "nested": (StateGraph(graphs.Merged).add_node("inner", inner).add_edge(START, "inner").compile(), [yes, yes]),
+        "nested": (
+            StateGraph(graphs.Merged).add_node("inner", inner).add_edge(START, "inner").compile(),
+            [yes, yes],
+        ),
         "functional": (functional, [[user("yes")]] * 2),
         "swarm": (create_swarm(agents, default_active_agent="alice").compile(), [yes]),
         "subagent": (asking(), [yes]),
         "approval": (asking(middleware=[approval]), [yes, Command(resume={"decisions": [edit]})]),
-        "edited": (inner, [{"messages": HumanMessage(text, id="1")} for text in ("Frist", "First")]),
+        "edited": (
+            inner,
+            [{"messages": HumanMessage(text, id="1")} for text in ("Frist", "First")],
+        ),
         "long": (inner, [{"messages": [assistant([search]), result]}]),
         "history": (chain(remember, state=History).compile(), [{"history": [user("yes")]}]),
         "exit": (inner, [yes, yes]),
@@ -96,9 +102,13 @@ async def write(url, path):
             for name, (graph, inputs) in conversations().items():
                 app = graph.copy({"checkpointer": store.checkpointer(namespace=namespace)})
                 for given in inputs:
-                    await app.ainvoke(deepcopy(given), thread(name), durability="exit" if name == "exit" else None)
+                    await app.ainvoke(
+                        deepcopy(given), thread(name), durability="exit" if name == "exit" else None
+                    )
                 messages = await store.history.messages(name, namespace=namespace)
-                read[namespace][name] = [(m.role, m.text, m.edited, m.step_number) for m in messages]
+                read[namespace][name] = [
+                    (m.role, m.text, m.edited, m.step_number) for m in messages
+                ]
     dump = Sql(url).dump().decode()
     path.write_bytes(gzip.compress(json.dumps({"dump": dump, "read": read}).encode()))
 
