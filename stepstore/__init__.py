@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from stepstore.history_sink.reconciler import ReconcileReport
     from stepstore.history_sink.records import (
         Attempt,
+        Changes,
         Fork,
         Input,
         Run,
@@ -41,6 +42,7 @@ __all__ = [
     "Amount",
     "Attempt",
     "BackfillReport",
+    "Changes",
     "Check",
     "Checkpointer",
     "ErasePlan",
@@ -96,6 +98,7 @@ _EXPORTS = {
     "history_sink.reconciler": ["ReconcileReport"],
     "history_sink.records": [
         "Attempt",
+        "Changes",
         "Fork",
         "Input",
         "Run",

@@ -2,9 +2,10 @@
 
 import csv
 import sys
-from collections.abc import Sequence
+from collections.abc import AsyncIterable, Sequence
 from contextlib import suppress
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,6 +14,7 @@ from stepstore._util.json_text import public_fields, to_json
 from stepstore._util.text import escape_id, printable
 from stepstore._util.times import parse_time
 from stepstore.cli.context import Json, Label, Local, Namespace, asynchronous, labels_of, open_store
+from stepstore.cli.cursor_file import CursorFile
 from stepstore.cli.output import note, print_json, print_table, print_value, say
 from stepstore.errors import ConfigurationError, NotFoundError
 
@@ -181,6 +183,13 @@ async def export(
     until: Until = None,
     graph: Graph = None,
     status: Status = None,
+    cursor: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Write only the steps that are new or corrected since the last export with this file.",
+        ),
+    ] = None,
     namespace: Namespace = None,
     local: Local = False,
 ) -> None:
@@ -188,6 +197,11 @@ async def export(
     from stepstore.history_sink.reads import SESSION_STATUSES, STEP_STATUSES
 
     of_sessions = format is Format.conversations
+    if cursor and (of_sessions or since or until):
+        raise ConfigurationError(
+            "--cursor exports steps, from wherever it last stopped. Leave out --since, --until "
+            "and --format conversations."
+        )
     filters: dict[str, Any] = {
         "labels": labels_of(label),
         "since": since and parse_time(since),
@@ -202,8 +216,15 @@ async def export(
             session = (await history.session(await history.resolve(session))).session_id
         if of_sessions:
             await _export_conversations(history, session, filters)
+        elif cursor:
+            del filters["since"], filters["until"]
+            with CursorFile(cursor) as file:
+                changes = await history.changes(file.read(), session_id=session, **filters)
+                await _export_steps(history, changes, format, with_keys=True)
+                sys.stdout.flush()  # If the reader is gone, this raises and the cursor stays.
+                file.write(changes.cursor)
         else:
-            await _export_steps(history, session, filters, format)
+            await _export_steps(history, history.stream(session, **filters), format)
 
 
 async def _export_conversations(
@@ -222,18 +243,23 @@ async def _export_conversations(
 
 
 async def _export_steps(
-    history: "History", only: str | None, filters: dict[str, Any], format: Format
+    history: "History", steps: AsyncIterable["Step"], format: Format, *, with_keys: bool = False
 ) -> None:
     from stepstore.history_sink.records import Step
 
     table = csv.writer(sys.stdout, lineterminator="\n")
     if format is Format.csv:
-        table.writerow([*(name for name in Step.__slots__ if not name.startswith("_")), "labels"])
+        names = (name for name in Step.__slots__ if not name.startswith("_"))
+        table.writerow([*names, "labels", *["key"] * with_keys])
     session = None
-    async for step in history.stream(only, **filters):
+    async for step in steps:
         if session is None or session.session_id != step.session_id:
             session = await history.session(step.session_id)
-        row = public_fields(step) | {"labels": session.labels}
+        row = (
+            public_fields(step)
+            | {"labels": session.labels}
+            | ({"key": step.key} if with_keys else {})
+        )
         row["delta"], row["error"] = await history.delta(step), await history.error(step)
         row["delta_complete"] = step.delta_complete or row["delta"] is not None
         if format is Format.jsonl:

@@ -190,7 +190,9 @@ session = _table(
     _required("participants", JSONB, default="'[]'"),  # Each later user or tenant, as {key: value}.
     Column("unread_before", _Time),  # `backfill` has yet to list the messages from before then.
     _required("needs_backfill", Boolean, default="false"),  # An earlier release has written to it.
+    Column("changed_at", _Time),  # When its labels last changed. A trigger sets it.
     _index("namespace", "active_at", "id"),
+    _index_if_set("changed_at"),
     _index("labels", postgresql_ops={"labels": "jsonb_path_ops"}, **_GIN),
     Index(
         "_session_label_buckets_idx",
@@ -314,7 +316,9 @@ attempt = _table(
     Column("delta", JSONB),
     Column("words", ARRAY(Integer)),  # For search. conversations/words.py makes these digests.
     Column("graph_run", Uuid),
+    _required("changed_at", _Time, default="clock_timestamp()"),  # A trigger renews it.
     PrimaryKeyConstraint("run", "key", "attempt"),
+    _index("changed_at"),
     _index("session"),
     _index("started_at"),
     _index_if_set("input"),

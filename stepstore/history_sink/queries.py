@@ -28,12 +28,12 @@ R = TypeVar("R")
 # A superstep's tasks stay together, whichever began first; subgraphs restart their step numbers.
 _ORDER = """
 SELECT * FROM (
-    SELECT run, key, attempt, graph, status, started_at, row_number() OVER (ORDER BY
+    SELECT run, key, attempt, graph, status, started_at, ended_at, row_number() OVER (ORDER BY
         superstep_at, inherited_from NULLS FIRST, checkpoint_id, step, path NULLS FIRST, node,
         started_at, length(key), key) AS number
     FROM (
-        SELECT run, key, attempt, graph, shown_status AS status, started_at, inherited_from,
-            checkpoint_id, step, path, node, min(started_at) OVER (
+        SELECT run, key, attempt, graph, shown_status AS status, started_at, ended_at,
+            inherited_from, checkpoint_id, step, path, node, min(started_at) OVER (
                 PARTITION BY run, kind = 'update', coalesce(checkpoint_id::text, key)) AS superstep_at
         FROM $_attempt_status WHERE session = :session AND is_final
             AND joined_run = ANY (ARRAY(SELECT DISTINCT run FROM $_attempt WHERE session = :session))
@@ -41,7 +41,7 @@ SELECT * FROM (
 ) numbered
 WHERE (CAST(:graph AS text) IS NULL OR graph = :graph)
     AND (CAST(:status AS text) IS NULL OR status = :status)
-    AND (CAST(:since AS timestamptz) IS NULL OR started_at >= :since)
+    AND (CAST(:since AS timestamptz) IS NULL OR coalesce(ended_at, started_at) >= :since)
     AND (CAST(:until AS timestamptz) IS NULL OR started_at < :until)
 ORDER BY number LIMIT :limit OFFSET :offset
 """

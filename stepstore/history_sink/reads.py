@@ -3,21 +3,25 @@
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
+from functools import partial
 from typing import Any, cast, get_args
 
 from stepstore._util.concurrency import chunks
-from stepstore._util.text import escape_id, unescape_id
+from stepstore._util.json_text import to_json
+from stepstore._util.text import escape_id, name_digest, unescape_id
 from stepstore._util.times import parse_time
 from stepstore.conversations.records import Message
 from stepstore.database import LONG, Database
 from stepstore.errors import ConfigurationError, NotFoundError
 from stepstore.graph_runs.records import GraphRun
 from stepstore.graph_runs.repository import summaries
-from stepstore.history_sink import queries, total_queries
+from stepstore.history_sink import change_queries, queries, total_queries
+from stepstore.history_sink.cursor import Cursor
 from stepstore.history_sink.exact import ExactValues
 from stepstore.history_sink.exact_messages import MessageReader
 from stepstore.history_sink.records import (
     Attempt,
+    Changes,
     Fork,
     Input,
     Run,
@@ -28,6 +32,7 @@ from stepstore.history_sink.records import (
     StepStatus,
     step_key,
 )
+from stepstore.history_sink.rows import AttemptKey, id_in_key
 from stepstore.sessions import repository as sessions
 from stepstore.sessions.labels import checked
 from stepstore.sessions.records import SessionRef, SessionStatus
@@ -260,7 +265,7 @@ class History(ExactValues):
         Args:
             graph: Only this graph's steps.
             status: Only steps with this status.
-            since: Only steps that started then or later.
+            since: Only steps that ended then or later. One that still runs counts by its start.
             until: Only steps that started before then.
         """
         since, until = _moment(since), _moment(until)
@@ -268,9 +273,62 @@ class History(ExactValues):
             order = await queries.step_order(
                 self._database, session, graph=graph, status=status, since=since, until=until
             )
-            for page in chunks(order, _STREAM_PAGE):
-                for step in await queries.steps(self._database, session, page):
-                    yield step
+            async for step in self._paged(session, order):
+                yield step
+
+    async def changes(
+        self,
+        cursor: str | None = None,
+        *,
+        session_id: object = None,
+        namespace: str | None = None,
+        labels: Mapping[str, Any] | None = None,
+        graph: str | None = None,
+        status: str | None = None,
+    ) -> Changes:
+        """The steps that were added or corrected since an earlier result's `cursor`, or else all.
+
+        Each step's final form comes at least once, so keep the last one of each `Step.key`.
+
+        Args:
+            graph: Only this graph's steps.
+            status: Only steps with this status.
+        """
+        database, namespace = (
+            self._database.with_timeout(LONG),
+            self._namespace_or_default(namespace),
+        )
+        only = None if session_id is None else str(session_id)
+        about = await change_queries.store_id(database), namespace, only, checked(labels or {})
+        subject = name_digest(to_json([*about, graph, status], sort_keys=True)).hex
+        earlier = None if cursor is None else Cursor.from_text(cursor, subject)
+        # Taken first, so that whatever changes while the steps are read comes again next time.
+        now = await change_queries.cursor_now(database, subject, namespace)
+
+        async def changed(earlier: Cursor) -> AsyncIterator[Step]:
+            found = await change_queries.changed_steps(database, namespace, earlier)
+            if labels:
+                wanted = set(await sessions.labelled(database, namespace, checked(labels)))
+                found = {session: keys for session, keys in found.items() if session in wanted}
+            for session, keys in found.items():
+                if only in (None, session.name):
+                    order = await queries.step_order(database, session, graph=graph, status=status)
+                    if keys is not None:
+                        order = [(n, k) for n, k in order if (k.run, id_in_key(k.key)) in keys]
+                    async for step in self._paged(session, order):
+                        yield step
+
+        everything = partial(self.stream, only, labels=labels, graph=graph, status=status)
+        return Changes(
+            changed(earlier) if earlier else everything(namespace=namespace), now.to_text()
+        )
+
+    async def _paged(
+        self, session: SessionRef, order: Sequence[tuple[int, AttemptKey]]
+    ) -> AsyncIterator[Step]:
+        for page in chunks(order, _STREAM_PAGE):
+            for step in await queries.steps(self._database, session, page):
+                yield step
 
     async def stats(
         self,

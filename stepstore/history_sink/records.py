@@ -1,5 +1,6 @@
 """What `store.history` returns. A field means what the SQL column of its name does."""
 
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, Literal, get_args
@@ -131,6 +132,18 @@ class Step:
     @property
     def duration(self) -> timedelta | None:
         return self.ended_at - self.started_at if self.ended_at else None
+
+
+@dataclass(frozen=True, slots=True)
+class Changes:
+    """What `History.changes` found. Iterate over it with `async for`."""
+
+    _steps: AsyncIterator[Step]
+    cursor: str
+    """For the next call. Save it only once all these steps are safely stored."""
+
+    def __aiter__(self) -> AsyncIterator[Step]:
+        return self._steps
 
 
 @dataclass(frozen=True, slots=True)

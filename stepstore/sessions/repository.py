@@ -161,12 +161,14 @@ async def sessions_in(db: Executor, namespace: str) -> AsyncIterator[SessionRef]
 async def sessions_with_steps(
     db: Executor, namespace: str, since: datetime | None, until: datetime | None
 ) -> list[SessionRef]:
-    """Those that have a step which started in that time."""
+    """Those that have a step which ran in that time."""
+    # A row changes when its step ends. That time has an index, but is by another clock.
     rows = await db.fetch(
         f"""
         {SESSION_REFS} WHERE namespace = :namespace AND id = ANY (ARRAY(
             SELECT DISTINCT session FROM $_attempt
-            WHERE started_at >= coalesce(CAST(:since AS timestamptz), '-infinity')
+            WHERE (started_at >= coalesce(CAST(:since AS timestamptz), '-infinity')
+                    OR (changed_at >= :since - interval '5 minutes' AND ended_at >= :since))
                 AND started_at < coalesce(CAST(:until AS timestamptz), 'infinity')
         )) ORDER BY id
         """,
