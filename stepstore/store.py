@@ -475,7 +475,7 @@ class Stepstore:
     async def backfill(
         self, *, namespace: str | None = None, progress: Progress = silent
     ) -> BackfillReport:
-        """List the messages and labels of the sessions that an earlier release stored."""
+        """Index the sessions that an earlier release stored, and list what they lack."""
         name = self._namespace_or_default(namespace)
         await self._namespaces.refuse_foreign_codec(name)
         return await Backfill(

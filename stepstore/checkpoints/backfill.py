@@ -1,4 +1,4 @@
-"""Lists the messages and labels of sessions that an earlier release stored.
+"""Lists the messages and labels of sessions that release 0.1 stored, and indexes any older one.
 
 It goes through each session's inputs and steps as a worker would have, so it can be repeated.
 """

@@ -76,6 +76,8 @@ async def sessions(
         )
         if search and not await opened.store.history.searches_messages():
             note("Content is encoded here, so only ids and labels were searched.")
+        elif search and await opened.store.history.awaits_backfill():
+            note("Messages from before the upgrade were not searched. Run `stepstore backfill`.")
     if as_json:
         print_json(found[:limit])
     elif found:

@@ -214,7 +214,7 @@ async def rekey(local: Local = False, as_json: Json = False) -> None:
 async def backfill(
     namespace: Namespace = None, local: Local = False, as_json: Json = False
 ) -> None:
-    """List the messages and labels of sessions that an earlier release stored."""
+    """Index the sessions that an earlier release stored, and list what they lack."""
     async with open_store(namespace=namespace, local=local) as opened:
         with progress() as told:
             report = await opened.store.backfill(progress=told)

@@ -1,5 +1,6 @@
 """Picks, from all that a session lists, the conversation that its user had."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from stepstore.conversations.records import Role
@@ -15,18 +16,23 @@ def of_head(mentions: Sequence[Mention], checkpoints: Sequence[RootCheckpoint]) 
         line[current.id] = current
         current = by_id.get(current.parent_id or "")
     # Older ones than the line's first are not forks, but what pruning has cut off from it.
-    left = [each for each in checkpoints if each.id not in line and each.id > min(line)]
-    last_left = {each.parent_id: each.written_at for each in left}
-    left_ids = {each.id for each in left}
+    first = min(line, default="")
+    left = {each.id for each in checkpoints if each.id not in line and each.id > first}
+    children: dict[str | None, list[RootCheckpoint]] = defaultdict(list)
+    for each in checkpoints:
+        children[each.parent_id].append(each)
 
     def is_on_line(mention: Mention) -> bool:
-        id = str(mention.checkpoint_id)
-        if id not in line or id not in last_left:
-            return id not in left_ids
-        # Every branch starts with steps from the checkpoint where they part.
-        made_it = mention.step_kind in ("input", "update", "carried")
-        made_it = made_it and mention.started_at <= line[id].written_at
-        return made_it or mention.started_at > last_left[id]
+        id, at = str(mention.checkpoint_id), mention.started_at
+        if id not in line or len(children[id]) < 2:
+            return id not in left
+        if mention.step_kind in ("input", "update", "carried") and at <= line[id].written_at:
+            return True  # It made the checkpoint where the branches part.
+        # A step from that checkpoint belongs to the child that was written next.
+        return (
+            next((each for each in children[id] if each.written_at >= at), children[id][-1]).id
+            in line
+        )
 
     return list(filter(is_on_line, mentions))
 

@@ -209,7 +209,7 @@ def _form_of(fields: Any) -> str | None:
     if "call_id" in fields and isinstance(kind, str) and kind in (*_CALLS, *_RESULTS):
         return kind
     # An item of OpenAI's Responses API. Other providers have these only within a message.
-    is_item = isinstance(kind, str) and kind.endswith(("_call", "_call_output", "mcp_list_tools"))
+    is_item = isinstance(kind, str) and kind.endswith(("_call", "_output", "mcp_list_tools"))
     if is_item and provider_events(fields):
         return "provider"
     for wrapper in ("kwargs", "data") if kind is not None else ():
@@ -270,7 +270,10 @@ def _with_content(message: Parsed, content: Any, path: Path) -> list[Parsed]:
         elif message.role == "assistant" and (wrapper := _wrapper(block, _WRAPPED_CALLS)):
             message.calls[*here, wrapper] = _call(fields_of(block[wrapper]))
         elif wrapper := _wrapper(block, _WRAPPED_RESULTS):
-            others.append(_result(fields_of(block[wrapper]), (*here, wrapper)))
+            others.append(result := _result(fields_of(block[wrapper]), (*here, wrapper)))
+            if message.role == "assistant":  # Bedrock has run the tool, within the same message.
+                event = ProviderResult(result.tool_call_id, result.name, result.failed, None)
+                message.provider_events.append(event)
     is_empty = not (message.texts or message.calls or message.provider_events)
     if message.role == "tool" and is_empty and content and not any(map(_is_media, content)):
         message.texts[path] = content  # A tool's own list, and not blocks.

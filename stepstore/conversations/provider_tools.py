@@ -12,9 +12,10 @@ from stepstore._util.states import fields_of
 from stepstore.conversations.records import ToolCall
 
 _CALLS = ("server_tool_use", "mcp_tool_use", "server_tool_call", "builtin-tool-call")
+_RESULT_ENDINGS = ("_tool_result", "_call_output", "tool_search_output", "builtin-tool-return")
 _CLIENTS_OWN = ("function_call", "custom_tool_call", "tool_call", "invalid_tool_call")
 _ARGUMENTS = ("args", "arguments", "input", "action", "operation")
-_OUTPUTS = ("content", "output", "outputs", "results", "tools", "error")
+_OUTPUTS = ("content", "output", "outputs", "results", "response", "tools", "error")
 _CODE = ("executable_code", "executableCode")
 _CODE_RESULT = ("code_execution_result", "codeExecutionResult")
 _ENDED = ("completed", "success", "failed", "error", "incomplete")
@@ -43,10 +44,11 @@ def provider_events(value: Any) -> list[ToolCall | ProviderResult]:
         # A stream of Anthropic's leaves the input empty, and the arguments beside it.
         arguments = _first(block, "partial_json", *_ARGUMENTS) or extras.get("arguments") or {}
         return [ToolCall(_text(block, "tool_call_id", "id"), name, parsed_json(arguments))]
-    if kind.endswith(("_tool_result", "_call_output", "builtin-tool-return")):
+    if kind.endswith(_RESULT_ENDINGS):
         id = _text(block, "tool_use_id", "tool_call_id", "call_id")
-        tool = None if id else "code_interpreter"  # Only Gemini's results have no id.
-        return [] if _is_open(extras) else [_result(id, tool, {**extras, **block})]
+        tool = None if id else "code_interpreter"  # LangChain gives Gemini's code no id.
+        is_answer = (id or kind == "server_tool_result") and not _is_open(extras)
+        return [_result(id, tool, {**extras, **block})] if is_answer else []
     if kind.endswith("_call") or kind == "mcp_list_tools":
         return _of_openai(kind, block)
     return _of_gemini(block)
@@ -69,6 +71,12 @@ def _of_gemini(part: Mapping[Any, Any]) -> list[ToolCall | ProviderResult]:
     if result := fields_of(_first(part, *_CODE_RESULT)):
         fields = result if isinstance(result, Mapping) else {**part, "output": result}
         return [_result(None, "code_interpreter", fields)]
+    if own := _fields(_first(part, "toolCall", "tool_call", "toolResponse", "tool_response")):
+        tool = _first(own, "toolType", "tool_type")
+        id, name = _text(own, "id"), str(getattr(tool, "value", tool)).lower()
+        if _first(part, "toolCall", "tool_call"):
+            return [ToolCall(id, name, own.get("args") or {})] if tool else []
+        return [_result(id, name, own)] if tool else []
     return []
 
 

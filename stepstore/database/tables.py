@@ -193,6 +193,7 @@ session = _table(
     Column("changed_at", _Time),  # When its labels last changed. A trigger sets it.
     _index("namespace", "active_at", "id"),
     _index_if_set("changed_at"),
+    Index("_session_needs_backfill", "namespace", postgresql_where=text("needs_backfill")),
     _index("labels", postgresql_ops={"labels": "jsonb_path_ops"}, **_GIN),
     Index(
         "_session_label_buckets_idx",

@@ -112,6 +112,10 @@ class History(ExactValues):
         namespace = self._namespace_or_default(namespace)
         return not await queries.has_hidden_messages(self._database, namespace)
 
+    async def awaits_backfill(self, *, namespace: str | None = None) -> bool:
+        """True while `search` misses the words of sessions from before an upgrade."""
+        return await sessions.await_backfill(self._database, self._namespace_or_default(namespace))
+
     async def messages(
         self,
         session_id: object,

@@ -556,6 +556,11 @@ async def unread_sessions(
             yield session_ref(row), row["unread_before"]
 
 
+async def await_backfill(db: Executor, namespace: str) -> bool:
+    query = "SELECT FROM $_session WHERE needs_backfill AND namespace = :namespace LIMIT 1"
+    return await db.exists(query, namespace=namespace)
+
+
 async def note_read(db: Executor, session_id: int) -> None:
     await db.fetch(
         update(session)

@@ -86,6 +86,7 @@ class Pages:
             sessions=found[:SESSIONS_PER_PAGE],
             filters={**filters, "label": labels},
             only_ids_searched=filters["q"] and not await self._history.searches_messages(),
+            awaits_backfill=filters["q"] and await self._history.awaits_backfill(),
             statuses=SESSION_STATUSES,
             graphs=sorted({graph for session in found for graph in session.graphs}),
             labels=sorted({f"{k}={v}" for session in found for k, v in session.labels.items()}),

@@ -11,6 +11,7 @@ from langchain_core.tools import tool
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph, add_messages
 from langgraph.prebuilt import ToolNode
+from langgraph.types import Command, Send, interrupt
 from temporalio.worker import Worker
 
 from tests.conversations import graphs
@@ -102,7 +103,7 @@ async def test_the_export_has_no_private_list_and_no_removed_draft(run, sql, dat
 
 
 async def test_the_export_follows_the_head_and_what_subgraphs_pass_on(run, database_url):
-    replies = iter(["One", "Two", "Three", "Again"])
+    replies = iter(["One", "Two", "Three", "Again", "Last"])
 
     async def answer(state):
         return {"messages": [assistant(next(replies))]}
@@ -121,9 +122,12 @@ async def test_the_export_follows_the_head_and_what_subgraphs_pass_on(run, datab
         await app.ainvoke({"messages": text}, greeted)
     assert await exported(database_url) == {"t": ["Hi", "One", "That way", "Three"]}
 
-    before_answer = [each async for each in app.aget_state_history(thread("t"), limit=2)][1]
+    latest, before_answer = [each async for each in app.aget_state_history(thread("t"), limit=2)]
     state = await app.ainvoke(None, before_answer.config)
     assert await exported(database_url) == {"t": [each.text for each in state["messages"]]}
+
+    await app.ainvoke({"messages": "Back"}, latest.config)
+    assert await exported(database_url) == {"t": ["Hi", "One", "That way", "Three", "Back", "Last"]}
 
 
 @pytest.mark.parametrize("in_one_task", [False, True])
@@ -172,3 +176,19 @@ async def test_a_call_without_a_thread_is_the_root_graphs(store, connect, sql):
         await store.remote("app", client, task_queue="q").ainvoke({"messages": "Go"})
     listed = await rows(sql, "SELECT text, agent FROM stepstore.messages ORDER BY position")
     assert listed == [("Go", None), ("Done", None)]
+
+
+async def test_parallel_subgraphs_that_ask_and_say_the_same_are_each_listed(run, sql):
+    async def ask(state):
+        return {"messages": [assistant(interrupt("Go on?"))]}
+
+    inner = chain(graphs.say_ok, ask, state=Merged).compile()
+    builder = StateGraph(Merged).add_node("inner", inner)
+    app = await run(
+        builder.add_conditional_edges(START, lambda s: [Send("inner", s)] * 3).compile()
+    )
+    for _ in range(2):
+        asked = (await app.ainvoke({"messages": [user("yes")]}, thread("t")))["__interrupt__"]
+        state = await app.ainvoke(Command(resume={each.id: "ok" for each in asked}), thread("t"))
+    assert [text for _, text in await said(sql, "t")] == ["yes", *["ok"] * 6] * 2
+    assert len(state["messages"]) == 14

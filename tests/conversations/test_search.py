@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 from langgraph.types import Command
 
+from stepstore.web.conversation import lay_out
 from tests.conversations.graphs import Merged, ask, assistant, chat, rows, thread, user
 from tests.support.agents import chain, prose
 from tests.support.codecs import ENCRYPTING
@@ -172,6 +173,10 @@ async def test_every_script_is_folded_and_split_alike(store):
     }
     for search, name in expected.items():
         assert [s.session_id for s in await store.history.sessions(search=search)] == [name], search
+        if name in texts:
+            messages = await store.history.messages(name)
+            page = lay_out(messages, [], [], f"{search}.", is_first=True, is_last=True)
+            assert [each.matches for each in page] == [True, False], search
 
 
 async def test_a_long_result_and_an_error_are_found_by_any_word(run, store):

@@ -182,6 +182,7 @@ async def test_each_providers_failures_and_open_calls(store, sql):
         {"codeExecutionResult": {"outcome": "OUTCOME_FAILED"}},
     ]
     unnamed = [{"id": "", "function": {"name": name, "arguments": "{}"}} for name in ("g", "h")]
+    files, nova = {"id": "j", "toolType": "FILE_SEARCH"}, {"toolUseId": "n"}
     given = [
         assistant([ANTHROPIC[0], ANTHROPIC[1] | {"content": failed}]),
         OPENAI[0] | {"id": "open", "status": "searching"},
@@ -192,6 +193,10 @@ async def test_each_providers_failures_and_open_calls(store, sql):
             "role": "user",
             "parts": [{"functionResponse": {"name": "f", "response": {"error": "No"}}}],
         },
+        {"role": "model", "parts": [{key: files} for key in ("toolCall", "toolResponse")]},
+        assistant(
+            [{"toolUse": nova | {"name": "nova"}}, {"toolResult": nova | {"status": "error"}}]
+        ),
         assistant(None) | {"tool_calls": unnamed},
         {"role": "tool", "tool_call_id": "", "content": "Yes"},
         {"role": "tool", "tool_call_id": "", "content": "No", "status": "error"},
@@ -205,6 +210,8 @@ async def test_each_providers_failures_and_open_calls(store, sql):
         ("shell", "success"),
         ("code_interpreter", "error"),
         ("f", "error"),
+        ("file_search", "success"),
+        ("nova", "error"),
         ("g", "success"),
         ("h", "error"),
     ]

@@ -3,6 +3,7 @@
 from stepstore import Stepstore
 from tests.released.samples import read_sample, run_psql
 from tests.support.codecs import ENCRYPTING
+from tests.support.commands import stepstore_command
 from tests.support.servers import Sql
 
 NEW = {"state_key", "agent", "parent_tool_call_id"}
@@ -26,6 +27,7 @@ async def test_migrating_keeps_every_row_and_value(new_database, open_store):
     assert all(before)
     await Stepstore(sql.url).migrate()
     assert await listed(sql) == before
+    assert "stepstore backfill" in (await stepstore_command(sql.url, "sessions", "Lindqvist")).err
 
     for namespace, options in (("default", {}), ("hidden", {"data_converter": ENCRYPTING})):
         store, where = await open_store(sql.url, **options), {"namespace": namespace}
@@ -33,7 +35,7 @@ async def test_migrating_keeps_every_row_and_value(new_database, open_store):
             messages = await store.history.messages(name, **where)
             assert [[m.role, m.text, m.edited, m.step_number] for m in messages] == values, name
         assert (await store.backfill(**where)).failures == {}
-        assert (await store.backfill(**where)).sessions == 0
+        assert not await store.history.awaits_backfill(**where)
         inner = [m for m in await store.history.messages("subagent", **where) if m.agent]
         assert [(m.agent, m.parent_tool_call_id) for m in inner] == [
             ("finder", "call-research")

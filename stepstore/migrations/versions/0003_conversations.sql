@@ -150,6 +150,7 @@ DROP INDEX _attempt_words_idx;
 UPDATE _attempt SET words = '{}' WHERE message_copies IS NOT NULL AND delta IS NULL;
 ALTER TABLE _session ADD needs_backfill boolean NOT NULL DEFAULT true;
 ALTER TABLE _session ALTER needs_backfill SET DEFAULT false;
+CREATE INDEX ON _session (namespace) WHERE needs_backfill;
 
 -- This view had every column of `_attempt`, and a view cannot lose one. So each view that reads it
 -- is replaced, in place and unchanged, to read the new one.
