@@ -1,6 +1,5 @@
 """Makes the rows of a step's new messages, and finds each again in the step's exact value."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,10 +50,6 @@ def rows_of(
         if earlier := held.with_id(new.message.id):
             row.earlier = fingerprint(session, earlier.message), earlier.equals_after
         rows.append(row)
-    later = Counter[int]()
-    for row in reversed(rows):
-        row.equals_after = later[row.fingerprint] or None
-        later[row.fingerprint] += 1
     for each in held.withdrawn(value):
         rows.append(row := mention(step, session, len(rows), "withdrawn", each.message))
         row.earlier = row.fingerprint, each.equals_after

@@ -50,15 +50,14 @@ def _tools(steps: Sequence[StepRow]) -> list[dict[str, Any]]:
 
 def add_messages(work: UnitOfWork, steps: Sequence[StepRow], written: str) -> None:
     """`written` names the part that returns each step's run, key, attempt and status."""
-    # In order, because the trigger `link_message` compares each with those before it.
     if messages := _messages(steps):
         work.add(
             f"{written}_messages",
             f"""
             INSERT INTO $_message (run, key, attempt, {_MESSAGE_COLUMNS})
             SELECT run, key, step.attempt, {_MESSAGE_COLUMNS}
-            FROM {_MESSAGES} WITH ORDINALITY given JOIN {written} step USING (run, key)
-            WHERE step.status = 'completed' ORDER BY ordinality
+            FROM {_MESSAGES} given JOIN {written} step USING (run, key)
+            WHERE step.status = 'completed'
             ON CONFLICT DO NOTHING RETURNING run, key, attempt, number
             """,
             messages=_as_json(messages),

@@ -45,7 +45,6 @@ class MessageRow:
     agent: str | None = None
     parent_call: int | None = None
     in_task: bool = False
-    equals_after: int | None = None
     state_key: str | None = None
     copy_path: str | None = None
     text: str | None = None

@@ -159,9 +159,19 @@ class SeenMessages:
 
         def is_asked_again(before: _Item | None, question: _Item) -> bool:
             """A count cannot tell, where the earlier one has left the list."""
-            if not recorded[_print(question)] or has_id(question):
+            alike = recorded[_print(question)]
+            if has_id(question):
                 return False
-            last = recorded[_print(question)][-1]
+            # Each tool call gives its subagent a brief of its own, unless it hands on the user's.
+            if (
+                call
+                and not before
+                and not (question.message.id and alike and not alike[-1].in_subgraph)
+            ):
+                return all(each.parent_call != call for each in alike)
+            if not alike:
+                return False
+            last = alike[-1]
             answers = (
                 recorded[_print(before)] if before and before.message.role == "assistant" else []
             )
@@ -169,10 +179,6 @@ class SeenMessages:
                 return True
             if starts_subgraph and before is None:
                 # A subagent's prompt, unless it may be the parent's own message, which had no id.
-                if call and (
-                    last.parent_call == call or last.in_subgraph or not question.message.id
-                ):
-                    return all(each.parent_call != call for each in recorded[_print(question)])
                 # The call that led here may be in this very commit, so memory is asked too.
                 if last.in_subgraph:
                     return not last.is_newest

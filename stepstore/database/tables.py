@@ -357,9 +357,8 @@ message = _table(
     Column("parent_call", BigInteger),  # A digest of the id of the call that it ran under.
     _key("attempt", Integer),
     _key("number", Integer),
-    Column("equals_after", Integer),  # How many later ones of its step are equal, if any.
     _required("in_task", Boolean),  # Its step is a task of the Functional API.
-    _required("is_linkable", Boolean, default="false"),  # The trigger `link_message` sets it.
+    _required("is_linkable", Boolean, default="false"),  # Another step may have it too.
     Column("text_complete", Boolean),
     _key("key", _SortedText),
     # `said` by a step or an input; only `seen` in a state; a `repeat` of an earlier mention; one

@@ -10,7 +10,6 @@ CREATE TABLE _message (
     parent_call bigint,
     attempt integer,
     number integer,
-    equals_after integer,
     in_task boolean NOT NULL,
     is_linkable boolean NOT NULL DEFAULT false,
     text_complete boolean,
@@ -382,62 +381,91 @@ RETURN outer_node IS NOT NULL AND coalesce(
     OR (checkpoint = outer_checkpoint
         AND starts_with(task_path, coalesce(outer_task_path || '.', ''))), false);
 
--- A step cannot tell from its input that another writer has recorded one of its messages: a step
--- within it, whose messages it passes on, or a later step that found the message before this row
--- was written. Deciding that here costs no round trip, and sees the rows of the same statement.
-CREATE FUNCTION _link_message() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+CREATE FUNCTION _admit_message() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     own record;
-    other record;
 BEGIN
-    SELECT session, kind, node, checkpoint_ns, checkpoint_id, ended_at,
-        CASE WHEN NEW.in_task THEN path END AS task_path,
-        num_nonnulls(delta, input, result) = 0 OR (graph_run IS NOT NULL
-            AND (SELECT status FROM _graph_run WHERE id = graph_run) = 'rolled_back') AS is_gone
+    SELECT kind, checkpoint_ns, num_nonnulls(delta, input, result) = 0 OR (graph_run IS NOT NULL
+        AND (SELECT status FROM _graph_run WHERE id = graph_run) = 'rolled_back') AS is_gone
     INTO own FROM _attempt WHERE (run, key, attempt) = (NEW.run, NEW.key, NEW.attempt);
     IF own.is_gone THEN
         RETURN NULL;  -- Its thread was deleted, or its run rolled back.
     END IF;
+    -- A plain chat has none of these, and so pays nothing for their index.
     NEW.is_linkable = NEW.kind = 'seen' OR NEW.in_task OR own.checkpoint_ns IS NOT NULL
         OR own.kind = 'workflow';
-    IF NEW.kind <> 'said' OR NOT EXISTS (
-        SELECT FROM _message WHERE fingerprint = NEW.fingerprint AND is_linkable
-    ) THEN
-        RETURN NEW;
-    END IF;
-    SELECT identity, is_inside INTO other FROM (
-        SELECT identity, bool_or(is_inside) AS is_inside, bool_or(id = NEW.id) IS TRUE AS has_id,
-            row_number() OVER (ORDER BY min(abs(extract(epoch FROM ended_at - own.ended_at))),
-                max(number) DESC) - 1 AS nearness
-        FROM (
-            SELECT m.identity, m.id, m.kind, m.number, a.ended_at,
-                _is_within(a.checkpoint_ns, a.checkpoint_id, a.task_path,
-                    own.checkpoint_ns, own.checkpoint_id, own.task_path, own.node) AS is_inside,
-                a.ended_at > own.ended_at AND (m.kind = 'seen' OR _is_within(
-                    own.checkpoint_ns, own.checkpoint_id, own.task_path,
-                    a.checkpoint_ns, a.checkpoint_id, a.task_path, a.node)) AS came_first,
-                -- A node passes each on once, whichever of its attempts does so.
-                a.node IS NOT DISTINCT FROM own.node
-                    AND ((m.run, m.key) <> (NEW.run, NEW.key) OR m.attempt = NEW.attempt) AS is_own_nodes
-            FROM _message m, LATERAL (
-                SELECT session, rejected, node, checkpoint_ns, checkpoint_id, ended_at,
-                    CASE WHEN m.in_task THEN path END AS task_path
-                FROM _attempt WHERE (run, key, attempt) = (m.run, m.key, m.attempt) OFFSET 0
-            ) a
-            WHERE m.fingerprint = NEW.fingerprint AND m.is_linkable AND m.kind IN ('said', 'seen', 'repeat')
-                AND a.session = own.session AND NOT a.rejected
-        ) alike GROUP BY identity
-        HAVING bool_or((is_inside OR came_first) AND coalesce(id = NEW.id, true))
-            AND NOT bool_or(is_own_nodes AND NOT is_inside AND kind <> 'seen')
-    ) candidates
-    -- Several equal ones are passed on in their order, and end with the nearest.
-    ORDER BY has_id DESC, abs(nearness - CASE WHEN is_inside THEN coalesce(NEW.equals_after, 0) ELSE 0 END)
-    LIMIT 1;
-    IF FOUND THEN
-        NEW.identity = other.identity;
-        NEW.kind = CASE WHEN other.is_inside THEN 'repeat' ELSE 'said' END;
-        NEW.is_linkable = true;
-    END IF;
     RETURN NEW;
 END $$;
-CREATE TRIGGER link_message BEFORE INSERT ON _message FOR EACH ROW EXECUTE FUNCTION _link_message();
+CREATE TRIGGER admit_message BEFORE INSERT ON _message FOR EACH ROW EXECUTE FUNCTION _admit_message();
+
+-- A step cannot tell from its input that another row has one of its messages: a step within it,
+-- whose messages it passes on, or a later one that was written first. Giving both one identity here
+-- costs no round trip, and covers the rows of the same statement.
+CREATE FUNCTION _link_messages() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    own record;
+    pair record;
+BEGIN
+    FOR own IN
+        SELECT * FROM (
+            SELECT run, key, attempt, in_task, array_agg(DISTINCT fingerprint) AS fingerprints
+            FROM added WHERE kind = 'said' GROUP BY run, key, attempt, in_task
+        ) step, LATERAL (
+            SELECT session, node, checkpoint_ns, checkpoint_id, ended_at,
+                CASE WHEN in_task THEN path END AS task_path
+            FROM _attempt WHERE (run, key, attempt) = (step.run, step.key, step.attempt) OFFSET 0
+        ) a
+        WHERE EXISTS (
+            SELECT FROM _message WHERE fingerprint = ANY (fingerprints) AND is_linkable
+                AND (run, key) <> (step.run, step.key) OFFSET 0)
+        ORDER BY ended_at, length(checkpoint_ns) DESC NULLS LAST, length(task_path) DESC NULLS LAST
+    LOOP
+        FOR pair IN
+            WITH alike AS (
+                SELECT m.fingerprint, m.identity, m.id, m.kind, m.number, a.node, a.ended_at,
+                    _is_within(a.checkpoint_ns, a.checkpoint_id, a.task_path,
+                        own.checkpoint_ns, own.checkpoint_id, own.task_path, own.node) AS is_inside,
+                    a.ended_at > own.ended_at AND (m.run, m.key) NOT IN (SELECT run, key FROM added)
+                        AND (m.kind = 'seen' OR _is_within(own.checkpoint_ns, own.checkpoint_id, own.task_path,
+                            a.checkpoint_ns, a.checkpoint_id, a.task_path, a.node)) AS came_first
+                FROM _message m, LATERAL (
+                    SELECT session, rejected, node, checkpoint_ns, checkpoint_id, ended_at,
+                        CASE WHEN m.in_task THEN path END AS task_path
+                    FROM _attempt WHERE (run, key, attempt) = (m.run, m.key, m.attempt) OFFSET 0
+                ) a
+                WHERE m.fingerprint = ANY (own.fingerprints) AND m.is_linkable
+                    AND m.kind IN ('said', 'seen', 'repeat') AND (m.run, m.key) <> (own.run, own.key)
+                    AND a.session = own.session AND NOT a.rejected
+            ), sides AS (
+                -- A node passes each message on only once.
+                SELECT false AS is_own, fingerprint, identity, max(id) AS id, max(number) AS number,
+                    bool_or(is_inside) AS is_inside, min(greatest(ended_at - own.ended_at,
+                        own.ended_at - ended_at)) AS distance
+                FROM alike GROUP BY fingerprint, identity
+                HAVING bool_or(is_inside OR came_first)
+                    AND NOT bool_or(node IS NOT DISTINCT FROM own.node AND NOT is_inside AND kind <> 'seen')
+                UNION ALL SELECT true, fingerprint, identity, id, number, NULL, NULL FROM _message
+                WHERE (run, key, attempt) = (own.run, own.key, own.attempt) AND kind = 'said'
+            ), ranked AS (
+                -- Equal messages pair by an id that both sides have, and the others from the last one on.
+                SELECT *, row_number() OVER (
+                    PARTITION BY fingerprint, shared_id, is_own ORDER BY distance, number DESC) AS nth
+                FROM (
+                    SELECT *, CASE WHEN bool_or(is_own) OVER same <> bool_and(is_own) OVER same THEN id END
+                        AS shared_id
+                    FROM sides WINDOW same AS (PARTITION BY fingerprint, id)
+                ) compared
+            )
+            SELECT max(number) FILTER (WHERE is_own) AS number, bool_or(is_inside) AS is_inside,
+                max(identity) FILTER (WHERE NOT is_own) AS identity
+            FROM ranked GROUP BY fingerprint, shared_id, nth HAVING count(*) = 2 AND count(DISTINCT id) < 2
+        LOOP
+            UPDATE _message SET identity = pair.identity, is_linkable = true,
+                kind = CASE WHEN pair.is_inside THEN 'repeat' ELSE 'said' END
+            WHERE (run, key, attempt, number) = (own.run, own.key, own.attempt, pair.number);
+        END LOOP;
+    END LOOP;
+    RETURN NULL;
+END $$;
+CREATE TRIGGER link_messages AFTER INSERT ON _message REFERENCING NEW TABLE AS added
+FOR EACH STATEMENT EXECUTE FUNCTION _link_messages();
