@@ -123,26 +123,23 @@ class Reindex:
     def _complete(
         self, row: AttemptRow, scope: Scope, step: Step, exact: object, *, is_plain: bool
     ) -> None:
+        """Add the providers' tools and, if this process may make a plain copy, the words."""
         for message, found in zip(row.messages, located(row, exact), strict=False):
             places = {tool.place for tool in message.tools}
             tools = tool_rows(scope, found.message, None)
             message.tools += [tool for tool in tools if tool.place not in places]
             if state_key(found.path) == "messages":
                 message.state_key = "messages"
-        if is_plain:
-            anew = deepcopy(row)
-            self._policy.copy_again(anew, exact, was_complete=step.delta_complete)
-            row.words = anew.words
-            for message, new in zip(row.messages, anew.messages, strict=True):
-                message.state_key = message.state_key or new.state_key
-                message.tools = (
-                    [
-                        tool if tool.name else whole
-                        for tool, whole in zip(message.tools, new.tools, strict=True)
-                    ]
-                    if message.text is not None
-                    else message.tools
-                )
+        if not is_plain:
+            return
+        anew = deepcopy(row)
+        self._policy.copy_again(anew, exact, was_complete=step.delta_complete)
+        row.words = anew.words
+        for message, new in zip(row.messages, anew.messages, strict=True):
+            message.state_key = message.state_key or new.state_key
+            if message.text is not None:
+                pairs = zip(message.tools, new.tools, strict=True)
+                message.tools = [stored if stored.name else added for stored, added in pairs]
 
 
 def _shown(message: MessageRow) -> list[object]:

@@ -48,7 +48,7 @@ class Held:
 
     @cached_property
     def _lists(self) -> list[MessageList]:
-        return message_lists(self.unedited or self.state)
+        return message_lists(self.state if self.unedited is None else self.unedited)
 
     @cached_property
     def _places(self) -> dict[str, list[tuple[MessageList, int]]]:

@@ -33,12 +33,14 @@ class Cursor:
     def from_text(cls, text: str, subject: str) -> Self:
         try:
             fields = json.loads(text)
-            if fields["v"] != _VERSION:
+            if type(fields["v"]) is int and fields["v"] > _VERSION:
                 raise ConfigurationError("The cursor is from a later release. Upgrade stepstore.")
             passes = {UUID(run): int(count) for run, count in fields["passes"].items()}
             at = datetime.fromisoformat(fields["at"])
             cursor = cls(fields["subject"], at, fields["snapshot"], passes)
-            is_whole = bool(at.tzinfo and _SNAPSHOT.fullmatch(cursor.snapshot))
+            is_whole = bool(
+                fields["v"] == _VERSION and at.tzinfo and _SNAPSHOT.fullmatch(cursor.snapshot)
+            )
         except (ValueError, TypeError, KeyError, AttributeError):
             is_whole = False
         if not is_whole:
