@@ -175,7 +175,9 @@ class SeenMessages:
             answers = (
                 recorded[_print(before)] if before and before.message.role == "assistant" else []
             )
-            if answers and answers[-1].at > last.at:
+            # A saver has recorded each question of the root graph, so none of those is new here.
+            is_roots = starts_subgraph and not last.in_subgraph
+            if answers and answers[-1].at > last.at and not is_roots:
                 return True
             if starts_subgraph and before is None:
                 # A subagent's prompt, unless it may be the parent's own message, which had no id.

@@ -319,7 +319,7 @@ attempt = _table(
     Column("graph_run", Uuid),
     _required("changed_at", _Time, default="clock_timestamp()"),  # A trigger renews it.
     PrimaryKeyConstraint("run", "key", "attempt"),
-    _index("changed_at"),
+    _index("changed_at", postgresql_using="brin", postgresql_with={"autosummarize": "on"}),
     _index("session"),
     _index("started_at"),
     _index_if_set("input"),

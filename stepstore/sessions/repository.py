@@ -408,22 +408,29 @@ def label_from_config(
 ) -> None:
     """Take the keys in `sources`, except those set from outside. The first user and tenant stand."""
     set_keys = "ARRAY(SELECT key FROM jsonb_each_text(label_sources) WHERE value = 'set')"
-    owned = "ARRAY(SELECT key FROM unnest(CAST(:owning AS text[])) key WHERE labels ? key)"
+    # A copied thread has its source's user both as a label and as a participant, until its first call.
+    owned = """ARRAY(
+        SELECT key FROM unnest(CAST(:owning AS text[])) key WHERE labels ? key
+            AND NOT participants @> jsonb_build_array(jsonb_build_object(key, labels -> key)))
+    """
     given = f"(CAST(:labels AS jsonb) - {set_keys} - {owned})"
     origins = f"(CAST(:sources AS jsonb) - {set_keys})"
-    others = f"""(
-        SELECT jsonb_agg(each) FROM jsonb_array_elements(CAST(:callers AS jsonb)) each
-        WHERE (labels || {given}) ?| ARRAY(SELECT jsonb_object_keys(each))
-            AND NOT (labels || {given}) @> each AND NOT participants @> jsonb_build_array(each))
-    """
+    others = f"""coalesce((
+        SELECT jsonb_agg(each ORDER BY first) FROM (
+            SELECT each, min(place) AS first FROM jsonb_array_elements(
+                participants || CAST(:callers AS jsonb)) WITH ORDINALITY listed (each, place)
+            GROUP BY each
+        ) once WHERE (labels || {given}) ?| ARRAY(SELECT jsonb_object_keys(each))
+            AND NOT {given} @> each AND (NOT labels @> each OR participants @> jsonb_build_array(each))
+    ), '[]')"""
     callers = {(key, each[key]) for each in calls for key in DEFAULT_KEYS if key in each}
     work.add(
         "labelled",
         f"""
         UPDATE $_session SET labels = labels || {given}, label_sources = label_sources || {origins},
-            participants = participants || coalesce({others}, '[]')
+            participants = {others}
         WHERE id = :session
-            AND NOT (labels @> {given} AND label_sources @> {origins} AND {others} IS NULL)
+            AND NOT (labels @> {given} AND label_sources @> {origins} AND participants = {others})
         """,
         session=session_id,
         labels=json.dumps({key: text for key, text in merged(calls).items() if key in sources}),
@@ -457,7 +464,7 @@ async def set_labels(db: Executor, digest: UUID, labels: Labels, removed: Sequen
 
 
 async def copy_labels(db: Executor, namespace: str, source: str, target: str) -> None:
-    """The target takes them as if from a config: what it has `set` stays."""
+    """The target takes them until its own first call brings others. What it has `set` stays."""
     await db.fetch(
         """
         WITH taken AS (
@@ -472,11 +479,15 @@ async def copy_labels(db: Executor, namespace: str, source: str, target: str) ->
             labels = jsonb_strip_nulls(labels || (SELECT jsonb_object_agg(key, value) FROM taken)),
             label_sources = label_sources || (SELECT jsonb_object_agg(key, origin) FROM taken),
             participants = (
-                SELECT participants FROM $_session JOIN $_scope USING (id) WHERE digest = :source)
+                SELECT participants FROM $_session JOIN $_scope USING (id) WHERE digest = :source
+            ) || (
+                SELECT coalesce(jsonb_agg(jsonb_build_object(key, value)), '[]') FROM taken
+                WHERE key = ANY (:owning) AND value IS NOT NULL)
         WHERE id IN (SELECT id FROM taken)
         """,
         source=name_digest(namespace, source),
         target=name_digest(namespace, target),
+        owning=DEFAULT_KEYS,
     )
 
 

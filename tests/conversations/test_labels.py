@@ -193,3 +193,14 @@ async def test_erasing_a_participant_names_the_other_users_thread(store, open_st
         await chat(store, "u", user("Hi"), user_id=caller)
     await (await open_store(data_converter=ENCRYPTING)).rekey()
     assert not appears_in(sql.dump(), "plain-clerk")
+
+
+async def test_a_copy_goes_to_its_first_caller_and_still_names_its_source(store):
+    await chat(store, "t", user("Hi"), user_id="ann")
+    for first, participants in [("ann", ["clerk"]), ("bob", ["ann", "clerk"])]:
+        await store.checkpointer().acopy_thread("t", first)
+        for caller in (first, "clerk"):
+            await chat(store, first, user("Hi"), user_id=caller)
+        session = await store.history.session(first)
+        assert session.labels == {"user_id": first}
+        assert [each["user_id"] for each in session.participants] == participants

@@ -2,7 +2,8 @@
 
 ALTER TABLE _attempt ADD changed_at timestamptz NOT NULL DEFAULT now();
 ALTER TABLE _attempt ALTER changed_at SET DEFAULT clock_timestamp();
-CREATE INDEX ON _attempt (changed_at);
+-- Only recent changes are asked for, and they lie in few pages. A B-tree would cost each step 40 bytes.
+CREATE INDEX ON _attempt USING brin (changed_at) WITH (autosummarize = on);
 
 -- An exported step bears its session's labels.
 ALTER TABLE _session ADD changed_at timestamptz;
