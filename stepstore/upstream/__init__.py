@@ -6,7 +6,7 @@ first used, so a release that moves one stops that feature alone, and never in m
 
 from collections.abc import Iterable
 from importlib import metadata
-from inspect import isfunction
+from inspect import isfunction, unwrap
 from operator import attrgetter
 from typing import Any
 
@@ -54,6 +54,8 @@ def _exists(name: str) -> bool:
         return False
     # An instance's attribute shows only in the methods that use it.
     codes = (
-        (each.__code__ for each in vars(found).values() if isfunction(each)) if of_instance else ()
+        (unwrap(each).__code__ for each in vars(found).values() if isfunction(each))
+        if of_instance
+        else ()
     )
     return not of_instance or any(of_instance in code.co_names for code in codes)

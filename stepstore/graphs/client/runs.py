@@ -74,7 +74,7 @@ class RemoteRuns:
             call.input,
             call.request,
             if_busy=call.if_busy,
-            config=call.private.config,
+            config={**call.private.config, "context": call.private.context},
             parent=parent,
         )
         return await submit

@@ -54,6 +54,6 @@ async def begin(storage: GraphStorage, id: UUID, new: NewCall) -> tuple[RunRow, 
         call.input,
         call.request,
         if_busy=call.if_busy,
-        config=call.private.config,
+        config={**call.private.config, "context": call.private.context},
     )
     return row, row.id != id

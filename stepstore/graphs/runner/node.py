@@ -16,6 +16,7 @@ from temporalio import activity
 from stepstore._util.concurrency import compute
 from stepstore._util.text import from_bytes
 from stepstore.checkpoints import sends
+from stepstore.conversations.held import Held
 from stepstore.errors import FencedError, UnsendableError
 from stepstore.graph_runs.records import Streamed
 from stepstore.graphs.call import PrivatePart
@@ -28,7 +29,6 @@ from stepstore.graphs.runner.node_stream import NodeStream, Store
 from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.history_sink.attempt import current_attempt
 from stepstore.history_sink.graph_payloads import TaskInput, TaskResult
-from stepstore.history_sink.messages.held import Held
 from stepstore.history_sink.values import Typed
 from stepstore.upstream import pregel
 from stepstore.upstream.langgraph import appended_to
