@@ -119,12 +119,12 @@ async def test_saving_may_take_as_long_as_a_wide_fan_out_needs(client, monkeypat
 async def test_quick_nodes_stay_near_a_slow_store(store, client, monkeypatch, style):
     write, made, stored, ahead = ThreadWriter.write, [], [], []
 
-    async def slowly(self, namespace, changes, *args):
+    async def slowly(self, namespace, changes, *args, **options):
         await asyncio.sleep(0.02)
         if puts := [change for change in changes if isinstance(change, Put)]:
             ahead.append(len(made) - len(stored))
             stored.extend(puts)
-        await write(self, namespace, changes, *args)
+        await write(self, namespace, changes, *args, **options)
 
     def step(state):
         made.append(None)
