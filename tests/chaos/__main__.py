@@ -15,14 +15,23 @@ from tests.chaos.faults import NAMES
 from tests.chaos.run import ChaosRun
 from tests.support.servers import isolate_environment
 
-_FULL = {"hits": 200, "agents": 30, "workers": 3, "outage": 30, "pace": 4, "limit": 1200}
-_SHORT = {"hits": 10, "agents": 8, "workers": 2, "outage": 4, "pace": 1, "limit": 400}
+_FULL = {
+    "hits": 200,
+    "agents": 30,
+    "workers": 3,
+    "outage": 30,
+    "pace": 4,
+    "deploys": 3,
+    "limit": 1200,
+}
+_SHORT = {"hits": 10, "agents": 8, "workers": 2, "outage": 4, "pace": 1, "deploys": 1, "limit": 400}
 _HELP = {
     "hits": "go on until faults have hit this many runs",
     "agents": "agents in flight",
     "workers": "worker processes",
     "outage": "seconds for which Postgres is stopped",
     "pace": "nodes and checkpoint operations between two faults, for each agent in flight",
+    "deploys": "deploys in each round of the faults",
     "limit": "seconds after which the run fails",
 }
 
@@ -35,7 +44,7 @@ def parse_options():
     parser.add_argument(
         "--without",
         nargs="+",
-        choices=["reconciler", "fence"],
+        choices=["reconciler", "fence", "stop", "order", "clearing"],
         default=[],
         help="turn off a safeguard, to see the check fail",
     )

@@ -7,7 +7,7 @@ import json
 import operator
 import random
 from dataclasses import dataclass, replace
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, TypedDict
 from uuid import uuid4
 
@@ -27,6 +27,10 @@ KEPT, PRUNED, COMPILED = "kept", "pruned", "compiled"
 QUEUE = "chaos"
 TIMEOUT = timedelta(seconds=6)
 NODES = ("plan", "search", "fetch")
+ACTIVITY_OPTIONS = {
+    "heartbeat_timeout": TIMEOUT,
+    "retry_policy": RetryPolicy(maximum_interval=timedelta(seconds=2), maximum_attempts=100),
+}
 
 
 class State(TypedDict):
@@ -63,8 +67,9 @@ async def fetch(state):
 
 
 async def stamp(state):
-    """Runs in the workflow. A repeated workflow task has another time, so writes another value."""
-    return {"messages": [{"from": "stamp", "text": workflow.now().isoformat()}]}
+    """Runs in a workflow task. A repeated one has another time, so writes another value."""
+    now = workflow.now() if workflow.in_workflow() else datetime.now(UTC)
+    return {"messages": [{"from": "stamp", "text": now.isoformat()}]}
 
 
 def _graph():
@@ -88,9 +93,7 @@ def langgraph_plugin():
 
 
 def graphs_plugin(store):
-    retries = RetryPolicy(maximum_interval=timedelta(seconds=2), maximum_attempts=100)
-    options = {"heartbeat_timeout": TIMEOUT, "retry_policy": retries}
-    return store.graphs({COMPILED: _graph().compile()}, activity_options=options)
+    return store.graphs({COMPILED: _graph().compile()}, activity_options=ACTIVITY_OPTIONS)
 
 
 @dataclass

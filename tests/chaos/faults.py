@@ -44,6 +44,7 @@ class Faults:
     """Held while no new agent may start."""
     lost_times: list[tuple[float, float]] = field(default_factory=list)
     """From each backup of Temporal to its restore."""
+    deploy_times: list[float] = field(default_factory=list)
 
     async def kill(self):
         return await self._kill(Trap.DIE_IN_NODE)
@@ -55,10 +56,26 @@ class Faults:
         return await self._kill(Trap.DIE_AFTER_CHECKPOINT)
 
     async def freeze(self):
-        pid = (await self._trap(Trap.FREEZE_BEFORE_STEP)).process.pid
+        trap = self.rng.choice([Trap.FREEZE_BEFORE_STEP, Trap.FREEZE_BEFORE_COMMIT])
+        pid = (await self._trap(trap)).process.pid
         await asyncio.sleep(TIMEOUT.total_seconds() + 2)
         hit = self.journal.busy(pid)
         os.kill(pid, signal.SIGCONT)
+        return hit
+
+    async def deploy(self):
+        """One worker dies after a run's commit and the others stop cleanly. Then new ones start."""
+        killed = await self._trap(Trap.DIE_AFTER_COMMIT)
+        hit = await self._busy()
+        stopped = [worker.process for worker in self.workers if worker is not killed]
+        for process in stopped:
+            process.terminate()
+        await until(lambda: not any(worker.process.is_alive() for worker in self.workers))
+        assert not any(process.exitcode for process in stopped), "A worker did not stop cleanly."
+        self.deploy_times.append(time.time())
+        for worker in self.workers:
+            worker.release += 1
+            worker.start()
         return hit
 
     async def postgres_restart(self):

@@ -14,11 +14,13 @@ _processes.set_forkserver_preload(
 class WorkerProcess:
     def __init__(self, environment, journal, without):
         self.trap = _processes.RawValue("i", worker.Trap.NONE)
+        self.release = 0
         self._arguments = environment, journal, self.trap, without
         self.process = None
 
     def start(self):
-        self.process = _processes.Process(target=worker.main, args=self._arguments, daemon=True)
+        arguments = *self._arguments, self.release
+        self.process = _processes.Process(target=worker.main, args=arguments, daemon=True)
         self.process.start()
 
     def kill(self):

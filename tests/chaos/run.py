@@ -14,7 +14,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Replayer
 
-from stepstore.errors import RefusedError, ThreadBusyError, UnavailableError
+from stepstore.errors import RefusedError, UnavailableError
 from stepstore.local import LocalStack
 from stepstore.local.stack import BUCKET
 from tests.chaos.agent import (
@@ -28,16 +28,22 @@ from tests.chaos.agent import (
     graphs_plugin,
     langgraph_plugin,
 )
+from tests.chaos.chat import CHATS, chat_plugins
+from tests.chaos.conversation import MODES, Conversation, query, through_outages
+from tests.chaos.conversation_oracle import ConversationOracle
 from tests.chaos.fan_out import FanOut
 from tests.chaos.faults import Faults, until
 from tests.chaos.fleet import WorkerProcess
 from tests.chaos.journal import Journal
 from tests.chaos.oracle import Oracle, events_of
-from tests.chaos.worker import open_store
+from tests.chaos.worker import open_store, turn_off
 from tests.support.proxy import S3Proxy
 from tests.support.servers import Sql
 
 _GRACE = "10s"
+_SECONDS_TO_END = 150
+"""For the graph runs that are open after the last fault."""
+_OPEN_RUNS = "SELECT FROM stepstore.graph_runs WHERE ended_at IS NULL AND session_id LIKE $1"
 # For each agent in turn: its graph, its turns, and whether it is remote.
 _AGENTS = (
     (KEPT, 1, False),
@@ -50,19 +56,13 @@ _AGENTS = (
 )
 
 
-async def through_outages(call):
-    while True:
-        with suppress(RPCError, UnavailableError, RefusedError):
-            return await call()
-        await asyncio.sleep(0.5)
-
-
 class ChaosRun:
     def __init__(self, options, home, say):
         self.options = options
         self.home = home
         self.say = say
         self.tasks = []
+        self.conversations = []
         self.streamed = {}
         """For each remote thread that no restore touched, the chunks that its live reader got."""
         self._restoring = False
@@ -81,7 +81,10 @@ class ChaosRun:
         async with AsyncExitStack() as resources, asyncio.timeout(self.options.limit):
             await self._start(resources)
             async with asyncio.TaskGroup() as group:
-                agents = [group.create_task(self._agents()) for _ in range(self.options.agents)]
+                # A quarter of the agents hold conversations, half of them under each setting.
+                talkers = [*CHATS] * max(round(self.options.agents / 8), 1)
+                work = [self._agents() for _ in range(self.options.agents - len(talkers))]
+                agents = list(map(group.create_task, [*work, *map(self._converse, talkers)]))
                 group.create_task(self._retain())
                 await self._inject()
                 self._enough.set()
@@ -106,6 +109,7 @@ class ChaosRun:
             "TEMPORAL_NAMESPACE": "default",
         }
         os.environ.update(environment)
+        turn_off({"order", "clearing"}.intersection(options.without))  # Callers do these too.
         await open_store().migrate()
         self.store = await resources.enter_async_context(open_store())
         self.client = await Client.connect(stack.temporal_address, plugins=[self.store.plugin()])
@@ -140,6 +144,20 @@ class ChaosRun:
             self.tasks.append(Task(graph, f"thread-{number}", question, turns, remote))
             await (self._remote_agent if remote else self._agent)(self.tasks[-1])
 
+    async def _converse(self, activity_per):
+        """Holds one conversation after another."""
+        app = self.store.remote(CHATS[activity_per], self.client, task_queue=QUEUE)
+        while not self._enough.is_set():
+            async with self.faults.admission:
+                thread = f"chat-{len(self.conversations)}"
+            conversation = Conversation(
+                thread, activity_per, Random(f"{self.options.seed}/{thread}")
+            )
+            self.conversations.append(conversation)
+            await conversation.hold(app, self.sql)
+            while not self._enough.is_set() and await query(self.sql, _OPEN_RUNS, thread):
+                await asyncio.sleep(1)
+
     async def _remote_agent(self, task):
         """Its reader connects anew for every chunk."""
         app, seen, cursor = self.store.remote(COMPILED, self.client, task_queue=QUEUE), [], None
@@ -154,12 +172,8 @@ class ChaosRun:
                 return chunk
 
         async def start():
-            handle = self.client.get_workflow_handle(_workflow_id(task))
-            if not await _exists(handle):
-                with suppress(ThreadBusyError):
-                    await take(
-                        app.astream(*task.call, stream_mode=["updates", "custom", "retries"])
-                    )
+            question, config = task.call
+            await take(app.astream(question, config | {"run_id": "only"}, stream_mode=MODES))
 
         def is_restored():
             return self._restoring or self.injected["temporal_restore"] > restores
@@ -228,6 +242,7 @@ class ChaosRun:
     async def _inject(self):
         rng = Random(f"{self.options.seed}/order")
         names = self.options.faults
+        names = names + ["deploy"] * (self.options.deploys - 1) * ("deploy" in names)
         for lap in itertools.count():
             for name in rng.sample(names, len(names)):
                 if lap and len(self.runs_hit) >= self.options.hits:
@@ -245,12 +260,22 @@ class ChaosRun:
                 self.injected[name] += 1
                 self.say(f"{name} hit {len(hit)} runs; {len(self.runs_hit)} in all")
 
+    async def _has_open_chats(self):
+        running = self.client.list_workflows("ExecutionStatus = 'Running'")
+        return any([each.id.startswith("stepstore-thread/chat") async for each in running])
+
     async def _check(self):
+        with suppress(TimeoutError):  # The oracle reports it.
+            async with asyncio.timeout(_SECONDS_TO_END):
+                while await self.sql(_OPEN_RUNS, "%") or await self._has_open_chats():
+                    await asyncio.sleep(0.5)
         # A restore may have opened runs again that had ended.
         tasks = [task for task in self.tasks if await self._outcome(task)]
         survived = all(worker.process.is_alive() for worker in self.workers)
         for worker in self.workers:
             worker.kill()
+        # Before the reconciler, which would end what the workers have left open.
+        left_open = await self.sql(_OPEN_RUNS, "%")
         failures = {}
         if "reconciler" not in self.options.without:
             failures = (await self.store.reconcile(self.client)).failures
@@ -263,6 +288,8 @@ class ChaosRun:
             oracle = Oracle(cold, client.data_converter, self.sql, self.faults.lost_times)
             oracle.expect(survived, "worker crashed", "see workers.log")
             oracle.expect(not failures, "reconcile failed", failures)
+            oracle.expect(not left_open, "thread left busy", len(left_open))
+            await oracle.check_graph_runs()
             lost = len(self.tasks) - len(tasks)
             oracle.expect(not lost or self.injected["temporal_restore"], "lost agent", lost)
             histories, queue = [], iter(tasks)
@@ -274,13 +301,14 @@ class ChaosRun:
                 for task in queue:
                     runs = await _histories(client, _workflow_id(task))
                     histories.extend(runs)
-                    await oracle.check(task, runs)
+                    app = cold.remote(COMPILED, client, task_queue=QUEUE)
+                    await oracle.check(task, runs, app)
                     if task.thread in self.streamed:
-                        app = cold.remote(COMPILED, client, task_queue=QUEUE)
                         stored = [chunk async for chunk in app.join(task.call[1])]
                         await oracle.check_stream(runs[0], self.streamed[task.thread], stored)
 
             await asyncio.gather(*(check_agents() for _ in range(4)))
+            histories += await self._check_conversations(cold, client, oracle)
             self.say(f"Replaying {len(histories)} histories")
             await _replay(cold, histories, oracle)
             verified = await cold.verify(client, deep=True)
@@ -297,9 +325,22 @@ class ChaosRun:
                 for name, times in sorted(self.injected.items())
             },
             "retention": self.retention,
-            "checked": oracle.checked,
+            "checked": dict(sorted(oracle.checked.items())),
             "problems": oracle.problems,
         }
+
+    async def _check_conversations(self, store, client, oracle):
+        """Returns their histories."""
+        histories = defaultdict(list)
+        async for each in client.list_workflows("WorkflowId STARTS_WITH 'stepstore-thread/chat'"):
+            handle = client.get_workflow_handle(each.id, run_id=each.run_id)
+            histories[each.id.partition("/")[2]].append(history := await handle.fetch_history())
+            await oracle.check_secrets(history)
+        for conversation in self.conversations:
+            app = store.remote(conversation.graph, client, task_queue=QUEUE)
+            judge = ConversationOracle(oracle, conversation, app, self.faults.deploy_times)
+            await judge.check(histories[conversation.thread])
+        return [history for of_thread in histories.values() for history in of_thread]
 
 
 def _workflow_id(task):
@@ -334,7 +375,7 @@ async def _replay(store, histories, oracle):
 
     replayer = Replayer(
         workflows=[ChaosAgent, FanOut],
-        plugins=[langgraph_plugin(), store.plugin(), graphs_plugin(store)],
+        plugins=[langgraph_plugin(), store.plugin(), graphs_plugin(store), *chat_plugins(store, 0)],
         debug_mode=True,  # Without the deadlock detector, which a busy machine sets off.
     )
     async with replayer.workflow_replay_iterator(each()) as results:

@@ -18,11 +18,14 @@ from stepstore import Stepstore
 from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import pool
 from stepstore.errors import UnavailableError
+from stepstore.graph_runs import repository as graph_runs
+from stepstore.graphs.runner.run_writer import RunWriter
 from stepstore.history_sink.attempt import RunningAttempt
 from stepstore.history_sink.reconciler import Reconciler
 from stepstore.storage_driver.driver import Driver
 from stepstore.storage_driver.s3 import S3Bodies
 from tests.chaos.agent import QUEUE, ChaosAgent, graphs_plugin, langgraph_plugin
+from tests.chaos.chat import chat_plugins
 from tests.chaos.fan_out import FanOut
 from tests.chaos.journal import note
 
@@ -35,21 +38,23 @@ class Trap(enum.IntEnum):
     DIE_AFTER_STEP = 2
     DIE_AFTER_CHECKPOINT = 3
     FREEZE_BEFORE_STEP = 4
+    DIE_AFTER_COMMIT = 5
+    FREEZE_BEFORE_COMMIT = 6
 
 
 def open_store():
     return Stepstore.from_env(s3_threshold=4096, pool_size=5)
 
 
-def main(environment, journal, trap, without):
+def main(environment, journal, trap, without, release):
     os.environ.update(environment)
     log = os.open(journal.with_name("workers.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
     logging.basicConfig(format="%(asctime)s %(process)d %(name)s %(message)s")
-    _turn_off(without)
+    turn_off(without)
     _set_traps(journal, trap)
-    asyncio.run(_serve(_set_probes(journal)))
+    asyncio.run(_serve(_set_probes(journal), release))
 
 
 async def _opened_store():
@@ -61,18 +66,21 @@ async def _opened_store():
         await asyncio.sleep(0.5)
 
 
-async def _serve(probe):
+async def _serve(probe, release):
+    told_to_stop = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, told_to_stop.set)
     async with await _opened_store() as store:
         client = await Client.connect(os.environ["TEMPORAL_ADDRESS"], plugins=[store.plugin()])
-        await Worker(
+        async with Worker(
             client,
             task_queue=QUEUE,
             workflows=[ChaosAgent, FanOut],
             max_concurrent_activities=200,
-            plugins=[langgraph_plugin(), graphs_plugin(store)],
+            plugins=[langgraph_plugin(), graphs_plugin(store), *chat_plugins(store, release)],
             interceptors=[probe],
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=3),
-        ).run()
+        ):
+            await told_to_stop.wait()
 
 
 def _wrap(owner, name):
@@ -85,7 +93,7 @@ def _wrap(owner, name):
     return install
 
 
-def _turn_off(without):
+def turn_off(without):
     if "reconciler" in without:
 
         @_wrap(Reconciler, "reconcile_each")
@@ -95,12 +103,28 @@ def _turn_off(without):
     if "fence" in without:
 
         @_wrap(ThreadWriter, "write")
-        async def write_unfenced(write, self, namespace, changes, run, _fence):
-            await write(self, namespace, changes, run)
+        async def write_unfenced(write, self, namespace, changes, run, _fence=None, **options):
+            await write(self, namespace, changes, run, **options)
 
         @_wrap(ThreadWriter, "rewind")
         async def undo_nothing(*_):
             pass
+
+    if "stop" in without:
+        graph_runs._CLAIM = graph_runs._CLAIM.replace(graph_runs._MAY_WRITE, "true")
+        graph_runs._MAY_WRITE = "ended_at IS NULL"
+
+    if "clearing" in without:
+        graph_runs._ENDED = graph_runs._ENDED.replace("request = NULL, ", "")
+
+    if "order" in without:
+
+        @_wrap(graph_runs, "first_in_queue")
+        async def newest_first(first_in_queue, database, namespace, thread):
+            first = await first_in_queue(database, namespace, thread)
+            if first is None or first.has_turn:
+                return first
+            return [first, *await graph_runs.open_runs(database, namespace, first.session)][-1]
 
 
 def _set_traps(journal, trap):
@@ -120,10 +144,17 @@ def _set_traps(journal, trap):
         return written
 
     @_wrap(ThreadWriter, "write")
-    async def write(original, self, namespace, changes, *args):
-        await original(self, namespace, changes, *args)
-        if any(hasattr(change, "parent_id") for change in changes):
+    async def write(original, self, namespace, changes, *args, **options):
+        await original(self, namespace, changes, *args, **options)
+        is_of_workflow = activity.info().is_local
+        if is_of_workflow and any(hasattr(change, "parent_id") for change in changes):
             spring(Trap.DIE_AFTER_CHECKPOINT, signal.SIGKILL)
+
+    @_wrap(RunWriter, "commit")
+    async def commit(original, *args, **options):
+        spring(Trap.FREEZE_BEFORE_COMMIT, signal.SIGSTOP)
+        await original(*args, **options)
+        spring(Trap.DIE_AFTER_COMMIT, signal.SIGKILL)
 
 
 def _set_probes(journal):
