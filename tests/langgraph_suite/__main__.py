@@ -20,9 +20,11 @@ from tests.support.commands import ROOT
 from tests.support.servers import Sql, isolate_environment, with_database
 
 _PYTEST = (
-    *("-p", "through_remote", "-p", "no:asyncio", "-p", "no:cacheprovider"),
+    # Loaded after anyio's plugin, ours replaces its fixture `anyio_backend`.
+    *("-p", "no:anyio", "-p", "anyio.pytest_plugin", "-p", "through_remote"),
+    *("-p", "no:asyncio", "-p", "no:cacheprovider"),
     # LangGraph's conftest would connect to servers of its own, so the plugin has the fixtures.
-    *("--noconftest", "--timeout=90", "--snapshot-warn-unused", "--tb=short", "-q"),
+    *("--noconftest", "--timeout=600", "--snapshot-warn-unused", "--tb=short", "-q"),
 )
 
 

@@ -103,7 +103,8 @@ async def _new_store():
     await admin.close()
 
 
-@pytest.fixture(autouse=True)
+# LangGraph's snapshots have this parameter in their names.
+@pytest.fixture(autouse=True, params=["memory"])
 async def async_checkpointer(anyio_backend, request, monkeypatch):
     """Routes the test's calls. The saver is the store's own, so a test can read what they wrote."""
     activity_per = request.config.option.activity_per
