@@ -34,6 +34,9 @@ def test_nothing_is_lost_under_any_fault():
         report["checked"][name] for name in ("claims", "retried rows", "checkpoints", "streams")
     )
     assert report["retention"]["sessions pruned"]
+    for name in ("turns by node, completed", "turns by run, completed", "turns sent again"):
+        assert report["checked"][name]
+    assert report["checked"]["runs that waited"] and report["checked"]["runs stopped midway"]
 
 
 def test_the_check_fails_without_the_reconciler_and_the_fence():

@@ -25,6 +25,7 @@ from stepstore import Stepstore
 
 _AWAITED = ("ainvoke", "aget_state", "aupdate_state", "abulk_update_state")
 _ITERATED = ("astream", "aget_state_history")
+_SECONDS_TO_STOP = 30
 _in_worker = contextvars.ContextVar("in_worker", default=False)
 _calling_tests = set()
 
@@ -80,8 +81,12 @@ class Workers:
 
     async def stop(self):
         for _, worker, running in self._started.values():
-            await worker.shutdown()
-            await running
+            stopping = asyncio.gather(worker.shutdown(), running)
+            if not (await asyncio.wait([stopping], timeout=_SECONDS_TO_STOP))[0]:
+                pytest.fail(
+                    f"A worker has not stopped. These tasks are left: {asyncio.all_tasks()}"
+                )
+            await stopping
 
 
 @asynccontextmanager
