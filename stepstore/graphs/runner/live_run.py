@@ -61,6 +61,7 @@ class LiveRun:
         self.row = row = writer.row
         self.activity_per = activity_per
         self.number, self.confirmed = (state.number, state.confirmed) if state else (0, 0)
+        self.last_results = state.last_results if state else {}
         self.state = state.pack() if state else None
         """As it was last committed."""
         self.outcome: Outcome | None = None
@@ -249,7 +250,9 @@ class LiveRun:
             "drain": self._control.drain_reason,
         }
         loops = self.graph.values.dump({k: v for k, v in carried.items() if v}, "The run's state")
-        state = RunState(self.number + 1, self.confirmed, self.activity_per, loops).pack()
+        state = RunState(
+            self.number + 1, self.confirmed, self.activity_per, loops, self.last_results
+        ).pack()
         self.storage.writer.check_size(len(state))
         return state
 

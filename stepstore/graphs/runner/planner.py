@@ -9,6 +9,7 @@ Then the run goes back too, and its thread forks.
 import asyncio
 import contextvars
 import time
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -34,7 +35,7 @@ from stepstore.graphs.runner.opening import StoredRun
 from stepstore.graphs.runner.run_writer import Outcome, RunState, RunWriter
 from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.graphs.values import Values
-from stepstore.graphs.workflow.contract import SUPERSEDED, Activity, Advance, Stop
+from stepstore.graphs.workflow.contract import SUPERSEDED, Activity, Advance, Result, Stop
 from stepstore.history_sink.graph_payloads import Answer, Plan, Request
 from stepstore.history_sink.values import typed_value
 from stepstore.upstream.temporal import workflow_task_of
@@ -158,7 +159,7 @@ class Planner:
         if row.advanced_at and row.advanced_at > writer.taken_at:
             raise _SupersededError
         previous = request.previous
-        if latest and previous and previous.state and previous.number < latest.confirmed:
+        if latest and previous and previous.state and _has_gone_back(request, latest):
             latest = replace(RunState.unpack(previous.state), number=latest.number)
         live = LiveRun(storage, served, writer, await stored.call(served.values), "node", latest)
         context = contextvars.copy_context()
@@ -218,6 +219,11 @@ class Planner:
             await live.until_still()
             if delivered := live.activities.deliver(results):
                 live.confirmed = max(live.confirmed, *(each.plan for each in delivered))
+                live.last_results = {
+                    key: _digest(each)
+                    for key, each in request.results.items()
+                    if key not in results
+                }
                 continue
             # A workflow that reads the chunks may stop at any of them, so nothing starts meanwhile.
             has_chunks = has_chunks or (request.position is not None and bool(live.chunks))
@@ -292,6 +298,23 @@ class _SupersededError(ApplicationError):
             non_retryable=True,
             category=ApplicationErrorCategory.BENIGN,
         )
+
+
+def _has_gone_back(request: Advance, latest: RunState) -> bool:
+    """Whether Temporal lacks the end of an activity that the stored state has taken in."""
+    assert request.previous
+    if request.previous.number >= latest.number:
+        return False
+    # A failed workflow task is given the same results again. After a restore they are made anew.
+    return request.previous.number < latest.confirmed or any(
+        key in request.running
+        or (key in request.results and _digest(request.results[key]) != taken)
+        for key, taken in latest.last_results.items()
+    )
+
+
+def _digest(result: Result) -> int:
+    return zlib.crc32(result.data or b"")
 
 
 def _task_started() -> datetime:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Self
 from uuid import UUID, uuid4
@@ -39,6 +39,8 @@ class RunState:
     """The latest plan of which an activity has ended, and which is so known to be in history."""
     activity_per: ActivityPer
     loops: Typed
+    last_results: dict[str, int] = field(default_factory=dict)
+    """A digest of each result that it took in last, by its activity's key."""
 
     def pack(self) -> bytes:
         return ormsgpack.packb([_FORMAT, *astuple(self)])
