@@ -95,6 +95,17 @@ async def first_in_queue(db: Executor, namespace: str, thread: str) -> RunRow | 
     return _run(row) if row else None
 
 
+async def since_workflow_run(db: Executor, namespace: str, thread: str, run: UUID) -> list[RunRow]:
+    """That workflow run's last call and those after it, if it is among the thread's latest."""
+    rows = await db.fetch(
+        f"{_SELECT} WHERE s.digest = :thread AND r.own_ns IS NULL ORDER BY r.position DESC LIMIT 20",
+        thread=name_digest(namespace, thread),
+    )
+    runs = list(map(_run, rows))
+    place = next((at for at, each in enumerate(runs) if each.workflow_run == run), None)
+    return [] if place is None else runs[place::-1]
+
+
 async def open_runs(db: Executor, namespace: str, session: int | None = None) -> list[RunRow]:
     of_session = "" if session is None else "AND r.session = :session"
     rows = await db.fetch(

@@ -36,6 +36,8 @@ class NewCall:
     values: "Values"
     awaited: Sequence[UUID]
     """The runs that this workflow is waiting for. It has abandoned any other of its own."""
+    continued_from: str | None = None
+    """The workflow run that continued as this one."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -91,7 +91,10 @@ class WorkflowGraph(GraphMethods):
                 stream_mode, options.get("subgraphs"), options.get("version", "v1")
             )
         given = {**options, "stream_mode": stream_mode}
-        new = NewCall(self.name, method, input, config, given, self._values(), link.awaited)
+        previous = workflow.info().continued_run_id
+        new = NewCall(
+            self.name, method, input, config, given, self._values(), link.awaited, previous
+        )
         driver = Driver(link, workflow.uuid4(), new, wants_chunks=streamed.has_chunks)
         return WorkflowRun(link, driver, Shape(streamed), self._values(), _thread_in(config))
 
