@@ -71,7 +71,8 @@ class ConversationOracle:
             self._check_stop(turn, run, written[turn.id])
             self._check_notes(run, runs, head, own)
             await self._check_stream(turn, run, before, own)
-            self._check_steps(run, own, [row for row in rows if row["graph_run_id"] == turn.id])
+            own_rows = [row for row in rows if row["graph_run_id"] == turn.id]
+            self._check_steps(run, own, own_rows, histories)
         await self._check_history(histories, rows)
 
     def _is_rewound(self, run):
@@ -112,7 +113,11 @@ class ConversationOracle:
 
     def _check_status(self, turn, run, later, due):
         ways = {each.if_busy for each in later}
-        is_removed = any(due - edges_of(release).keys() for release in self._releases_during(run))
+        # A node that has ended may lead to a removed one before any checkpoint holds its message.
+        releases = list(map(edges_of, self._releases_during(run)))
+        ahead = due | {node for edges in releases for each in due for node in edges.get(each, ())}
+        removed = {node for edges in releases[1:] for node in ahead - edges.keys()}
+        is_removed = any(f"the node {node!r}" in (run.error or "") for node in removed)
         is_explained = {
             "completed": not turn.was_running,
             "cancelled": turn.is_cancelled or "interrupt" in ways,
@@ -170,15 +175,21 @@ class ConversationOracle:
         self._expect(kept == nonces, "wrong streamed attempt", turn.id)
         self._expect(_nonces(updates) == _nonces(own[1:]), "wrong streamed update", turn.id)
 
-    def _check_steps(self, run, own, rows):
+    def _check_steps(self, run, own, rows, histories):
         """A run that was stopped may also have steps that no checkpoint took in."""
-        completed = [r for r in rows if r["status"] == "completed" and not r["checkpoint_ns"]]
+        # Temporal never judges the steps of a workflow that it has lost.
+        statuses = ("completed", "reported") if run.status == "terminated" else ("completed",)
+        completed = [r for r in rows if r["status"] in statuses and not r["checkpoint_ns"]]
         self._count("rows", len(completed))
         found = _nonces(message for row in completed for message in row["delta"]["messages"])
-        expected, name = _nonces(own[1:]), run.graph_run_id
-        where = f"{name} {run.status}, rewound: {self._is_rewound(run)}"
-        if run.status != "terminated" and self._oracle.is_lost_time(run.ended_at.timestamp()):
-            # It keeps its end, while its steps follow a history that no longer has them all.
+        expected, is_rewound = _nonces(own[1:]), self._is_rewound(run)
+        where = f"{run.graph_run_id} {run.status}, rewound: {is_rewound}"
+        # Steps follow history. A run does not if it had ended, is stopped, or has no plan there.
+        has_ended = self._oracle.is_lost_time(run.ended_at.timestamp())
+        own_histories = (h for h in histories if any(row["run_id"] == h.run_id for row in rows))
+        has_no_plan = not rows or any(map(self._oracle.has_lost_first_plan, own_histories))
+        stays_ahead = has_ended or has_no_plan or run.status in ("cancelled", "terminated")
+        if is_rewound and stays_ahead and self._conversation.activity_per == "node":
             self._count("steps lost with a restore", (expected - found).total())
             return
         self._expect(not expected - found, "lost row", where)

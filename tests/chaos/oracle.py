@@ -5,12 +5,17 @@ It reads raw events, the SQL views and the public API, and uses none of the reco
 
 from collections import Counter, defaultdict
 from contextlib import suppress
-from itertools import pairwise, zip_longest
+from itertools import pairwise
 
 from tests.chaos import fan_out
 from tests.chaos.agent import COMPILED, NODES, PRUNED, digest
 from tests.chaos.chat import SECRET
 from tests.support.payloads import payloads_in
+
+_ENDS = """
+SELECT CAST(workflow_run AS text), ended_at FROM stepstore._graph_run r
+JOIN stepstore._scope s ON s.id = r.session WHERE s.name = $1
+"""
 
 
 def events_of(history, kind):
@@ -53,6 +58,12 @@ class Oracle:
     def is_lost_time(self, moment):
         return self.is_rewound(moment, moment)
 
+    def has_lost_first_plan(self, history):
+        """There is then no plan to go back to, so its run goes on from where Postgres has it."""
+        first = min(events_of(history, "activity_task_scheduled"), default=len(history.events))
+        times = (history.events[at].event_time.ToNanoseconds() / 1e9 for at in (0, first - 1))
+        return self.is_rewound(*times)
+
     async def check(self, task, histories, app):
         """`histories` are those of one agent's runs, oldest first."""
         thread = task.thread
@@ -69,19 +80,24 @@ class Oracle:
         is_rewound = self.is_rewound(*(time.ToNanoseconds() / 1e9 for time in times))
         # Under `store.graphs` a restore deletes no checkpoint, and a run keeps the end it had.
         may_fork = task.graph == COMPILED and is_rewound
-        ended = await self.store.history.graph_runs(thread) if may_fork else []
+        ended_at = dict(map(dict.values, await self.sql(_ENDS, thread))) if may_fork else {}
         accepted, states = {}, []
-        for history, run in zip_longest(histories, ended[: len(histories)]):
+        for history in histories:
             before = states[-1] if states else []
             accepted |= (steps := await self.accepted(history))
-            if run and self.is_lost_time(run.ended_at.timestamp()):
+            said = {step["node"]: step["delta"]["messages"] for step in steps.values()}
+            stored = {message["from"]: [message] for message in result[len(before) :][1:4]}
+            if (end := ended_at.get(history.run_id)) and self.is_lost_time(end.timestamp()):
                 self.checked["runs that had ended before a restore"] += 1
-                said = {message["from"]: [message] for message in result[len(before) :][1:4]}
+                self.checked["steps lost with a restore"] += len(stored) - len(said)
+                said = stored
+            elif may_fork and self.has_lost_first_plan(history):
+                self.checked["steps lost with a restore"] += len(stored) - len(said)
+                said = stored | said
             else:
                 scheduled = events_of(history, "activity_task_scheduled")
                 is_once = len(steps) == len(NODES) and (may_fork or len(scheduled) == len(NODES))
                 self.expect(is_once, "node lost or doubled", f"{thread}, rewound: {is_rewound}")
-                said = {step["node"]: step["delta"]["messages"] for step in steps.values()}
             states += self._states(task, before, defaultdict(list, said), result)
         self.expect(result == states[-1], "wrong result", f"{thread}, rewound: {is_rewound}")
 
@@ -91,8 +107,23 @@ class Oracle:
         if task.graph == PRUNED and not rows and not checkpoints:
             self.checked["pruned sessions"] += 1
             return
+        lost = await self._check_runs(thread, histories, may_fork)
+        if may_fork:
+            # The steps of a lost run stay, and a run that has ended stops its reopened activities.
+            stopped = {
+                (history.run_id, asked.activity_id)
+                for history in histories
+                for asked in events_of(history, "activity_task_scheduled").values()
+            } - accepted.keys()
+            rows = [
+                row
+                for row in rows
+                if row["run_id"] not in lost
+                and not (
+                    row["status"] == "cancelled" and (row["run_id"], row["activity_id"]) in stopped
+                )
+            ]
         await self._check_rows(thread, accepted, rows, result)
-        await self._check_runs(thread, histories)
         self._check_checkpoints(
             thread, line_to_head(checkpoints) if may_fork else checkpoints, states
         )
@@ -120,7 +151,7 @@ class Oracle:
         self.expect(live == stored, "reader missed or repeated a chunk", where)
         for mode, data in stored:
             if mode == "retries":
-                kept[data["node"]].clear()
+                kept.pop(data["node"], None)
             elif mode == "custom":
                 kept[data["from"]].append(data["nonce"])
             else:
@@ -223,7 +254,8 @@ class Oracle:
         stamps = [{"messages": [message]} for message in result if message["from"] == "stamp"]
         self.expect([row["delta"] for row in others] == stamps, "wrong workflow row", thread)
 
-    async def _check_runs(self, thread, histories):
+    async def _check_runs(self, thread, histories, may_fork):
+        """Returns the ids of those that a restore has lost."""
         rows = await self.sql("SELECT * FROM stepstore.runs WHERE session_id = $1", thread)
         expected = {history.run_id: ("continued_as_new", True) for history in histories}
         expected[histories[-1].run_id] = "completed", True
@@ -236,9 +268,14 @@ class Oracle:
             is_lost = any(backup < replaced and started < end for backup, end in self._lost_times)
             if row["run_id"] not in expected and is_lost:
                 self.checked["runs lost with a restore"] += 1
-                expected[row["run_id"]] = "unknown", False
+                # `store.graphs` deletes nothing, so a lost run that had closed keeps its status.
+                has_closed = may_fork and row["status"] in ("completed", "continued_as_new")
+                expected[row["run_id"]] = (
+                    (row["status"], True) if has_closed else ("unknown", False)
+                )
         found = {row["run_id"]: (row["status"], row["history_complete"]) for row in rows}
         self.expect(found == expected, "wrong run", f"{thread}: {found}")
+        return expected.keys() - {history.run_id for history in histories}
 
     def _check_checkpoints(self, thread, checkpoints, states):
         self.checked["checkpoints"] += len(checkpoints)
