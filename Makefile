@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench chaos clean
+.PHONY: demo test lint bench chaos langgraph-tests clean
 
 .venv/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "stepstore needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -28,6 +28,10 @@ bench: .venv/.installed
 
 chaos: .venv/.installed
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+langgraph-tests: .venv/.installed
+	$(BIN)/pip install --quiet pytest-mock syrupy
+	$(BIN)/python -m tests.langgraph_suite $(ARGS)
 
 clean:
 	rm -rf .venv .venv-* build dist

@@ -343,3 +343,8 @@ def time_of(checkpoint_id: str | None) -> datetime | None:
 def checkpoint_uuid(ticks: int, random_bits: int) -> UUID:
     time_bits = (ticks >> 12) << 16 | 0x6000 | ticks & 0xFFF
     return UUID(int=time_bits << 64 | 0b10 << 62 | random_bits & (1 << 62) - 1)
+
+
+def sequence_of_plan(number: int) -> int | None:
+    """A graph run's writes count down, so that a WorkflowSaver's undo in its workflow spares them."""
+    return -number or None

@@ -188,7 +188,7 @@ def add_checkpoints(
         graph_run=graph_run,
         **{name: [getattr(row, name) for row in rows] for name in NewCheckpoint.__slots__},
     )
-    if sequence:
+    if sequence and not graph_run:
         work.ask(
             "forked",
             """EXISTS (SELECT FROM checkpoints new, LATERAL (
@@ -440,10 +440,14 @@ async def writes_without_checkpoint(
     return rows[0][0] if rows else None
 
 
-async def undo_graph_run(db: Executor, session: int, graph_run: UUID) -> None:
+async def undo_graph_run(
+    db: Executor, session: int, graph_run: UUID, after_sequence: int | None = None
+) -> None:
     for table in (checkpoint_write, checkpoint):
-        own = table.c.session == session, table.c.graph_run == graph_run
-        await db.fetch(delete(table).where(*own))
+        undone = [table.c.session == session, table.c.graph_run == graph_run]
+        if after_sequence is not None:
+            undone.append(table.c.write_sequence < after_sequence)
+        await db.fetch(delete(table).where(*undone))
 
 
 async def drop_lost_runs(connection: Connection, runs: Collection[UUID]) -> None:

@@ -23,6 +23,7 @@ from stepstore.checkpoints.records import (
     StatusChange,
     Writes,
     ref_of,
+    sequence_of_plan,
     time_of,
 )
 from stepstore.database import Database, UnitOfWork
@@ -89,7 +90,7 @@ class ThreadWriter:
             if begun or await self._continues_erased(namespace, first):
                 raise
             context = await enter(begun=_AFTER_ANY_ERASURE)
-        sequence = fence.sequence if fence else None
+        sequence = fence.sequence if fence else sequence_of_plan(attempt.plan if attempt else 0)
         origin = None if begun else self._origin(namespace, context.session.id, first)
         while True:
             work = UnitOfWork()
@@ -192,6 +193,10 @@ class ThreadWriter:
         ref = ref_of(namespace, replace(change.address, id=origin))
         return not await repository.document_of(self._database, ref)
 
+    def forget_messages(self) -> None:
+        """For when steps have been undone."""
+        self._recorder.forget()
+
     async def rewind(self, fence: Fence, *, refused: bool = False) -> None:
         if await rewind(self._database, fence, refused=refused):
-            self._recorder.forget()
+            self.forget_messages()

@@ -138,3 +138,5 @@ class AttemptFence:
     task: UUID
     started_at: datetime
     """By Temporal's clock. Unlike an attempt's number, it also grows across a restore."""
+    plan: int = 0
+    """The number of the plan that started it."""

@@ -66,12 +66,15 @@ async def get_with_private(db: Executor, id: UUID) -> tuple[RunRow, bytes, bytes
     return (_run(row), row["request"] or b"", row["state"]) if row else None
 
 
-async def request_of(db: Executor, id: UUID) -> tuple[int, bytes] | None:
-    """With its session. None unless the run may go on."""
+async def request_of(db: Executor, id: UUID, task: UUID) -> tuple[int, bytes, bool] | None:
+    """With its session, and whether an attempt at the task has written. None unless it may go on."""
     row = await db.one(
-        f"SELECT session, request FROM $_graph_run WHERE id = :id AND {_MAY_WRITE}", id=id
+        "SELECT session, request, EXISTS (SELECT FROM $_task_fence WHERE (run, task) = (:id, :task)) "
+        f"FROM $_graph_run WHERE id = :id AND {_MAY_WRITE}",
+        id=id,
+        task=task,
     )
-    return (row[0], row[1]) if row else None
+    return (row[0], row[1], row[2]) if row else None
 
 
 async def find(db: Executor, namespace: str, thread: str, name: str | None) -> RunRow | None:
@@ -323,6 +326,17 @@ def advance(work: UnitOfWork, run: RunRow, progress: Progress, ending: Ending | 
     )
     if ending:
         work.add("fences", f"DELETE FROM $_task_fence WHERE run = :id AND {IF_ALLOWED}", id=run.id)
+
+
+async def replace_state(db: Executor, id: UUID, after: UUID, version: UUID, state: bytes) -> bool:
+    return await db.exists(
+        "UPDATE $_graph_run SET version = :version, state = :state "
+        f"WHERE id = :id AND version = :after AND {_MAY_WRITE} RETURNING id",
+        id=id,
+        after=after,
+        version=version,
+        state=state,
+    )
 
 
 async def take_over(db: Executor, id: UUID, version: UUID, at: datetime) -> bool:

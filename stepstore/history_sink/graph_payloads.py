@@ -75,6 +75,7 @@ class TaskInput(GraphPayload):
     thread: bytes | None = None
     run: bytes | None = None
     """The id of its graph run. Release 0.2 had none."""
+    plan: int | None = None
     key_in_plan: str | None = None
     store: str | None = None
     channels: dict[str, Typed | bytes] = field(default_factory=dict)

@@ -222,6 +222,13 @@ async def undo_saver_steps(db: Executor, run: UUID, first_sequence: int) -> None
     await db.fetch(delete(attempt).where(attempt.c.run == run, undone))
 
 
+async def undo_graph_steps(
+    db: Executor, session: int, graph_run: UUID, after_sequence: int
+) -> None:
+    of_run = attempt.c.session == session, attempt.c.graph_run == graph_run
+    await db.fetch(delete(attempt).where(*of_run, attempt.c.write_sequence < after_sequence))
+
+
 async def clear_content(db: Executor, session_id: int) -> None:
     """Timings, counts and the types of errors stay."""
     cleared = {"delta": null(), "delta_complete": False, "input": None, "result": None}

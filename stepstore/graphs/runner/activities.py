@@ -46,13 +46,17 @@ async def run_node(
     heartbeats, values, info = current_heartbeats.get(), graph.values, activity.info()
     run_id, thread = UUID(bytes=given.run), from_bytes(given.thread or b"")
     try:
-        if not (found := await storage.query(repository.request_of, run_id)):
+        task = name_digest(given.key_in_plan)
+        if not (found := await storage.query(repository.request_of, run_id, task)):
             raise stopped()
-        fence = AttemptFence(run_id, found[0], name_digest(given.key_in_plan), info.started_time)
-        call = PrivatePart.unpack(values, await storage.unseal(info.namespace, thread, found[1]))
+        session, request, has_written = found
+        # After a restore of Temporal, even a first attempt may follow another.
+        is_retry = info.attempt > 1 or has_written
+        fence = AttemptFence(run_id, session, task, info.started_time, given.plan or 0)
+        call = PrivatePart.unpack(values, await storage.unseal(info.namespace, thread, request))
         state = await storage.state_of(given)
         await require_wanted()
-        if info.attempt > 1 and not await storage.query(repository.claim, fence):
+        if is_retry and not await storage.query(repository.claim, fence):
             raise stopped()
         if (lost := info.attempt - 1 - heartbeats.failures) >= options.most_lost(target.options):
             raise NodeLostError(
@@ -63,7 +67,15 @@ async def run_node(
         store_chunks = partial(storage.add_chunks, enter, fence)
         async with attempts.watched(fence):
             run = NodeRun(
-                graph, target, given, state, call, storage, store_chunks, heartbeats.failures
+                graph,
+                target,
+                given,
+                state,
+                call,
+                storage,
+                store_chunks,
+                heartbeats.failures,
+                is_retry,
             )
             result, error = await run.finish()
     except UnavailableError:

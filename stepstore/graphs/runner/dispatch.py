@@ -134,6 +134,7 @@ class Activities:
             path=path_text(task.path),
             thread=to_bytes(address.thread),
             run=run.row.id.bytes,
+            plan=run.number,
             key_in_plan=key,
         )
         shared = loop.values.share(target.node.channels)

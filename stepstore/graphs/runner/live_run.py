@@ -178,6 +178,7 @@ class LiveRun:
                 closed=closed,
                 now=self.now(),
                 is_asking=self.chunks.has_question,
+                plan=self.number + 1,
             )
         except TooLargeError as error:
             self.outcome = await self.writer.fail(self.graph.values, error)

@@ -99,5 +99,7 @@ class LocalTask:
         run = self._run
         # Each try comes after the last, and all before those of a worker that takes the run over.
         started_at = run.writer.taken_at + timedelta(microseconds=attempt)
-        fence = AttemptFence(run.row.id, run.row.session, name_digest(self._task.id), started_at)
+        fence = AttemptFence(
+            run.row.id, run.row.session, name_digest(self._task.id), started_at, run.number
+        )
         return run.storage.fenced(run.writer.ref, fence)

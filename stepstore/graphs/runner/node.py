@@ -48,10 +48,11 @@ class NodeRun:
         storage: GraphStorage,
         store_chunks: Store,
         failures: int,
+        is_retry: bool,
     ) -> None:
         assert given.setting and given.thread is not None
         self._graph, self._target, self._given = graph, target, given
-        self._call = call
+        self._call, self._is_retry = call, is_retry
         self._values = graph.values
         self._info = activity.info()
         self._setting = setting = self._values.load(given.setting)
@@ -83,7 +84,7 @@ class NodeRun:
         raised: Exception | None = None
         with tracing.under(self._setting.get("trace")):
             task = await compute(self._size, self._task)
-            if self._info.attempt > 1:
+            if self._is_retry:
                 task_ns = task.config["configurable"]["checkpoint_ns"]
                 self._chunks.note_retry(task.name, task_ns, self._info.attempt)
             pregel.before_start.set(graph_changes.check_resumable)
@@ -152,7 +153,7 @@ class NodeRun:
             pregel.SCRATCHPAD: self._pad,
             pregel.RUNTIME: self._runtime(config),
             pregel.REPLAY_STATE: self._replay,
-            pregel.RETRYING: self._info.attempt > 1 or "is_reissued" in setting,
+            pregel.RETRYING: self._is_retry or "is_reissued" in setting,
         }
         if "failure" in setting:
             failed, error = setting["failure"]
@@ -218,7 +219,7 @@ class NodeRun:
         config: Any = {"configurable": {"thread_id": configurable.get("thread_id"), **place}}
         saver = None if setting["unsaved"] else self._saver
         saved = None
-        if saver and (setting["may_have_run"] or self._info.attempt > 1):
+        if saver and (setting["may_have_run"] or self._is_retry):
             saved = await saver.aget_tuple(config)
         modes = self._chunks.modes if self._is_heard else ()
         return pregel.TaskCalls(

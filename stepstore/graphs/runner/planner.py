@@ -3,13 +3,12 @@
 Postgres has the run's last state, and the workflow the last one that reached Temporal's history.
 Where they differ, the workflow task that made the later one has failed, and the run goes on from
 that. Only if an activity has ended since has Temporal gone back in time, by a reset or a restore.
-Then the run goes back too, and its thread forks.
+Then the run goes back too.
 """
 
 import asyncio
 import contextvars
 import time
-import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -25,17 +24,17 @@ from stepstore.graph_runs import repository
 from stepstore.graph_runs.records import RunRow
 from stepstore.graphs.failures import as_message
 from stepstore.graphs.outcomes import missing_output
-from stepstore.graphs.runner import options, state, whole_run
+from stepstore.graphs.runner import going_back, options, state, whole_run
 from stepstore.graphs.runner.attempts import current_run
 from stepstore.graphs.runner.beginning import begin
 from stepstore.graphs.runner.catalog import RegisteredGraph, Served
 from stepstore.graphs.runner.live_run import LiveRun
 from stepstore.graphs.runner.live_runs import LiveRuns
 from stepstore.graphs.runner.opening import StoredRun
-from stepstore.graphs.runner.run_writer import Outcome, RunState, RunWriter
+from stepstore.graphs.runner.run_writer import Outcome, RunWriter
 from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.graphs.values import Values
-from stepstore.graphs.workflow.contract import SUPERSEDED, Activity, Advance, Result, Stop
+from stepstore.graphs.workflow.contract import SUPERSEDED, Activity, Advance, Stop
 from stepstore.history_sink.graph_payloads import Answer, Plan, Request
 from stepstore.history_sink.values import typed_value
 from stepstore.upstream.temporal import workflow_task_of
@@ -158,9 +157,7 @@ class Planner:
             return await self._as_one_activity(served, row, request)
         if row.advanced_at and row.advanced_at > writer.taken_at:
             raise _SupersededError
-        previous = request.previous
-        if latest and previous and previous.state and _has_gone_back(request, latest):
-            latest = replace(RunState.unpack(previous.state), number=latest.number)
+        latest = latest and await going_back.follow_history(storage, writer, request, latest)
         live = LiveRun(storage, served, writer, await stored.call(served.values), "node", latest)
         context = contextvars.copy_context()
         context.run(current_meter.set, None)  # It outlives this local activity.
@@ -220,7 +217,7 @@ class Planner:
             if delivered := live.activities.deliver(results):
                 live.confirmed = max(live.confirmed, *(each.plan for each in delivered))
                 live.last_results = {
-                    key: _digest(each)
+                    key: going_back.digest(each)
                     for key, each in request.results.items()
                     if key not in results
                 }
@@ -298,23 +295,6 @@ class _SupersededError(ApplicationError):
             non_retryable=True,
             category=ApplicationErrorCategory.BENIGN,
         )
-
-
-def _has_gone_back(request: Advance, latest: RunState) -> bool:
-    """Whether Temporal lacks the end of an activity that the stored state has taken in."""
-    assert request.previous
-    if request.previous.number >= latest.number:
-        return False
-    # A failed workflow task is given the same results again. After a restore they are made anew.
-    return request.previous.number < latest.confirmed or any(
-        key in request.running
-        or (key in request.results and _digest(request.results[key]) != taken)
-        for key, taken in latest.last_results.items()
-    )
-
-
-def _digest(result: Result) -> int:
-    return zlib.crc32(result.data or b"")
 
 
 def _task_started() -> datetime:

@@ -10,7 +10,7 @@ from uuid import UUID, uuid4
 import ormsgpack
 
 from stepstore._util.text import name_digest
-from stepstore.checkpoints.records import Put, Writes
+from stepstore.checkpoints.records import Put, Writes, sequence_of_plan
 from stepstore.database import UnitOfWork
 from stepstore.errors import ErasedError, FencedError, StepstoreError, TooLargeError
 from stepstore.graph_runs import repository
@@ -98,6 +98,7 @@ class RunWriter:
         closed: Sequence[str] = (),
         now: datetime | None = None,
         is_asking: bool = False,
+        plan: int = 0,
     ) -> None:
         """Raises FencedError if the run is to stop, or if another loop has written since.
 
@@ -134,7 +135,7 @@ class RunWriter:
                 repository.close_tasks(work, row.id, list(map(name_digest, closed)), now)
             at = datetime.now(UTC)
             await storage.threads.commit(
-                work, context, self.ref, changes, at, None, row.id, add_more
+                work, context, self.ref, changes, at, sequence_of_plan(plan), row.id, add_more
             )
             return work.is_true("allowed")
 

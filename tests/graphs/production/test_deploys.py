@@ -1,5 +1,6 @@
 """A deploy stops the worker in the middle of a node, and starts one with a changed graph."""
 
+import itertools
 import operator
 import random
 import time
@@ -8,6 +9,8 @@ from typing import Annotated, TypedDict
 import pytest
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send, interrupt
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.worker import Replayer
 
 import stepstore
@@ -18,6 +21,8 @@ from tests.graphs.production.support import (
     Nodes,
     checkpoints_of,
     graphs_plugin,
+    histories,
+    per_node,
     soon,
     turn,
 )
@@ -237,3 +242,50 @@ async def test_renaming_a_running_node_fails_the_run_and_the_old_code_finishes_i
     async with backend.worker(old):
         assert await soon(backend.call(None, THREAD)) == {"log": ["a", "render", "b"]}
     assert node.finished == ["a", "render", "b"]
+
+
+@per_node
+@pytest.mark.parametrize("place", ["first", "second", "third"])
+async def test_a_reset_takes_a_run_back_with_its_subagents(backend, place):
+    gate, numbers = Gate(), itertools.count()
+    subagent = chain(note=lambda state: None).compile(checkpointer=True)
+
+    def calling(name):
+        async def node(state):
+            notes = (await subagent.ainvoke({"log": [name]}))["log"]
+            return {"log": [[name, next(numbers), notes]]}
+
+        return node
+
+    inner = chain(second=calling("second"), third=calling("third")).compile()
+    graph = chain(first=calling("first"), inner=inner, last=Nodes()("last", gate))
+    async with backend.worker(graph):
+        run = await backend.remote().start(EMPTY, THREAD)
+        await gate.reached()
+        (history,) = await histories(backend.client)
+        started = next(
+            event.event_id
+            for event in history.events
+            if event.activity_task_scheduled_event_attributes.activity_type.name == f"app.{place}"
+        )
+        after = next(
+            event.event_id
+            for event in history.events[started:]
+            if event.HasField("workflow_task_completed_event_attributes")
+        )
+        await backend.client.workflow_service.reset_workflow_execution(
+            ResetWorkflowExecutionRequest(
+                namespace=backend.client.namespace,
+                workflow_execution=WorkflowExecution(workflow_id=history.workflow_id),
+                workflow_task_finish_event_id=after,
+                request_id="reset",
+            )
+        )
+        await gate.reached(2)
+        gate.open()
+        log = (await soon(run))["log"]
+    kept = ["first", "second", "third"].index(place) + 1
+    numbered = [*range(kept), *range(3, 6 - kept)]
+    entries = zip(["first", "second", "third"], numbered, strict=True)
+    assert log[1:] == [*([name, number, [name]] for name, number in entries), "last"]
+    assert (await backend.store.history.session("thread")).forks == 0
