@@ -137,6 +137,11 @@ class HostedLoop(_loop.AsyncPregelLoop):
         proceed()
         self._graph_lifecycle_events.clear()
 
+    def keep_finished_handlers(self) -> None:
+        """After a resume, LangGraph would run an error handler again that had returned."""
+        tasks = {key: task for key, task in self.tasks.items() if not task.writes}
+        self._reapply_writes_to_succeeded_nodes(tasks)
+
     @property
     def forced_snapshots(self) -> set[str]:
         """The DeltaChannels that its next checkpoint must hold whole."""

@@ -48,8 +48,8 @@ def die_after_stale_writes():
     write = ThreadWriter.write
     stale = []
 
-    async def write_then_die(self, namespace, changes, *args):
-        await write(self, namespace, changes, *args)
+    async def write_then_die(self, namespace, changes, *args, **options):
+        await write(self, namespace, changes, *args, **options)
         stale.append("stale" in repr(changes))
         if sum(stale) == 4:
             die()

@@ -39,7 +39,7 @@ CONTINUED = {
     *("agent_with_approval", "map_reduce", "max_concurrency", "recursion_limit", "delta_channel"),
     *("parallel_interrupts_resumed_by_id", "state_changed_in_place", "a_failure_in_a_subgraph"),
 }
-"""These also run with a continue-as-new after each activity."""
+"""These also run with a continue-as-new after each activity, and in a cached workflow."""
 ONLY_IN_MEMORY = {"state_changed_in_place"}
 """A whole run that moves to another worker loses their changes in place, as a resume does."""
 
@@ -127,7 +127,8 @@ async def test_it_gives_what_plain_langgraph_gives(served, name):
     graph = graphs[name]
     plain = copy.copy(graph.compile() if isinstance(graph, StateGraph) else graph)
     plain.checkpointer = SaverWithoutSecrets()
-    left_out = {"continued": name not in CONTINUED, "whole-thrown": name in ONLY_IN_MEMORY}
+    left_out = dict.fromkeys(["continued", "cached"], name not in CONTINUED)
+    left_out["whole-thrown"] = name in ONLY_IN_MEMORY
     threads = {way: f"{way}-{name}" for way in ("plain", *WAYS) if not left_out.get(way)}
 
     def follow(way):

@@ -112,6 +112,7 @@ def restore(loop: Any, carried: Carried, proceed: Callable[[], None]) -> None:
 
 def restore_tasks(loop: Any, carried: Carried) -> None:
     """The rest, once the loop has made its tasks again."""
+    loop.keep_finished_handlers()
     if "answers" in carried:
         for task_id in carried["answers"].keys() & loop.tasks.keys():
             pad = loop.tasks[task_id].config["configurable"][pregel.SCRATCHPAD]

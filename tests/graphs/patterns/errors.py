@@ -123,7 +123,9 @@ def error_handlers_of_parallel_nodes():
     def fail(sent):
         raise ValueError(sent)
 
-    def handle(sent, error: NodeError):
+    async def handle(sent, error: NodeError):
+        await asyncio.sleep(sent * 0.3)
+        count(f"handle {sent}")
         return {"log": [f"{sent}: {error.error!r}"]}
 
     builder = StateGraph(Log).add_node("work", fail, error_handler=handle)

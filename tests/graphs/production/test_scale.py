@@ -10,7 +10,7 @@ from tests.graphs.patterns.parts import EMPTY, Log, chain
 from tests.graphs.production.support import Gate, per_node, soon, until
 from tests.graphs.support import THREAD
 
-SENDS = 2000
+SENDS = 1100
 READERS = 1500
 PAUSE = 12
 """Temporal refuses long polls beyond 1,200, and its client tries them again for 10 seconds."""
