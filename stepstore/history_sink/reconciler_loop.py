@@ -98,8 +98,10 @@ class ReconcilerLoop:
         next_poll = time.monotonic() + _POLL_SECONDS
         while True:
             if not self._prompted:
+                # Python 3.11's wait_for loses a cancellation that comes together with the result.
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._wake.wait(), next_poll - time.monotonic())
+                    async with asyncio.timeout(next_poll - time.monotonic()):
+                        await self._wake.wait()
             self._wake.clear()
             await asyncio.sleep(_PROMPT_DELAY)
             try:

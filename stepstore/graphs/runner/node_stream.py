@@ -42,4 +42,5 @@ class NodeStream:
             if batch := self.chunks.take():
                 await self._store(batch, self.chunks.has_question)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._ended.wait(), BETWEEN_WRITES)
+                    async with asyncio.timeout(BETWEEN_WRITES):
+                        await self._ended.wait()
