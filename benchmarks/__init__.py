@@ -1,1 +1,1 @@
-"""Measures stepstore beside its peers. docs/benchmarks.md gives the method."""
+"""Measures stepstore beside its peers. docs/reference/benchmarks.md gives the method."""

@@ -3,8 +3,6 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stepstore.checkpoints.backfill import BackfillReport
-    from stepstore.checkpoints.importer import ImportReport
     from stepstore.checkpoints.once import StepCache, once
     from stepstore.checkpoints.saver import Checkpointer
     from stepstore.checkpoints.workflow_saver import WorkflowSaver
@@ -15,27 +13,18 @@ if TYPE_CHECKING:
     from stepstore.graphs.client.remote import RemoteGraph
     from stepstore.graphs.client.run_stream import RunStream
     from stepstore.graphs.workflow.in_workflow import WorkflowGraph, graph
-    from stepstore.history_sink.reads import History
+    from stepstore.history.reads import History
+    from stepstore.history.records import Attempt, Changes, Fork, Input, Run, Session, Stats, Step
     from stepstore.history_sink.reconciler import ReconcileReport
-    from stepstore.history_sink.records import (
-        Attempt,
-        Changes,
-        Fork,
-        Input,
-        Run,
-        Session,
-        Stats,
-        Step,
-        StepKind,
-        StepStatus,
-    )
+    from stepstore.imports.backfill import BackfillReport
+    from stepstore.imports.postgres_saver import ImportReport
     from stepstore.retention.erase import ErasePlan
     from stepstore.retention.gc import Amount, GcPlan
     from stepstore.retention.namespaces import NamespaceInfo
     from stepstore.retention.prune import PrunePlan
     from stepstore.retention.rekey import RekeyReport
     from stepstore.retention.verify import VerifyReport
-    from stepstore.sessions.records import Hold, RunStatus, SessionStatus
+    from stepstore.sessions.records import Hold, RunStatus, SessionStatus, StepKind, StepStatus
     from stepstore.store import Stepstore
 
 __all__ = [
@@ -82,8 +71,8 @@ __all__ = [
 
 # Loaded on first use, so that `stepstore --help` is quick and offload needs no LangGraph.
 _EXPORTS = {
-    "checkpoints.backfill": ["BackfillReport"],
-    "checkpoints.importer": ["ImportReport"],
+    "imports.backfill": ["BackfillReport"],
+    "imports.postgres_saver": ["ImportReport"],
     "checkpoints.once": ["StepCache", "once"],
     "checkpoints.saver": ["Checkpointer"],
     "checkpoints.workflow_saver": ["WorkflowSaver"],
@@ -94,9 +83,9 @@ _EXPORTS = {
     "graphs.client.remote": ["RemoteGraph"],
     "graphs.client.run_stream": ["RunStream"],
     "conversations.records": ["Message", "ToolCall"],
-    "history_sink.reads": ["History"],
+    "history.reads": ["History"],
     "history_sink.reconciler": ["ReconcileReport"],
-    "history_sink.records": [
+    "history.records": [
         "Attempt",
         "Changes",
         "Fork",
@@ -105,8 +94,6 @@ _EXPORTS = {
         "Session",
         "Stats",
         "Step",
-        "StepKind",
-        "StepStatus",
     ],
     "retention.erase": ["ErasePlan"],
     "retention.gc": ["Amount", "GcPlan"],
@@ -114,7 +101,7 @@ _EXPORTS = {
     "retention.prune": ["PrunePlan"],
     "retention.rekey": ["RekeyReport"],
     "retention.verify": ["VerifyReport"],
-    "sessions.records": ["Hold", "RunStatus", "SessionStatus"],
+    "sessions.records": ["Hold", "RunStatus", "SessionStatus", "StepKind", "StepStatus"],
     "store": ["Stepstore"],
 }
 _MODULES = {name: f"stepstore.{module}" for module, names in _EXPORTS.items() for name in names}

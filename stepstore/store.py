@@ -1,6 +1,5 @@
-"""`Stepstore`: owns the connections and hands out everything else."""
+"""`Stepstore`: the class that users call. `wiring.py` builds the parts behind it."""
 
-import asyncio
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import timedelta
@@ -8,42 +7,23 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from sqlalchemy.ext.asyncio import AsyncEngine
-from temporalio import activity
 from temporalio.client import Client
 from temporalio.converter import DataConverter, StorageDriver
-from temporalio.runtime import Runtime
 
 from stepstore import migrations
-from stepstore._util import settings, temporal
+from stepstore._util import settings
 from stepstore._util.concurrency import Progress, silent
-from stepstore._util.metrics import Metrics
 from stepstore._util.times import parse_duration
 from stepstore.checkpoints import time_travel
-from stepstore.checkpoints.activity import CheckpointActivity
-from stepstore.checkpoints.backfill import Backfill, BackfillReport
-from stepstore.checkpoints.call_records import CallRecords
-from stepstore.checkpoints.outside import refuse_in_workflow
-from stepstore.checkpoints.reader import ThreadReader
-from stepstore.checkpoints.writer import ThreadWriter
-from stepstore.clients import Clients
 from stepstore.database import Database
 from stepstore.doctor import Check, Doctor
 from stepstore.errors import ConfigurationError
 from stepstore.graph_runs.repository import descendants
-from stepstore.graphs.client.watcher import RunWatcher
-from stepstore.graphs.queue import RunQueue
 from stepstore.graphs.takeover import own_workflows
-from stepstore.history_sink.attempt import RunningAttempt
-from stepstore.history_sink.content import ActivityContent
-from stepstore.history_sink.copy_policy import CopyPolicy
-from stepstore.history_sink.delivery import Delivery
-from stepstore.history_sink.reads import History
-from stepstore.history_sink.rebuild import Rebuilder
-from stepstore.history_sink.reconciler import Reconciler, ReconcileReport
-from stepstore.history_sink.reconciler_loop import ReconcilerLoop
-from stepstore.history_sink.recorder import Recorder
-from stepstore.history_sink.records import Step
-from stepstore.plugin import ClientInterceptor, StepstorePlugin, has_plugin, with_storage
+from stepstore.history.records import Step
+from stepstore.history_sink.reconciler import ReconcileReport
+from stepstore.imports.backfill import Backfill, BackfillReport
+from stepstore.plugin import StepstorePlugin, has_plugin
 from stepstore.retention import holds, namespaces
 from stepstore.retention.copies import Copies
 from stepstore.retention.erase import ErasePlan, Erasure
@@ -53,36 +33,21 @@ from stepstore.retention.namespaces import NamespaceInfo
 from stepstore.retention.prune import Policy, PrunePlan, prune
 from stepstore.retention.rekey import RekeyReport, rekey
 from stepstore.retention.selection import selected, to_erase
-from stepstore.retention.survey import Survey
 from stepstore.retention.verify import VerifyReport, verify
 from stepstore.sessions import repository as sessions
-from stepstore.sessions.hints import SessionHints
-from stepstore.sessions.labels import LabelKeys, selector
-from stepstore.sessions.namespaces import Namespaces
-from stepstore.sessions.records import Hold, RunRef
-from stepstore.sessions.registry import SessionRegistry, set_labels
-from stepstore.storage_driver.bases import BaseFinder
-from stepstore.storage_driver.bodies import Bodies
-from stepstore.storage_driver.cache import BlobCache
-from stepstore.storage_driver.codecs import Converters
-from stepstore.storage_driver.driver import Driver
-from stepstore.storage_driver.read_ahead import ReadAhead
-from stepstore.storage_driver.reader import BlobReader
-from stepstore.storage_driver.rewriter import Rewriter
-from stepstore.storage_driver.s3 import S3Bodies
-from stepstore.storage_driver.scopes import Scopes
-from stepstore.storage_driver.writer import BlobWriter
-from stepstore.streams.reader import StreamReader
+from stepstore.sessions.labels import selector
+from stepstore.sessions.records import Hold
+from stepstore.sessions.registry import set_labels
 from stepstore.usage import repricing
-from stepstore.usage.ledger import Ledger
+from stepstore.wiring import Parts
 
 if TYPE_CHECKING:
     from langgraph.checkpoint.serde.base import SerializerProtocol
 
-    from stepstore.checkpoints.importer import ImportReport
     from stepstore.checkpoints.saver import Checkpointer
     from stepstore.graphs.client.remote import RemoteGraph
     from stepstore.graphs.plugin import GraphsPlugin
+    from stepstore.imports.postgres_saver import ImportReport
 
 MIB = 1024 * 1024
 # Postgres holds at most 1 GB in a value, and zstd's window must cover a payload and its bases.
@@ -150,49 +115,24 @@ class Stepstore:
                 "Wrap a codec as DataConverter(payload_codec=codec)."
             )
         self.schema = schema
-        self._data_converter = data_converter
-        self._threshold = threshold
-        self._max_payload_size = max_payload_size
-        self._record_activities = record_activities
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._reconcilers: dict[str, ReconcilerLoop] = {}
-
-        # From the bottom up. Each part is given the parts that it calls, and no others.
-        database = self._database = Database(database_url, schema, pool_size)
-        metrics = self._metrics = Metrics()
-        converters = self._converters = Converters(data_converter)
-        rules = Namespaces(database, converters, redact is not None or plain_delta is False)
-        self._namespaces, self._clients = rules, Clients(database, rules, temporal_rate)
-        self._hints = SessionHints(database)
-
-        self._s3 = S3Bodies(s3_url)
-        bodies = self._bodies = Bodies(database, self._s3, converters, s3_threshold)
-        scopes = self._scopes = Scopes(database, converters, rules)
-        cache = database.cached(BlobCache(cache_size))
-        reader = self._reader = BlobReader(database, scopes, bodies, cache, metrics)
-        bases = BaseFinder(database, reader, cache, self._hints)
-        writer = BlobWriter(database, scopes, bodies, bases, rules, metrics, max_payload_size)
-        self._writer = writer
-        ahead = ReadAhead(reader, cache, self._hints, cache_size)
-        self._new_driver = partial(Driver, database, ahead, writer, bodies, converters, metrics)
-
-        registry = SessionRegistry(database, scopes, self._hints, self._watch, record_activities)
-        self._sessions = registry
-        policy = self._policy = CopyPolicy(rules, converters, plain_delta, redact)
-        self._label_keys = LabelKeys(labels)
-        recorder = self._recorder = Recorder(database, policy, self._label_keys)
-        self._new_content = partial(ActivityContent, writer, converters, recorder, threshold)
-        self._ledger = Ledger(database, watch_clients)
-        self.history = History(database, reader, converters, self._namespace_or_default)
-
-        self._thread_reader = ThreadReader(database, reader)
-        self._thread_writer = ThreadWriter(
-            database, registry, writer, self._thread_reader, recorder, policy, self._ledger
+        self._parts = Parts(
+            database_url,
+            s3_url=s3_url,
+            schema=schema,
+            threshold=threshold,
+            data_converter=data_converter,
+            plain_delta=plain_delta,
+            redact=redact,
+            record_activities=record_activities,
+            labels=labels,
+            s3_threshold=s3_threshold,
+            max_payload_size=max_payload_size,
+            cache_size=cache_size,
+            pool_size=pool_size,
+            temporal_rate=temporal_rate,
+            watch_clients=watch_clients,
         )
-        self._streams = StreamReader(database, reader)
-        self._queue = RunQueue(database, registry, scopes, reader, writer, converters, recorder)
-        self._watcher = RunWatcher(database, self._queue)
-        self._calls = CallRecords(database, reader, writer)
+        self.history = self._parts.history
 
     @classmethod
     def from_env(cls, **overrides: Any) -> Self:
@@ -214,31 +154,11 @@ class Stepstore:
 
     async def open(self) -> None:
         """Check the database, its schema and the bucket."""
-        self._database.check_loop()
-        if self._loop:
-            return
-        try:
-            await migrations.require_current(self._database)
-            if self._s3.root:
-                await self._s3.check_bucket()
-        except BaseException:
-            await self.close()
-            raise
-        self._loop = asyncio.get_running_loop()
+        await self._parts.open()
 
     async def close(self) -> None:
         """Reconcile the runs that this process's workers have touched, and close the connections."""
-        self._database.check_loop(closing=True)
-        try:
-            await self._clients.introduced()
-            await self._ledger.close()
-            for reconciler in self._reconcilers.values():
-                await reconciler.drain(stop=True)
-        finally:
-            self._loop = None
-            self._clients.close()
-            await self._s3.close()
-            await self._database.close()
+        await self._parts.close()
 
     async def migrate(
         self, client: Client | None = None, *, force: bool = False, check_only: bool = False
@@ -252,71 +172,60 @@ class Stepstore:
             force: Do not look for them.
             check_only: Only look for them, and change nothing.
         """
+        parts = self._parts
         try:
-            before = await migrations.current_revision(self._database)
+            before = await migrations.current_revision(parts.database)
             if before == own_workflows.REVISION and not force:
                 converter = client.data_converter if client else None
                 await own_workflows.refuse_if_any(
-                    self._database,
-                    self._clients.finder(client),
+                    parts.database,
+                    parts.clients.finder(client),
                     lambda name: (
                         converter
                         if converter and converter.payload_codec
-                        else self._converters.of(name)
+                        else parts.converters.of(name)
                     ),
                 )
             if check_only:
                 return before
-            before = await migrations.migrate(self._database)
+            before = await migrations.migrate(parts.database)
             if before in migrations.REVISIONS[:-1]:
-                await repricing.fill_in(self._database)
+                await repricing.fill_in(parts.database)
             return before
         finally:
-            if not self._loop:
-                await self._database.close()
+            if not parts.loop:
+                await parts.database.close()
 
     @property
     def namespace(self) -> str:
         """In an activity, its own. Elsewhere the plugin's first client's, or TEMPORAL_NAMESPACE."""
-        if activity.in_activity():
-            return activity.info().namespace
-        return self._clients.default_namespace
+        return self._parts.namespace
 
     @property
     def data_converter(self) -> DataConverter:
         """The converter of the store's namespace, with its codec and with stepstore's driver."""
-        return self._converter_of(self.namespace)
+        return self._parts.converter_of(self.namespace)
 
     @property
     def has_codec(self) -> bool:
         """Whether it has a payload codec, in any namespace."""
-        return self._converters.any_codec()
+        return self._parts.converters.any_codec()
 
     @property
     def hides_content(self) -> bool:
         """Whether a codec, `redact` or `plain_delta=False` keeps exact values from SQL's readers."""
-        return self.has_codec or self._policy.restricts_copies
+        return self.has_codec or self._parts.policy.restricts_copies
 
     async def namespace_hides_content(self, namespace: str | None = None) -> bool:
         """The same for any process that has written to a namespace, whatever this one's settings."""
-        known = await sessions.get_namespace(self._database, self._namespace_or_default(namespace))
+        known = await sessions.get_namespace(
+            self._parts.database, self._parts.namespace_or_default(namespace)
+        )
         return bool(known and (known.has_codec or known.restricts_copy))
 
     def plugin(self) -> StepstorePlugin:
         """Offload and step history. Give it to the Client; its workers inherit it."""
-        checkpoints = CheckpointActivity(
-            self._database, self._sessions, self._thread_reader, self._thread_writer
-        )
-        return StepstorePlugin(
-            self.open,
-            self._database.check_loop,
-            self._add_client,
-            self._new_driver,
-            self._converters,
-            checkpoints,
-            self._threshold,
-            self._data_converter,
-        )
+        return self._parts.plugin()
 
     def graphs(
         self,
@@ -337,25 +246,9 @@ class Stepstore:
         """
         from stepstore.graphs.plugin import GraphsPlugin
         from stepstore.graphs.runner.catalog import register
-        from stepstore.graphs.runner.storage import GraphStorage
 
-        storage = GraphStorage(
-            self._database,
-            self._sessions,
-            self._bodies,
-            self._reader,
-            self._writer,
-            self._thread_reader,
-            self._thread_writer,
-            self._streams,
-            self._converters,
-            self._policy,
-            self._label_keys,
-            self._queue,
-            self.checkpointer,
-        )
         registered = register(graphs, activity_per, activity_options or {}, allowed_types)
-        return GraphsPlugin(registered, storage, self.plugin().configure_worker)
+        return GraphsPlugin(registered, self._parts.graph_storage(), self.plugin().configure_worker)
 
     def remote(
         self,
@@ -375,28 +268,18 @@ class Stepstore:
             allowed_types: Classes whose own constructor may be called on a stored value.
         """
         from stepstore.graphs.client.remote import RemoteGraph
-        from stepstore.graphs.client.runs import RemoteRuns
 
         if not has_plugin(client):
             raise ConfigurationError(
                 "store.remote needs a client with stepstore's plugin: "
                 "Client.connect(..., plugins=[store.plugin()])."
             )
-        runs = RemoteRuns(
-            self._database,
-            self._queue,
-            self._watcher,
-            self._reader,
-            self._converters,
-            client,
-            task_queue,
-            parse_duration(keep_chunks),
-        )
-        return RemoteGraph(name, runs, self._streams, allowed_types)
+        runs = self._parts.remote_runs(client, task_queue, parse_duration(keep_chunks))
+        return RemoteGraph(name, runs, self._parts.streams, allowed_types)
 
     def driver(self) -> StorageDriver:
         """The bare driver, for a hand-built DataConverter. It records no steps."""
-        return self._new_driver(lambda: self.namespace)
+        return self._parts.new_driver(lambda: self.namespace)
 
     def checkpointer(
         self,
@@ -411,21 +294,8 @@ class Stepstore:
             graph: The name that its steps get in `steps.graph`.
             allowed_types: Classes whose own constructor may be called on a stored value.
         """
-        refuse_in_workflow()
-        from stepstore.checkpoints.saver import Checkpointer
-
-        settings.named_namespace(namespace)
-        return Checkpointer(
-            self._database,
-            self._sessions,
-            self._thread_reader,
-            self._thread_writer,
-            self._calls,
-            self._ledger,
-            lambda: namespace or self.namespace,
-            lambda: self._loop,
-            graph,
-            allowed_types,
+        return self._parts.checkpointer(
+            namespace=namespace, graph=graph, allowed_types=allowed_types
         )
 
     async def state_at(self, step: Step) -> dict[str, Any] | None:
@@ -433,11 +303,11 @@ class Stepstore:
 
         It raises where a DeltaChannel has no snapshot, since only the graph has its reducer.
         """
-        return await time_travel.state_after(self._database, self._thread_reader, step)
+        return await time_travel.state_after(self._parts.database, self._parts.thread_reader, step)
 
     async def config_at(self, step: Step) -> dict[str, Any]:
         """The LangGraph config of the state after a `step`, for `aget_state` and `aupdate_state`."""
-        return await time_travel.config_after(self._database, step)
+        return await time_travel.config_after(self._parts.database, step)
 
     async def import_checkpoints(
         self,
@@ -455,19 +325,20 @@ class Stepstore:
             source_schema: The schema of its tables.
             serde: The serializer that its saver was given, such as an EncryptedSerializer.
         """
-        from stepstore.checkpoints.importer import Importer
+        from stepstore.imports.postgres_saver import Importer
 
+        parts = self._parts
         source = Database(source_url, source_schema, pool_size=1)
         try:
             return await Importer(
-                self._database,
-                self._thread_reader,
-                self._thread_writer,
+                parts.database,
+                parts.thread_reader,
+                parts.thread_writer,
                 source,
-                self._namespace_or_default(namespace),
-                self._max_payload_size,
+                parts.namespace_or_default(namespace),
+                parts.max_payload_size,
                 serde,
-                self._converters.codec(self._namespace_or_default(namespace)) is not None,
+                parts.converters.codec(parts.namespace_or_default(namespace)) is not None,
             ).run(progress)
         finally:
             await source.close()
@@ -476,15 +347,17 @@ class Stepstore:
         self, *, namespace: str | None = None, progress: Progress = silent
     ) -> BackfillReport:
         """Index the sessions that an earlier release stored, and list what they lack."""
-        name = self._namespace_or_default(namespace)
-        await self._namespaces.refuse_foreign_codec(name)
+        parts = self._parts
+        name = parts.namespace_or_default(namespace)
+        await parts.namespaces.refuse_foreign_codec(name)
         return await Backfill(
-            self._database,
-            self._scopes,
-            self._writer,
-            self._thread_reader,
+            parts.database,
+            parts.scopes,
+            parts.reader,
+            parts.writer,
+            parts.thread_reader,
             self.history,
-            self._recorder,
+            parts.recorder,
         ).run(name, progress)
 
     async def label(
@@ -498,7 +371,10 @@ class Stepstore:
         """Set labels of a `session_id`, from a dict or as `more` keywords. None removes a label."""
         given = [labels or {}, more]
         await set_labels(
-            self._database, self._namespace_or_default(namespace), str(session_id), given
+            self._parts.database,
+            self._parts.namespace_or_default(namespace),
+            str(session_id),
+            given,
         )
 
     async def reconcile(
@@ -509,14 +385,15 @@ class Stepstore:
         Args:
             everything: Also look again at runs that had no steps last time.
         """
+        parts = self._parts
         name = client.namespace if client else self.namespace
         if client:
-            self._converters.register(name, client.data_converter)
-        namespace = await self._clients.finder(client)(name)
-        await self._namespaces.refuse_foreign_codec(name)
-        reconciler = self._new_reconciler(namespace)
+            parts.converters.register(name, client.data_converter)
+        namespace = await parts.clients.finder(client)(name)
+        await parts.namespaces.refuse_foreign_codec(name)
+        reconciler = parts.new_reconciler(namespace)
         report = await reconciler.reconcile_all(everything=everything, progress=progress)
-        await self._sweep_queues(namespace, everything=True)
+        await parts.sweep_queues(namespace, everything=True)
         return report
 
     async def gc(
@@ -534,10 +411,11 @@ class Stepstore:
             grace: How long a blob must have been unneeded.
             adopt: Accept this Temporal cluster as the store's only one.
         """
-        find = self._clients.finder(client)
-        survey = Survey(self._database, self._converters, find, progress)
+        parts = self._parts
+        find = parts.clients.finder(client)
+        survey = parts.survey(client, progress)
         collector = Collector(
-            self._database, survey, find, self._new_rewriter(), self._bodies, progress
+            parts.database, survey, find, parts.new_rewriter(), parts.bodies, progress
         )
         return await collector.collect(parse_duration(grace), apply, adopt)
 
@@ -565,15 +443,16 @@ class Stepstore:
             content_only: Drop content, and keep timings and counts.
             include_waiting: Also prune sessions that wait for approval.
         """
+        parts = self._parts
         if all_namespaces and namespace is not None:
             raise ConfigurationError("Name one namespace or ask for all of them, not both.")
         if not all_namespaces:
-            namespace = self._namespace_or_default(namespace)
+            namespace = parts.namespace_or_default(namespace)
         age = parse_duration(older_than)
         policy = Policy(
             age, namespace, graph, keep_checkpoints, content_only, include_waiting, selector(labels)
         )
-        return await prune(self._database, self._reader.with_empty_cache(), policy, apply, progress)
+        return await prune(parts.database, parts.reader.with_empty_cache(), policy, apply, progress)
 
     async def erase(
         self,
@@ -594,16 +473,17 @@ class Stepstore:
             also: Sessions that shared a workflow with it, and go too.
             delete_workflows: First delete its closed workflows from Temporal.
         """
-        namespace = self._namespace_or_default(
+        parts = self._parts
+        namespace = parts.namespace_or_default(
             client.namespace if client and namespace is None else namespace
         )
         settings.require_list(also, "also")
-        names, obstacles = await to_erase(self._database, namespace, [session_id, *also], labels)
-        names += await descendants(self._database, namespace, names)
-        find, plan = self._clients.finder(client), ErasePlan(apply, namespace, obstacles=obstacles)
-        survey = Survey(self._database, self._converters, find, progress)
+        names, obstacles = await to_erase(parts.database, namespace, [session_id, *also], labels)
+        names += await descendants(parts.database, namespace, names)
+        find, plan = parts.clients.finder(client), ErasePlan(apply, namespace, obstacles=obstacles)
+        survey = parts.survey(client, progress)
         erasure = Erasure(
-            self._database, survey, find, self._new_rewriter, self._bodies, progress, plan, names
+            parts.database, survey, find, parts.new_rewriter, parts.bodies, progress, plan, names
         )
         return await erasure.run(delete_workflows)
 
@@ -619,10 +499,11 @@ class Stepstore:
 
         Returns their ids. `holds` shows the `reason`.
         """
-        namespace = self._namespace_or_default(namespace)
-        names = await selected(self._database, namespace, [session_id], labels)
+        parts = self._parts
+        namespace = parts.namespace_or_default(namespace)
+        names = await selected(parts.database, namespace, [session_id], labels)
         for name in names:
-            await holds.place(self._database, namespace, name, reason)
+            await holds.place(parts.database, namespace, name, reason)
         return names
 
     async def release(
@@ -633,44 +514,47 @@ class Stepstore:
         namespace: str | None = None,
     ) -> list[str]:
         """End the hold on a `session_id`, or on those with some `labels`. Returns their ids."""
-        namespace = self._namespace_or_default(namespace)
-        names = await selected(self._database, namespace, [session_id], labels)
+        parts = self._parts
+        namespace = parts.namespace_or_default(namespace)
+        names = await selected(parts.database, namespace, [session_id], labels)
         if labels:
             held = {each.session_id for each in await self.holds() if each.namespace == namespace}
             names = [name for name in names if name in held] or names
         for name in names:
-            await holds.release(self._database, namespace, name)
+            await holds.release(parts.database, namespace, name)
         return names
 
     async def holds(self) -> list[Hold]:
         """Every hold, the oldest first."""
-        return await sessions.holds(self._database)
+        return await sessions.holds(self._parts.database)
 
     async def verify(
         self, client: Client | None = None, *, deep: bool = False, progress: Progress = silent
     ) -> VerifyReport:
         """Check that every claim, step and checkpoint resolves; with `deep`, read every body."""
-        survey = Survey(self._database, self._converters, self._clients.finder(client), progress)
-        reader = self._reader.with_empty_cache()
+        parts = self._parts
+        survey = parts.survey(client, progress)
+        reader = parts.reader.with_empty_cache()
         return await verify(
-            self._database, survey, reader, self._bodies, self._converters, deep, progress
+            parts.database, survey, reader, parts.bodies, parts.converters, deep, progress
         )
 
     async def rekey(self, *, progress: Progress = silent) -> RekeyReport:
         """Encode every key and body with the codec's current key, and clear plain copies."""
+        parts = self._parts
         copies = Copies(
-            self._database, self.history, self._scopes, self._writer, self._converters, self._policy
+            parts.database, self.history, parts.scopes, parts.writer, parts.converters, parts.policy
         )
         return await rekey(
-            self._database,
-            self._namespaces,
-            self._converters,
-            self._policy,
+            parts.database,
+            parts.namespaces,
+            parts.converters,
+            parts.policy,
             copies,
-            self._new_rewriter(),
-            self._bodies,
+            parts.new_rewriter(),
+            parts.bodies,
             self.namespace,
-            self._label_keys.named,
+            parts.label_keys.named,
             progress,
         )
 
@@ -681,12 +565,12 @@ class Stepstore:
             currency: First state that of `model_prices`. List prices are shown only beside USD.
         """
         if currency is not None:
-            await repricing.set_currency(self._database, currency)
-        return await repricing.fill_in(self._database)
+            await repricing.set_currency(self._parts.database, currency)
+        return await repricing.fill_in(self._parts.database)
 
     async def namespaces(self) -> list[NamespaceInfo]:
         """What the store knows of each namespace."""
-        return await namespaces.list_all(self._database)
+        return await namespaces.list_all(self._parts.database)
 
     async def update_namespace(
         self,
@@ -710,21 +594,22 @@ class Stepstore:
             unused: Of "schedules", "activities" and "nexus-operations", those that you do not use.
             used: Takes such a statement back.
         """
+        parts = self._parts
         change = namespaces.Change(codec, decode, redact, export, unused, used)
-        name = self._namespace_or_default(namespace)
+        name = parts.namespace_or_default(namespace)
         lift = partial(
             lift_codec,
-            self._database,
-            self._converters,
-            self._scopes,
-            self._new_rewriter(),
-            self._bodies,
+            parts.database,
+            parts.converters,
+            parts.scopes,
+            parts.new_rewriter(),
+            parts.bodies,
             progress,
         )
         try:
-            return await namespaces.update(self._database, self._converters, lift, name, change)
+            return await namespaces.update(parts.database, parts.converters, lift, name, change)
         finally:
-            self._namespaces.forget(name)
+            parts.namespaces.forget(name)
 
     async def doctor(self, *, max_lag: str | timedelta = "10min") -> list[Check]:
         """Check Postgres, S3, Temporal, the codec and more. The store need not be open.
@@ -732,79 +617,16 @@ class Stepstore:
         Args:
             max_lag: The most reconcile lag that passes.
         """
+        parts = self._parts
         lag = parse_duration(max_lag)
         return await Doctor(
-            self._database,
-            self._s3,
-            self._bodies,
-            self._scopes,
-            self._converters,
-            self._policy,
-            self._clients.finder(None),
+            parts.database,
+            parts.s3,
+            parts.bodies,
+            parts.scopes,
+            parts.converters,
+            parts.policy,
+            parts.clients.finder(None),
             self.namespace,
             lag,
         ).examine()
-
-    def _namespace_or_default(self, namespace: str | None) -> str:
-        return settings.named_namespace(namespace) or self.namespace
-
-    def _converter_of(self, namespace: str) -> DataConverter:
-        driver = self._new_driver(lambda: namespace)
-        return with_storage(self._converters.of(namespace), driver, self._threshold)
-
-    def _new_rewriter(self) -> Rewriter:
-        reader = self._reader.with_empty_cache()
-        return Rewriter(self._database, self._scopes, self._bodies, reader, self._namespaces)
-
-    def _new_reconciler(self, namespace: temporal.Namespace) -> Reconciler:
-        converter = partial(self._converter_of, namespace.name)
-        rebuilder = Rebuilder(
-            self._sessions,
-            self._new_content,
-            self._policy,
-            self.history,
-            self._label_keys,
-            namespace.name,
-            converter,
-        )
-        return Reconciler(
-            self._database, self._sessions, rebuilder, namespace, self._record_activities
-        )
-
-    async def _sweep_queues(self, namespace: temporal.Namespace, everything: bool = False) -> None:
-        converter = self._converter_of(namespace.name)
-        client = Client(namespace.client, namespace=namespace.name, data_converter=converter)
-        await self._queue.sweep(client, everything=everything)
-
-    def _add_client(self, namespace: temporal.Namespace) -> ClientInterceptor:
-        """All the clients and workers of a namespace share one reconciler."""
-        database, name = self._database, namespace.name
-        self._clients.add(namespace)
-        self._metrics.send_to((namespace.client.config.runtime or Runtime.default()).metric_meter)
-        if name not in self._reconcilers:
-            reconciler = self._new_reconciler(namespace)
-            sweep = partial(self._sweep_queues, namespace)
-            loop = ReconcilerLoop(database, reconciler, sweep, name, self._metrics)
-            self._reconcilers[name] = loop
-        return ClientInterceptor(
-            partial(
-                RunningAttempt,
-                database,
-                self._sessions,
-                self._new_content,
-                self._metrics,
-                self._calls,
-                self._ledger,
-            ),
-            Delivery(database, self._writer, self._converters, namespace, self._threshold),
-            self._reconcilers[name],
-            self._hints,
-            self._converters,
-            self._label_keys,
-            record_activities=self._record_activities,
-            max_payload_size=self._max_payload_size,
-        )
-
-    def _watch(self, namespace: str, run: RunRef) -> None:
-        if reconciler := self._reconcilers.get(namespace):
-            reconciler.watch(run)

@@ -1,4 +1,4 @@
-"""The analytics views, and the SQL in docs/sql.md, against figures worked out here."""
+"""The analytics views, and the SQL in docs/reference/sql.md, against figures worked out here."""
 
 import asyncio
 import re
@@ -26,14 +26,14 @@ from tests.support.codecs import ENCRYPTING
 from tests.support.commands import ROOT
 from tests.support.servers import appears_in, bucket_contents
 
-DOC = (ROOT / "docs/sql.md").read_text()
+DOC = (ROOT / "docs/reference/sql.md").read_text()
 SECTIONS = dict(re.findall(r"^##+ ([^\n]+)\n(.*?)(?=^##|\Z)", DOC, re.M | re.S))
 SQL = {
     title: found[1]
     for title, text in SECTIONS.items()
     if (found := re.search(r"```sql\n(.*?)```", text, re.S))
 }
-PRICES = re.search(r"```sql\n(.*?)```", (ROOT / "docs/costs.md").read_text(), re.S)[1]
+PRICES = re.search(r"```sql\n(.*?)```", (ROOT / "docs/guides/costs.md").read_text(), re.S)[1]
 COLUMNS = """
 SELECT c.relname, c.relkind = 'v' AS is_view, a.attname, format_type(a.atttypid, NULL) AS type,
     col_description(c.oid, a.attnum) AS comment

@@ -72,7 +72,6 @@ def test_sql_stays_in_repository_modules():
     # The demo only prints a query for the user to try.
     assert elsewhere == {
         "migrations/__init__.py",
-        "checkpoints/postgres_saver_source.py",
         "cli/demo.py",
     }
 

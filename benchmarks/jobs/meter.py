@@ -13,8 +13,8 @@ class Meter:
     def __init__(self, store: Any) -> None:
         self._seconds: Counter[str] = Counter()
         self._bytes = 0
-        store._metrics.timing = self._timing
-        store._metrics.bytes_in = self
+        store._parts.metrics.timing = self._timing
+        store._parts.metrics.bytes_in = self
 
     def add(self, size: int) -> None:
         self._bytes += size

@@ -68,12 +68,12 @@ async def record(store: Any, size: int, messages: int) -> dict:
         schedule_to_close_timeout=None,
     )
     attempt = RunningAttempt(
-        store._database,
-        store._sessions,
-        store._new_content,
-        store._metrics,
-        store._calls,
-        store._ledger,
+        store._parts.database,
+        store._parts.sessions,
+        store._parts.new_content,
+        store._parts.metrics,
+        store._parts.calls,
+        store._parts.ledger,
         info,
         Node("agent", "node"),
     )

@@ -64,7 +64,7 @@ async def cold_reads(arena: Arena) -> dict[str, float]:
         "SELECT input FROM stepstore._attempt ORDER BY started_at DESC LIMIT $1", _STATES_READ
     )
     async with Stepstore(arena.url) as store:
-        database, reader = store._database, store._reader
+        database, reader = store._parts.database, store._parts.reader
 
         async def seconds(blob: UUID) -> float:
             times = []
@@ -77,7 +77,9 @@ async def cold_reads(arena: Arena) -> dict[str, float]:
 
         pairs = []
         for (state,) in states:
-            whole = await store._writer.put("default", f"whole-{state}", await reader.read(state))
+            whole = await store._parts.writer.put(
+                "default", f"whole-{state}", await reader.read(state)
+            )
             pairs.append((await seconds(state), await seconds(whole)))
         database.clear_caches()
         with patch.object(Connection, "send", autospec=True, side_effect=Connection.send) as fetch:

@@ -26,21 +26,22 @@ from langgraph.checkpoint.base import (
 )
 
 from stepstore._util.text import escape_id
-from stepstore.checkpoints import inputs, sends, statuses
+from stepstore.checkpoints import inputs, statuses
 from stepstore.checkpoints.id_order import IdOrder
 from stepstore.checkpoints.records import Address, Put, Query, Saved, StepNote, Writes
-from stepstore.checkpoints.serde import AllowedTypes, StrictSerializer
 from stepstore.conversations import tool_runs
 from stepstore.conversations.rows import Author
 from stepstore.conversations.tool_runs import ToolRuns
 from stepstore.errors import NotFoundError
 from stepstore.history_sink.content import describe_error
 from stepstore.history_sink.nodes import Node, as_uuid, entrypoint_of, is_task, path_text
-from stepstore.history_sink.records import StepKind
 from stepstore.history_sink.rows import distinct_key
-from stepstore.history_sink.values import Typed, typed_value
 from stepstore.sessions.labels import LabelKeys
+from stepstore.sessions.records import StepKind
 from stepstore.upstream import saver_hooks
+from stepstore.values import sends
+from stepstore.values.plain import Typed, typed_value
+from stepstore.values.serializer import AllowedTypes, StrictSerializer
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ from stepstore._util.text import name_digest
 from stepstore.checkpoints import lease_repository, repository
 from stepstore.checkpoints.leases import Lease, Leases
 from stepstore.database import Database, UnitOfWork
-from stepstore.history_sink.values import Typed, pack_value, unpack_value
 from stepstore.sessions.records import RunContext
 from stepstore.storage_driver.reader import BlobReader
 from stepstore.storage_driver.writer import BlobWriter
+from stepstore.values.plain import Typed, pack_value, unpack_value
 
 T = TypeVar("T")
 

@@ -22,10 +22,10 @@ from stepstore.checkpoints.leases import Lease
 from stepstore.checkpoints.saver import Checkpointer
 from stepstore.errors import ErasedError, StepstoreError, TooLargeError, UnavailableError
 from stepstore.history_sink.attempt import current_attempt
-from stepstore.history_sink.values import Typed
 from stepstore.sessions.records import RunContext
 from stepstore.storage_driver.handoff import seconds_left
 from stepstore.upstream.langgraph import READER_KEY, SAVER_KEY
+from stepstore.values.plain import Typed
 
 logger = logging.getLogger("stepstore")
 

@@ -25,11 +25,11 @@ from stepstore.history_sink import rows
 from stepstore.history_sink.copy_policy import contained
 from stepstore.history_sink.recorder import Recorder, add_durations
 from stepstore.history_sink.repository import add_saver_steps
-from stepstore.history_sink.values import Typed, pack_value, pack_writes, update_of
 from stepstore.sessions.labels import Labels
 from stepstore.sessions.records import RunContext
 from stepstore.storage_driver.chains import SMALLEST_PART
 from stepstore.storage_driver.writer import BlobBatch
+from stepstore.values.plain import Typed, pack_value, pack_writes, update_of
 
 _LARGEST_INLINE = 512
 

@@ -5,7 +5,7 @@ from datetime import datetime
 from stepstore.checkpoints import statuses
 from stepstore.checkpoints.base import ancestors_needed
 from stepstore.checkpoints.records import Put, RunStatuses, Saved, Writes
-from stepstore.history_sink.values import typed_value
+from stepstore.values.plain import typed_value
 
 
 def changes_of(saved: Saved, written_at: datetime) -> list[Put | Writes]:

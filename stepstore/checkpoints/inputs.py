@@ -11,9 +11,9 @@ from stepstore.conversations.rows import Author, agent_in
 from stepstore.history_sink.copy_policy import contained
 from stepstore.history_sink.nodes import Node, as_uuid
 from stepstore.history_sink.recorder import input_key
-from stepstore.history_sink.records import InputKind
-from stepstore.history_sink.values import Typed, typed_value
+from stepstore.sessions.records import InputKind
 from stepstore.upstream.saver_hooks import GraphRun
+from stepstore.values.plain import Typed, typed_value
 
 START = "__start__"
 _WHOLE = "__return__"

@@ -16,10 +16,10 @@ from temporalio.exceptions import ApplicationError
 from stepstore.checkpoints.calls import CallName, StepCalls, current_calls
 from stepstore.checkpoints.leases import Lease
 from stepstore.checkpoints.outside import running_loop, wait_from_thread
-from stepstore.checkpoints.serde import AllowedTypes, StrictSerializer
 from stepstore.errors import ConfigurationError, StepstoreError, TooLargeError
-from stepstore.history_sink.values import Typed
 from stepstore.upstream import langgraph as upstream
+from stepstore.values.plain import Typed
+from stepstore.values.serializer import AllowedTypes, StrictSerializer
 
 _enclosing: ContextVar[tuple[CallName, ...]] = ContextVar("stepstore_once", default=())
 

@@ -13,8 +13,8 @@ from stepstore.checkpoints.records import (
     ref_of,
 )
 from stepstore.database import Database
-from stepstore.history_sink.values import Typed, unpack_value, unpack_writes
 from stepstore.storage_driver.reader import BlobReader
+from stepstore.values.plain import Typed, unpack_value, unpack_writes
 
 _PAGE = 16
 

@@ -15,10 +15,9 @@ from stepstore.conversations.held import Held
 from stepstore.conversations.tool_runs import ToolRuns
 from stepstore.errors import StepstoreError
 from stepstore.history_sink.nodes import Node, as_uuid
-from stepstore.history_sink.records import InputKind, StepKind, StepStatus
-from stepstore.history_sink.values import Typed
-from stepstore.sessions.records import RunRef
+from stepstore.sessions.records import InputKind, RunRef, StepKind, StepStatus
 from stepstore.upstream.saver_hooks import GraphRun
+from stepstore.values.plain import Typed
 
 Version = str | int | float
 TaskWrites = tuple[str, str, list[tuple[str, Typed]]]

@@ -24,7 +24,7 @@ from stepstore.database import Connection, Executor, Row, UnitOfWork, tables
 from stepstore.database.statements import among
 from stepstore.database.tables import call, checkpoint, checkpoint_write
 from stepstore.database.unit_of_work import IF_ALLOWED
-from stepstore.history_sink.records import Step
+from stepstore.history.records import Step
 from stepstore.sessions.records import RunContext, RunRef
 from stepstore.storage_driver.repository import exact_name
 

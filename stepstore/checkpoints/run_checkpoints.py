@@ -30,10 +30,10 @@ from stepstore.checkpoints.records import Put, Query, Saved, Writes, unpack_save
 from stepstore.checkpoints.stable_ids import StableIds
 from stepstore.errors import StepstoreError
 from stepstore.history_sink.nodes import node_of
-from stepstore.history_sink.records import StepKind
-from stepstore.history_sink.values import json_payload
+from stepstore.sessions.records import StepKind
 from stepstore.upstream import plugin_hooks, require
 from stepstore.upstream import temporal as upstream
+from stepstore.values.plain import json_payload
 
 _WAITS_FOR_WRITES = "stepstore-waits-for-writes"
 _FAIL_THE_TASK = (SupersededError.__name__, ThreadInUseError.__name__)

@@ -35,19 +35,18 @@ from stepstore.checkpoints.inputs import stored_state_notes
 from stepstore.checkpoints.outside import refuse_in_workflow, running_loop, wait_from_thread
 from stepstore.checkpoints.reader import ThreadReader
 from stepstore.checkpoints.records import Put, Query, Saved, StatusChange, Writes, time_of
-from stepstore.checkpoints.serde import AllowedTypes
 from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import Database
 from stepstore.errors import ConfigurationError, RefusedError, StepstoreError
 from stepstore.history_sink.attempt import CallStore, current_attempt
-from stepstore.history_sink.records import StepKind
-from stepstore.sessions.records import RunContext, RunRef
+from stepstore.sessions.records import RunContext, RunRef, StepKind
 from stepstore.sessions.registry import SessionRegistry
 from stepstore.sessions.repository import copy_labels
 from stepstore.storage_driver.handoff import seconds_left
 from stepstore.upstream import saver_hooks
 from stepstore.usage.ledger import Ledger
 from stepstore.usage.meter import Origin
+from stepstore.values.serializer import AllowedTypes
 
 T = TypeVar("T")
 logger = logging.getLogger("stepstore")

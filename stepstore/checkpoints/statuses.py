@@ -10,9 +10,9 @@ from typing import Any
 
 from stepstore.checkpoints.records import Put, RunStatuses, StatusChange, ThreadStatus, Writes
 from stepstore.history_sink.content import describe_error
-from stepstore.history_sink.values import Typed, typed_value
 from stepstore.upstream import langgraph as upstream
 from stepstore.upstream import saver_hooks
+from stepstore.values.plain import Typed, typed_value
 
 _ERROR, _INTERRUPT, _START = "__error__", "__interrupt__", "__start__"
 

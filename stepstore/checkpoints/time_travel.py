@@ -7,8 +7,8 @@ from stepstore.checkpoints.reader import ThreadReader
 from stepstore.checkpoints.records import Query, Saved
 from stepstore.database import Database
 from stepstore.errors import NeedsGraphError, NotFoundError
-from stepstore.history_sink.records import Step
-from stepstore.history_sink.values import typed_value
+from stepstore.history.records import Step
+from stepstore.values.plain import typed_value
 
 
 async def config_after(database: Database, step: Step) -> dict[str, Any]:

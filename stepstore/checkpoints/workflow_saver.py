@@ -21,10 +21,10 @@ from temporalio import workflow
 from stepstore.checkpoints.base import RecordSaver, next_version
 from stepstore.checkpoints.records import Put, Query, Saved, Writes
 from stepstore.checkpoints.run_checkpoints import RunCheckpoints, current_run, prepare_langgraph
-from stepstore.checkpoints.serde import AllowedTypes
 from stepstore.errors import ConfigurationError
-from stepstore.history_sink.records import StepKind
+from stepstore.sessions.records import StepKind
 from stepstore.upstream import plugin_hooks
+from stepstore.values.serializer import AllowedTypes
 
 PATCH_ID = "stepstore-workflow-saver"
 

@@ -11,7 +11,7 @@ from stepstore.cli.output import print_json, print_table, say
 from stepstore.cli.reading import Since, Until
 
 if TYPE_CHECKING:
-    from stepstore.history_sink.records import Stats
+    from stepstore.history.records import Stats
 
 app = typer.Typer()
 

@@ -9,7 +9,7 @@ from stepstore._util.times import human_duration
 from stepstore.cli.output import say
 
 if TYPE_CHECKING:
-    from stepstore.checkpoints.backfill import BackfillReport
+    from stepstore.imports.backfill import BackfillReport
     from stepstore.retention.erase import ErasePlan
     from stepstore.retention.gc import Amount, GcPlan
     from stepstore.retention.prune import PrunePlan

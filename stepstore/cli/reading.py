@@ -19,8 +19,8 @@ from stepstore.cli.output import note, print_json, print_table, print_value, say
 from stepstore.errors import ConfigurationError, NotFoundError
 
 if TYPE_CHECKING:
-    from stepstore.history_sink.reads import History
-    from stepstore.history_sink.records import Step
+    from stepstore.history.reads import History
+    from stepstore.history.records import Step
     from stepstore.store import Stepstore
 
 app = typer.Typer()
@@ -59,7 +59,7 @@ async def sessions(
     as_json: Json = False,
 ) -> None:
     """List sessions, the most recently active first."""
-    from stepstore.history_sink.reads import SESSION_STATUSES
+    from stepstore.history.reads import SESSION_STATUSES
     from stepstore.sessions.labels import describe
 
     status, search = _one_of(SESSION_STATUSES, status), search or search_option
@@ -196,7 +196,7 @@ async def export(
     local: Local = False,
 ) -> None:
     """Write one line for each step, with the exact value in `delta`, or for each conversation."""
-    from stepstore.history_sink.reads import SESSION_STATUSES, STEP_STATUSES
+    from stepstore.history.reads import SESSION_STATUSES, STEP_STATUSES
 
     of_sessions = format is Format.conversations
     if cursor and (of_sessions or since or until):
@@ -247,7 +247,7 @@ async def _export_conversations(
 async def _export_steps(
     history: "History", steps: AsyncIterable["Step"], format: Format, *, with_keys: bool = False
 ) -> None:
-    from stepstore.history_sink.records import Step
+    from stepstore.history.records import Step
 
     table = csv.writer(sys.stdout, lineterminator="\n")
     if format is Format.csv:

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, get_args
 
-from stepstore.checkpoints.classes import Name
 from stepstore.errors import ConfigurationError
 from stepstore.graph_runs.records import IfBusy, Streamed
 from stepstore.graphs.config import config_of_run, config_of_thread, run_name, thread_of
 from stepstore.graphs.stream_shape import streamed_for
 from stepstore.graphs.values import Values
-from stepstore.history_sink.values import pack_value, unpack_value
+from stepstore.values.classes import Name
+from stepstore.values.plain import pack_value, unpack_value
 
 _LANGGRAPHS = {"debug", "durability", "interrupt_after", "interrupt_before", "output_keys"}
 _OPTIONS = {*_LANGGRAPHS, "context", "if_busy", "stream_mode", "subgraphs", "version"}

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from temporalio.exceptions import ApplicationError
 
 from stepstore._util.credentials import Credentials
-from stepstore.checkpoints.classes import name_of
 from stepstore.errors import RemoteError
+from stepstore.values.classes import name_of
 
 _LONGEST_MESSAGE = 100_000
 _LONGEST_CHAIN = 4

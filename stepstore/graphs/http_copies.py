@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepstore._util.credentials import attribute, bare_url, header_pairs, is_request, is_response
-from stepstore.checkpoints.classes import find_class
+from stepstore.values.classes import find_class
 
 # Only these libraries' classes are ever called. A fork of httpx has a name such as httpx2.
 _LIBRARIES = re.compile(r"httpx\w*|requests")

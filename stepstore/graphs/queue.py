@@ -35,7 +35,6 @@ from stepstore.graphs.takeover.old_workflow import OldWorkflow
 from stepstore.graphs.takeover.repository import has_checkpoint_by
 from stepstore.history_sink import repository as steps
 from stepstore.history_sink.recorder import Recorder
-from stepstore.history_sink.values import typed_value, unpack_value
 from stepstore.sessions import repository as sessions
 from stepstore.sessions.registry import SessionRegistry
 from stepstore.storage_driver.codecs import Converters
@@ -44,6 +43,7 @@ from stepstore.storage_driver.repository import lock_scope
 from stepstore.storage_driver.scopes import Scopes
 from stepstore.storage_driver.writer import BlobWriter
 from stepstore.streams.repository import add_stream
+from stepstore.values.plain import typed_value, unpack_value
 
 logger = logging.getLogger("stepstore")
 

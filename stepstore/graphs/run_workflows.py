@@ -15,9 +15,9 @@ from temporalio.service import RPCError, RPCStatusCode
 from stepstore._util.temporal import Namespace
 from stepstore._util.text import escape_id, first_line
 from stepstore.errors import ConfigurationError, ThreadBusyError, UnavailableError
+from stepstore.graph_runs.payloads import Request
 from stepstore.graph_runs.records import RunRow
 from stepstore.graphs.workflow.contract import WORKFLOW_TYPE
-from stepstore.history_sink.graph_payloads import Request
 
 MEMO = "stepstore"
 _SECONDS_TO_CLOSE = 10

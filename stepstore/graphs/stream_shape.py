@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from stepstore.errors import ChunksExpiredError, ConfigurationError
 from stepstore.graph_runs.records import Streamed
-from stepstore.history_sink.values import Typed
+from stepstore.values.plain import Typed
 
 if TYPE_CHECKING:
     from stepstore.graphs.values import Values

@@ -13,13 +13,13 @@ from pydantic import BaseModel, ValidationError
 
 from stepstore._util.credentials import Credentials
 from stepstore._util.text import first_line
-from stepstore.checkpoints.classes import Name, find_class, name_of
-from stepstore.checkpoints.serde import StrictSerializer
 from stepstore.errors import RemoteError, StepstoreError, UnlistedTypeError, UnsendableError
+from stepstore.graph_runs.payloads import Answer
 from stepstore.graphs.failures import text_of
 from stepstore.graphs.http_copies import with_copies, with_originals
-from stepstore.history_sink.graph_payloads import Answer
-from stepstore.history_sink.values import Typed
+from stepstore.values.classes import Name, find_class, name_of
+from stepstore.values.plain import Typed
+from stepstore.values.serializer import StrictSerializer
 
 _LONGEST_CHAIN = 8
 _LONGEST_TRACEBACK = 8000

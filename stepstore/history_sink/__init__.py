@@ -1,1 +1,1 @@
-"""Step rows: written by each activity, corrected from Temporal's history, and read back."""
+"""Step rows: written by each activity, and corrected from Temporal's history."""

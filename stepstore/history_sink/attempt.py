@@ -23,13 +23,12 @@ from stepstore.history_sink.agent_plugins import named_after_model, requested_mo
 from stepstore.history_sink.content import ActivityContent, NewContent, describe_error
 from stepstore.history_sink.given import Given
 from stepstore.history_sink.nodes import Node, is_graph_node
-from stepstore.history_sink.records import StepStatus
-from stepstore.history_sink.values import Typed
-from stepstore.sessions.records import RunContext, RunRef
+from stepstore.sessions.records import RunContext, RunRef, StepStatus
 from stepstore.sessions.registry import SessionRegistry
 from stepstore.storage_driver.handoff import Handoff, arrival
 from stepstore.usage.ledger import Ledger
 from stepstore.usage.meter import Origin
+from stepstore.values.plain import Typed
 
 T = TypeVar("T")
 logger = logging.getLogger("stepstore")

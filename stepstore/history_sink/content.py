@@ -19,11 +19,11 @@ from stepstore.history_sink.given import Given
 from stepstore.history_sink.nodes import Node, outcome_of
 from stepstore.history_sink.recorder import Recorder, add_durations, input_key, input_row
 from stepstore.history_sink.rows import AttemptRow
-from stepstore.history_sink.values import json_payload, payload_value
 from stepstore.sessions.records import RunContext
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.driver import to_content
 from stepstore.storage_driver.writer import BlobWriter
+from stepstore.values.plain import json_payload, payload_value
 
 
 def describe_error(error: BaseException) -> tuple[str, str]:

@@ -18,8 +18,8 @@ from stepstore.conversations.held import Held, Selection
 from stepstore.conversations.listing import NewMessage, locate, new_messages, rows_of
 from stepstore.conversations.redaction import Redacted
 from stepstore.errors import StepstoreError
-from stepstore.history_sink.changes import leave_out
 from stepstore.history_sink.rows import AttemptRow
+from stepstore.history_sink.update_diff import leave_out
 from stepstore.sessions.namespaces import Namespaces
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.records import Scope

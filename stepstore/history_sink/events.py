@@ -10,9 +10,8 @@ from temporalio.api.failure.v1 import Failure
 from temporalio.api.history.v1 import HistoryEvent
 
 from stepstore._util.temporal import attributes
-from stepstore.history_sink.records import StepStatus
 from stepstore.history_sink.rows import activity_key
-from stepstore.sessions.records import RunStatus
+from stepstore.sessions.records import RunStatus, StepStatus
 
 _ENDINGS: dict[str, Any] = {
     "completed": "completed",

@@ -8,11 +8,13 @@ from temporalio.converter import PayloadConverter
 
 from stepstore.conversations.forms import message_lists
 from stepstore.conversations.held import Held
+from stepstore.graph_runs.payloads import TaskInput
 from stepstore.history_sink.agent_plugins import NOTE, with_whole_prompt
 from stepstore.history_sink.nodes import Node, is_graph_node, member, received_by
-from stepstore.history_sink.values import join_arguments, payload_value
 from stepstore.sessions.labels import LabelKeys, Labels, as_label
+from stepstore.storage_driver.reader import BlobReader
 from stepstore.upstream import langgraph as upstream
+from stepstore.values.plain import join_arguments, payload_value
 
 
 @dataclass(slots=True)
@@ -79,6 +81,16 @@ def given_to(
         opens=node.step == 1 and not node.checkpoint_ns,
         resumes=upstream.resumes_in(config),
     )
+
+
+async def stored_input(
+    node: Node | None, argument: Any, keys: LabelKeys, reader: BlobReader
+) -> Given:
+    """The same from an activity's stored argument, whose state may be in blobs of its own."""
+    given = given_to(node, [argument], keys)
+    if task := TaskInput.read(argument):
+        given.held = Held(await task.received(reader.contents))
+    return given
 
 
 def _only(arguments: Sequence[Any]) -> Any:

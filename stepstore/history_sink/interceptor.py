@@ -38,13 +38,12 @@ from stepstore.history_sink.events import STOPPED
 from stepstore.history_sink.given import add_deep_agents_note, add_note, given_to
 from stepstore.history_sink.nodes import Node, is_graph_node, node_of
 from stepstore.history_sink.reconciler_loop import ReconcilerLoop
-from stepstore.history_sink.records import StepStatus
-from stepstore.history_sink.values import join_arguments
 from stepstore.sessions.hints import SessionHints
 from stepstore.sessions.labels import LabelKeys
-from stepstore.sessions.records import RunRef
+from stepstore.sessions.records import RunRef, StepStatus
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.handoff import arrival, handoff
+from stepstore.values.plain import join_arguments
 
 C = TypeVar(
     "C",

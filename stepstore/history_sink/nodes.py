@@ -7,9 +7,9 @@ from uuid import UUID
 
 from stepstore._util.text import from_bytes
 from stepstore.conversations.rows import agent_in
-from stepstore.history_sink.graph_payloads import TaskInput, TaskResult
-from stepstore.history_sink.records import StepStatus
-from stepstore.history_sink.values import as_update
+from stepstore.graph_runs.payloads import TaskInput, TaskResult
+from stepstore.sessions.records import StepStatus
+from stepstore.values.plain import as_update
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,6 +22,7 @@ from stepstore._util.settings import MAINTENANCE
 from stepstore._util.text import first_line
 from stepstore.database import UnitOfWork
 from stepstore.errors import BlobError, ConfigurationError, StepstoreError
+from stepstore.graph_runs.payloads import TaskInput
 from stepstore.history_sink.agent_plugins import (
     TOOL_HEADER,
     agent_node,
@@ -32,18 +33,17 @@ from stepstore.history_sink.agent_plugins import (
 from stepstore.history_sink.content import NewContent, describe_error
 from stepstore.history_sink.copy_policy import CopyPolicy, contained
 from stepstore.history_sink.events import Activity, status_of
-from stepstore.history_sink.exact import ExactValues
-from stepstore.history_sink.given import Given
-from stepstore.history_sink.graph_payloads import TaskInput
+from stepstore.history_sink.given import Given, stored_input
 from stepstore.history_sink.nodes import Node, is_graph_node, node_of, outcome_of
 from stepstore.history_sink.rows import AttemptRow
-from stepstore.history_sink.values import join_arguments, payload_value
 from stepstore.sessions.labels import LabelKeys
 from stepstore.sessions.records import RunContext, RunRef
 from stepstore.sessions.registry import SessionRegistry
 from stepstore.storage_driver.codecs import CODEC_SETTING
+from stepstore.storage_driver.reader import BlobReader
 from stepstore.usage.ledger import add_rebuilt_calls
 from stepstore.usage.meter import Meter, Origin
+from stepstore.values.plain import join_arguments, payload_value
 
 
 class Rebuilder:
@@ -52,7 +52,7 @@ class Rebuilder:
         sessions: SessionRegistry,
         new_content: NewContent,
         policy: CopyPolicy,
-        exact: ExactValues,
+        reader: BlobReader,
         label_keys: LabelKeys,
         namespace: str,
         converter: Callable[[], DataConverter],
@@ -60,7 +60,7 @@ class Rebuilder:
         self._sessions = sessions
         self._new_content = new_content
         self._policy = policy
-        self._exact = exact
+        self._reader = reader
         self._label_keys = label_keys
         self._namespace = namespace
         self._converter = converter
@@ -129,7 +129,7 @@ class Rebuilder:
         received = None
         with suppress(BlobError, ConfigurationError), contained():
             argument = await compute(given.ByteSize(), payload_value, given, values)
-            received = await self._exact.given(node, argument, self._label_keys)
+            received = await stored_input(node, argument, self._label_keys, self._reader)
             await content.set_given(received)
         if activity.status == "completed":
             for result in await _decode(converter, activity.ended.result.payloads[:1]):

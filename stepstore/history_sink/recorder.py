@@ -13,10 +13,10 @@ from stepstore.conversations.seen import SeenMessages
 from stepstore.conversations.tool_runs import ToolRuns
 from stepstore.database import Database, UnitOfWork
 from stepstore.history_sink.copy_policy import CopyPolicy, contained
-from stepstore.history_sink.records import InputKind
 from stepstore.history_sink.rows import AttemptRow, distinct_key
 from stepstore.sessions import repository as sessions
 from stepstore.sessions.labels import LabelKeys, Labels
+from stepstore.sessions.records import InputKind
 from stepstore.storage_driver.records import Scope
 
 

@@ -8,7 +8,7 @@ from uuid import UUID
 from stepstore._util.text import sql_safe
 from stepstore.conversations.rows import Author, MessageRow
 from stepstore.history_sink.nodes import Node
-from stepstore.history_sink.records import InputKind, StepKind, StepStatus
+from stepstore.sessions.records import InputKind, StepKind, StepStatus
 
 
 @dataclass(slots=True)

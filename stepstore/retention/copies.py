@@ -12,17 +12,19 @@ from stepstore._util.concurrency import chunks
 from stepstore.conversations import copies
 from stepstore.conversations import repository as conversations
 from stepstore.database import LONG, Database, UnitOfWork
-from stepstore.history_sink import queries, repository, values
+from stepstore.history import queries
+from stepstore.history.exact import ExactValues
+from stepstore.history.records import Step
+from stepstore.history_sink import repository
 from stepstore.history_sink.copy_policy import CopyPolicy
-from stepstore.history_sink.exact import ExactValues
-from stepstore.history_sink.records import INPUT_KINDS, Step
 from stepstore.history_sink.rows import AttemptKey, AttemptRow
-from stepstore.sessions.records import SessionRef
+from stepstore.sessions.records import INPUT_KINDS, SessionRef
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.driver import to_content
 from stepstore.storage_driver.records import Scope
 from stepstore.storage_driver.scopes import Scopes
 from stepstore.storage_driver.writer import BlobWriter
+from stepstore.values import plain
 
 _PAGE = 200
 
@@ -107,9 +109,9 @@ class Copies:
         if step.kind != "activity":
             channel = "__error__" if step.error else "__return__"
             writes = [(channel, ("json", json.dumps(value).encode()))]
-            return values.pack_writes(step._location.key, "", writes)
+            return plain.pack_writes(step._location.key, "", writes)
         is_update = step._location.is_node and not step.error
-        payload = values.json_payload({"result": value} if is_update else value)
+        payload = plain.json_payload({"result": value} if is_update else value)
         if context := step._location.codec_context:
             converter = self._converters.of(step.namespace)
             if codec := converter.with_context(

@@ -7,7 +7,6 @@ from datetime import datetime
 from uuid import UUID
 
 from stepstore.database import Connection, Executor
-from stepstore.history_sink.records import INPUT_KINDS
 from stepstore.history_sink.repository import HAS_COPY
 from stepstore.retention.records import (
     BlobToVerify,
@@ -18,7 +17,7 @@ from stepstore.retention.records import (
     ThreadHead,
 )
 from stepstore.sessions.labels import Labels
-from stepstore.sessions.records import SessionRef
+from stepstore.sessions.records import INPUT_KINDS, SessionRef
 from stepstore.sessions.repository import SESSION_REFS, session_ref
 from stepstore.storage_driver.repository import exact_name
 

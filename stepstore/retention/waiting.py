@@ -5,9 +5,9 @@ from uuid import UUID
 from stepstore.checkpoints import statuses
 from stepstore.checkpoints.records import Document
 from stepstore.database import Database
-from stepstore.history_sink.values import unpack_value, unpack_writes
 from stepstore.retention import queries
 from stepstore.storage_driver.reader import BlobReader
+from stepstore.values.plain import unpack_value, unpack_writes
 
 
 async def is_waiting(database: Database, reader: BlobReader, session: int) -> bool | None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from typing import Literal, get_args
 from uuid import UUID
 
 from stepstore.storage_driver.records import Scope
@@ -18,6 +18,13 @@ RunStatus = Literal[
     "unknown",
 ]
 SessionStatus = Literal["waiting", "idle", RunStatus]
+StepStatus = Literal[
+    "running", "reported", "completed", "interrupted", "failed", "timed_out", "cancelled"
+]
+StepKind = Literal["activity", "workflow", "cached", "update", "graph"]
+InputKind = Literal["input", "resume", "carried"]
+"""A graph's input, an answer to an interrupt, or messages that were first seen in a state."""
+INPUT_KINDS = get_args(InputKind)
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,6 +44,9 @@ class BlobReader:
     async def read(self, blob_id: UUID) -> bytes:
         return (await self.read_many([blob_id]))[blob_id].content
 
+    async def contents(self, ids: Collection[UUID]) -> dict[UUID, bytes]:
+        return {key: blob.content for key, blob in (await self.read_many(ids)).items()}
+
     async def read_many(self, ids: Collection[UUID], as_bases: bool = True) -> dict[UUID, Blob]:
         """With `as_bases`, those that are not cached are offered to their scopes' next writes."""
         found = {blob_id: blob for blob_id in ids if (blob := self._cache.get(blob_id))}

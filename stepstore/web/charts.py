@@ -8,8 +8,8 @@ from typing import Any
 
 from stepstore._util.text import escape_id, human_bytes
 from stepstore._util.times import human_duration
-from stepstore.history_sink.reads import History
-from stepstore.history_sink.records import Stats
+from stepstore.history.reads import History
+from stepstore.history.records import Stats
 
 _ROWS = 12
 _PERIODS = 31

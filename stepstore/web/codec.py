@@ -23,7 +23,7 @@ from temporalio.converter import (
 from stepstore._util.json_text import to_json
 from stepstore._util.text import first_line, human_bytes, printable
 from stepstore.errors import ClaimError, ConfigurationError, StepstoreError, TooLargeError
-from stepstore.history_sink.graph_payloads import MAGIC
+from stepstore.graph_runs.payloads import MAGIC
 from stepstore.storage_driver.claims import REFERENCE_TYPE, marked_reference
 from stepstore.storage_driver.codecs import CODEC_SETTING
 from stepstore.store import Stepstore

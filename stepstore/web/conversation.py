@@ -8,7 +8,7 @@ from typing import Any
 
 from stepstore.conversations import copies, forms, words
 from stepstore.conversations.records import Message
-from stepstore.history_sink.records import Fork, Input, Step
+from stepstore.history.records import Fork, Input, Step
 from stepstore.web.outline import LONGEST_TEXT, Node, Outliner
 
 _CHARACTERS = 2_000_000

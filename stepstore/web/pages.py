@@ -15,8 +15,8 @@ from starlette.routing import Route
 from stepstore._util.json_text import to_json
 from stepstore._util.text import unescape_id
 from stepstore.errors import StepstoreError
-from stepstore.history_sink.reads import SESSION_STATUSES
-from stepstore.history_sink.records import Run, Step
+from stepstore.history.reads import SESSION_STATUSES
+from stepstore.history.records import Run, Step
 from stepstore.sessions.labels import DEFAULT_KEYS, parse_labels
 from stepstore.store import Stepstore
 from stepstore.web import charts, parameters, rendering, session_page

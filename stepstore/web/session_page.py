@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from stepstore.errors import StepstoreError
-from stepstore.history_sink.reads import History
-from stepstore.history_sink.records import Attempt, Fork, Input, Run, Session, Step
+from stepstore.history.reads import History
+from stepstore.history.records import Attempt, Fork, Input, Run, Session, Step
 from stepstore.web import conversation, timeline
 from stepstore.web.outline import Node, outline
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from itertools import groupby
 
-from stepstore.history_sink.records import Attempt, Fork, Run, Step
+from stepstore.history.records import Attempt, Fork, Run, Step
 
 _NOTABLE_PAUSE = timedelta(seconds=5)
 # No idle stretch is drawn longer than this share of the busy time, or a night's wait for an

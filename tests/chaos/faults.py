@@ -136,7 +136,7 @@ class Faults:
         return hit
 
     async def temporal_restore(self):
-        """Take Temporal back to a backup that agents have run on from, as docs/backup.md says."""
+        """Take Temporal back to a backup that agents have run on from, as the backup guide says."""
         async with self.retention:
             hit = await self._busy()
             backed_up = time.time()

@@ -29,7 +29,6 @@ from temporalio import activity
 from temporalio.testing import ActivityEnvironment
 
 from stepstore import Stepstore
-from stepstore.checkpoints.serde import StrictSerializer
 from stepstore.errors import (
     ConfigurationError,
     NotFoundError,
@@ -37,6 +36,7 @@ from stepstore.errors import (
     TooLargeError,
     UnlistedTypeError,
 )
+from stepstore.values.serializer import StrictSerializer
 from tests.checkpoints import scenarios
 from tests.checkpoints.scenarios import DeltaLog, Log, ask_left, count, count_again
 from tests.checkpoints.workflows import OneActivity, thread

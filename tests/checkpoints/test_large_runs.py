@@ -18,10 +18,11 @@ from langgraph.types import Command, Send, interrupt
 from temporalio import workflow
 
 import stepstore
-from stepstore.checkpoints import activity, sends
+from stepstore.checkpoints import activity
 from stepstore.checkpoints.records import Put
 from stepstore.checkpoints.run_checkpoints import current_run
 from stepstore.checkpoints.writer import ThreadWriter
+from stepstore.values import sends
 from tests.checkpoints.scenarios import Log, ask_left, count
 from tests.checkpoints.test_memory import in_format_1
 from tests.checkpoints.workflows import Asking, AskingOnTheWayOut, thread
@@ -192,7 +193,9 @@ async def test_a_run_keeps_few_subgraph_heads(client, monkeypatch, release, head
 
 
 async def test_leaving_works_with_a_thread_above_temporals_limit(store, open_store, connect):
-    leaving = (Path(__file__).parents[2] / "docs/adopting.md").read_text().partition("## Leaving")
+    leaving = (
+        (Path(__file__).parents[2] / "docs/guides/adopting.md").read_text().partition("## Leaving")
+    )
     threshold = int(re.search(r"STEPSTORE_THRESHOLD=(\d+)", leaving[2])[1])
     big = prose(1, 100_000) * 30
     await chain(count, state=Log).compile(store.checkpointer()).ainvoke({"log": [big]}, T)

@@ -1,4 +1,4 @@
-"""Runs the code of docs/recipes.md and docs/tutorial.md."""
+"""Runs the code of docs/guides/recipes.md and docs/tutorial.md."""
 
 import asyncio
 import json
@@ -21,7 +21,9 @@ from tests.support.servers import appears_in, eventually
 @pytest.fixture(scope="module")
 def recipes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("recipes")
-    page = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("recipes", "tutorial"))
+    page = "".join(
+        (ROOT / f"docs/{name}.md").read_text() for name in ("guides/recipes", "tutorial")
+    )
     files = dict(re.findall(r"```python\n# (\w+)\.py\n(.*?)```", page, re.DOTALL))
     assert len(files) == page.count("```python")
     files["models"] = f"from {recipe_services.__name__} import model"

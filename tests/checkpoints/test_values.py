@@ -42,9 +42,9 @@ from pydantic import (
     v1,
 )
 
-from stepstore.checkpoints.serde import StrictSerializer
 from stepstore.errors import StepstoreError, UnlistedTypeError
-from stepstore.history_sink.values import pack_writes, typed_value, unpack_writes
+from stepstore.values.plain import pack_writes, typed_value, unpack_writes
+from stepstore.values.serializer import StrictSerializer
 from tests.checkpoints.sandboxed_types import Remembers
 from tests.checkpoints.scenarios import Log
 from tests.support.agents import IN_WORKFLOW, chain, serving
@@ -392,7 +392,7 @@ def test_each_call_of_a_function_gets_its_own_class_back():
 def test_a_scripts_own_class_comes_back():
     script = """if True:
         import dataclasses
-        from stepstore.checkpoints.serde import StrictSerializer as S
+        from stepstore.values.serializer import StrictSerializer as S
         @dataclasses.dataclass
         class Own: n: int
         assert S(()).loads_typed(S(()).dumps_typed(Own(1))) == Own(1)"""

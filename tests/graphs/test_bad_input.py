@@ -21,9 +21,9 @@ from temporalio.client import WorkflowFailureError
 from temporalio.worker import Worker
 
 import stepstore
-from stepstore.checkpoints.serde import StrictSerializer
 from stepstore.errors import ConfigurationError, RemoteError, TooLargeError, UnsendableError
 from stepstore.graphs.values import Values
+from stepstore.values.serializer import StrictSerializer
 from tests.graphs.conftest import Served
 from tests.graphs.patterns.parts import EMPTY, Log, chain, says, side_by_side
 from tests.graphs.support import THREAD, events

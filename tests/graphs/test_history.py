@@ -18,11 +18,11 @@ from temporalio.langgraph import graph as plugins_graph
 from temporalio.worker import Replayer
 
 import stepstore
-from stepstore.checkpoints.serde import StrictSerializer
+from stepstore.graph_runs.payloads import MAGIC
 from stepstore.graphs.runner.lists import RevivedLists
 from stepstore.history_sink.attempt import RunningAttempt
-from stepstore.history_sink.graph_payloads import MAGIC
 from stepstore.usage.meter import Meter
+from stepstore.values.serializer import StrictSerializer
 from tests.graphs.patterns.functional import double
 from tests.graphs.patterns.parts import EMPTY, chain, says
 from tests.graphs.support import THREAD, events, repeating

@@ -20,9 +20,9 @@ import requests
 from google import genai
 from langchain_openai import ChatOpenAI
 
-from stepstore.checkpoints.serde import StrictSerializer
 from stepstore.graphs import http_copies
 from stepstore.graphs.values import Values
+from stepstore.values.serializer import StrictSerializer
 from tests.support.commands import ROOT
 from tests.support.servers import CLOSED_ADDRESS
 
@@ -205,7 +205,7 @@ def test_a_body_that_was_not_read_is_not_waited_for(host):
 def test_a_process_without_the_libraries_imports_none_and_reads_the_response(host):
     script = """if True:
         import sys
-        from stepstore.checkpoints.serde import StrictSerializer
+        from stepstore.values.serializer import StrictSerializer
         from stepstore.graphs.values import Values
         before = set(sys.modules)
         error = Values(StrictSerializer(())).load_error(("fields", sys.stdin.buffer.read()))

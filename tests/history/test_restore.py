@@ -69,8 +69,8 @@ async def recorded(store, name):
 
 
 async def run_documented(heading, url, folder, at_temporal):
-    """Run the commands under a heading of docs/backup.md, but those for a bucket or a schedule."""
-    page = (ROOT / "docs/backup.md").read_text()
+    """Run the commands under a heading of the backup guide, but those for a bucket or a schedule."""
+    page = (ROOT / "docs/guides/backup.md").read_text()
     lines = re.search(rf"## {heading}\n.*?```sh\n(.*?)```", page, re.DOTALL)[1].splitlines()
     path = [Path(sys.executable).parent, programs.install(programs.POSTGRES), os.environ["PATH"]]
     given = {"STEPSTORE_DATABASE_URL": url, "PATH": ":".join(map(str, path)), "PYTHONPATH": ROOT}

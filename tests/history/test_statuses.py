@@ -177,7 +177,7 @@ async def test_update_state_settles_a_question_unless_it_would_be_asked_again(st
 
 async def test_a_status_costs_a_run_that_ends_well_no_statement(store, monkeypatch):
     calls = []
-    monkeypatch.setattr(store._thread_writer, "set_status", lambda *args: calls.append(args))
+    monkeypatch.setattr(store._parts.thread_writer, "set_status", lambda *args: calls.append(args))
     app = line(draft, ask, send).compile(store.checkpointer())
     await app.ainvoke(EMPTY, thread("t"))
     await app.ainvoke(Command(resume="Yes"), thread("t"))

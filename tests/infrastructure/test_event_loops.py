@@ -48,7 +48,7 @@ def uses_of(store, client):
         lambda: offload(client),
         lambda: make_worker(client),
         store.open,
-        lambda: store._s3.check_bucket(),
+        lambda: store._parts.s3.check_bucket(),
     ]
 
 
@@ -85,7 +85,7 @@ async def test_a_closed_store_opens_on_another_loop(database_url, bucket):
     async def crowd():
         # Enough at once to wait for every lock, which ties a lock to its loop.
         await asyncio.gather(*(store.holds() for _ in range(20)))
-        await asyncio.gather(*(store._s3.check_bucket() for _ in range(40)))
+        await asyncio.gather(*(store._parts.s3.check_bucket() for _ in range(40)))
         async with store:
             await asyncio.to_thread(store.checkpointer().get_tuple, thread("t"))
 

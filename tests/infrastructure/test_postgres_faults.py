@@ -101,14 +101,14 @@ async def test_a_cancelled_task_leaves_no_transaction(database, sql, in_statemen
 
 
 async def test_more_ids_than_a_statement_has_parameters(store, client, open_store, sql):
-    scope = await store._scopes.open(client.namespace, "many")
+    scope = await store._parts.scopes.open(client.namespace, "many")
     contents = {}
     for start in range(0, 33_000, 1000):
-        batch = store._writer.batch()
+        batch = store._parts.writer.batch()
         for content in (b"%d" % number for number in range(start, start + 1000)):
             contents[await batch.add(scope, content, near=[])] = content
         await batch.commit()
-    read = await (await open_store())._reader.read_many(list(contents))
+    read = await (await open_store())._parts.reader.read_many(list(contents))
     assert {key: blob.content for key, blob in read.items()} == contents
     await store.gc(client, grace="0s", apply=True)
     assert (await store.gc(client, grace="0s", apply=True)).deleted.count == len(contents)

@@ -6,8 +6,8 @@ import pytest
 from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer
 
+from stepstore.graph_runs.payloads import MAGIC, GraphPayload
 from stepstore.graphs.workflow import remote_workflow
-from stepstore.history_sink.graph_payloads import MAGIC, GraphPayload
 from tests.graphs.workflows import Follow
 from tests.released.samples import read_sample
 from tests.released.write_graph_histories import MOST_EVENTS, RECORDED, recorded_graphs

@@ -97,7 +97,7 @@ async def test_reconcile_does_not_bring_it_back_and_its_id_can_be_reused(
 
 async def test_survivors_that_depended_on_it_are_stored_again(client, store, open_store, sql):
     await put(store, TEXT, "erased")
-    store._hints.add(client.namespace, "kept", "erased")
+    store._parts.hints.add(client.namespace, "kept", "erased")
     survivor = await put(store, TEXT + "more", "kept")
     assert (await store.erase("erased", apply=True)).rewritten == 1
     assert await blob_ids(sql) == {survivor["blob"]}

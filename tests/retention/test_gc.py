@@ -90,7 +90,7 @@ async def test_adopting_reads_every_history_again(client, store, sql):
 
 async def test_a_base_is_released_by_encoding_its_survivor_again(client, store, open_store, sql):
     base = await put(store, TEXT, "old")
-    store._hints.add(client.namespace, "new", "old")
+    store._parts.hints.add(client.namespace, "new", "old")
     survivor = await put(store, TEXT + "more", "new")
     assert (await sql.value("SELECT base FROM stepstore._blob_dependency")).hex == base["blob"]
     await start_holding(client, "new", reference(survivor))
@@ -300,10 +300,10 @@ async def test_a_worker_stores_again_what_another_process_has_collected(store, o
 
 async def test_collected_blobs_that_are_stored_again_together_form_no_cycle(store, open_store, sql):
     texts = [prose("again", 20_000).encode() + end for end in (b"one", b"two")]
-    scope = await store._scopes.open(store.namespace, "scope")
+    scope = await store._parts.scopes.open(store.namespace, "scope")
 
     async def store_both(ids):
-        batch = store._writer.batch()
+        batch = store._parts.writer.batch()
         pairs = zip(texts, ids[::-1], strict=True)
         ids = [await batch.add(scope, text, previous=other, near=()) for text, other in pairs]
         await batch.commit()
@@ -313,4 +313,4 @@ async def test_collected_blobs_that_are_stored_again_together_form_no_cycle(stor
     await sql("DELETE FROM stepstore._blob")
     assert await store_both(ids) == ids
     cold = await open_store()
-    assert [await cold._reader.read(each) for each in ids] == texts
+    assert [await cold._parts.reader.read(each) for each in ids] == texts

@@ -73,7 +73,7 @@ async def test_a_run_belongs_to_the_thread_that_it_writes(send_courier, store, s
 
 async def test_a_load_of_an_empty_thread_makes_no_session_and_can_be_erased(client, store, sql):
     run_id = await start_holding(client, "turn", Payload(data=b"The first message"))
-    await store._sessions.note_load(client.namespace, "chat", RunRef("turn", run_id))
+    await store._parts.sessions.note_load(client.namespace, "chat", RunRef("turn", run_id))
     await store.reconcile()
     assert await session_ids(sql) == []
     plan = await store.erase("chat", delete_workflows=True, apply=True)
@@ -91,8 +91,8 @@ async def test_noting_a_load_adds_no_statement_to_a_turn(store, open_store, monk
         await talk(store, thread)
         cold = await open_store()
         if not noting:
-            cold._sessions._read_only_until = float("inf")
-        cold._sessions._loaded = {}  # It must not expire on a slow machine.
+            cold._parts.sessions._read_only_until = float("inf")
+        cold._parts.sessions._loaded = {}  # It must not expire on a slow machine.
         statements.clear()
         head = await cold.checkpointer().aget_tuple({"configurable": {"thread_id": thread}})
         await save(cold, thread, "text", head.config)

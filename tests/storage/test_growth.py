@@ -12,10 +12,10 @@ from temporalio.converter import DataConverter
 from temporalio.langgraph import _task_cache, graph
 from temporalio.langgraph._activity import ActivityInput
 
-from stepstore.checkpoints.serde import StrictSerializer
 from stepstore.database import Connection
 from stepstore.history_sink.node_input import to_payload
 from stepstore.upstream.plugin_hooks import speed_up_cache_keys
+from stepstore.values.serializer import StrictSerializer
 from tests.retention.support import get, put
 from tests.support.agents import chat, chat_graph, config_for, prose, serving
 

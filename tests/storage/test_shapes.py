@@ -14,7 +14,7 @@ from langgraph.prebuilt import InjectedState, ToolNode
 from langgraph.types import Command, Send
 from temporalio.worker import Worker
 
-from stepstore.history_sink.changes import leave_out
+from stepstore.history_sink.update_diff import leave_out
 from stepstore.storage_driver import chains
 from stepstore.storage_driver.chains import Blob, DiffChain
 from tests.support.agents import prose

@@ -12,8 +12,8 @@ from langgraph.types import GraphOutput
 
 from stepstore._util.concurrency import compute, in_thread
 from stepstore._util.text import escape_id
-from stepstore.checkpoints.serde import AllowedTypes, StrictSerializer
 from stepstore.errors import NotFoundError
+from stepstore.graph_runs.payloads import Answer
 from stepstore.graph_runs.records import IfBusy, RunRow, Streamed
 from stepstore.graphs.call import Call, PrivatePart, make_call
 from stepstore.graphs.client import as_subgraph
@@ -26,9 +26,9 @@ from stepstore.graphs.outcomes import missing_output
 from stepstore.graphs.stream_shape import modes_of, streamed_for
 from stepstore.graphs.takeover.old_workflow import OldWorkflow
 from stepstore.graphs.values import Values
-from stepstore.history_sink.graph_payloads import Answer
 from stepstore.streams.reader import StreamReader
 from stepstore.upstream import pregel
+from stepstore.values.serializer import AllowedTypes, StrictSerializer
 
 Modes = str | Sequence[str]
 

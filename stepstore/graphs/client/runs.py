@@ -14,6 +14,7 @@ from stepstore._util.temporal import Namespace
 from stepstore.database import Database
 from stepstore.errors import NoWorkerError, StepstoreError
 from stepstore.graph_runs import private, repository
+from stepstore.graph_runs.payloads import Answer, Request
 from stepstore.graph_runs.records import NewRun, RunRow
 from stepstore.graphs import run_workflows
 from stepstore.graphs.call import Call
@@ -21,11 +22,10 @@ from stepstore.graphs.client.watcher import RunWatcher
 from stepstore.graphs.queue import RunQueue
 from stepstore.graphs.takeover.old_workflow import OldWorkflow
 from stepstore.graphs.workflow.contract import WORKFLOW_TYPE
-from stepstore.history_sink.graph_payloads import Answer, Request
-from stepstore.history_sink.values import Typed
 from stepstore.sessions.remote_ids import CALL_WITHOUT_THREAD, remote_workflow_id
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.reader import BlobReader
+from stepstore.values.plain import Typed
 
 SECONDS_FOR_A_WORKER = 10.0
 """How long a read or an update of a thread waits for a worker to take it."""

@@ -19,6 +19,7 @@ from stepstore.errors import (
     UnavailableError,
 )
 from stepstore.graph_runs import repository
+from stepstore.graph_runs.payloads import TaskInput, TaskResult
 from stepstore.graph_runs.records import AttemptFence
 from stepstore.graphs.call import PrivatePart
 from stepstore.graphs.failures import as_message
@@ -30,7 +31,6 @@ from stepstore.graphs.runner.heartbeats import current_heartbeats
 from stepstore.graphs.runner.node import NodeRun
 from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.history_sink.content import describe_error
-from stepstore.history_sink.graph_payloads import TaskInput, TaskResult
 
 
 async def run_node(

@@ -16,8 +16,8 @@ from stepstore.graphs.runner import graph_changes
 from stepstore.graphs.runner.channels import value_of
 from stepstore.graphs.runner.superstep import Superstep
 from stepstore.graphs.values import Values
-from stepstore.history_sink.values import Typed
 from stepstore.upstream import pregel
+from stepstore.values.plain import Typed
 
 Carried = dict[str, Any]
 

@@ -23,13 +23,13 @@ from langgraph.types import RetryPolicy
 
 from stepstore._util.settings import MAINTENANCE
 from stepstore.checkpoints.base import RecordSaver
-from stepstore.checkpoints.serde import AllowedTypes, StrictSerializer
 from stepstore.errors import ConfigurationError
 from stepstore.graphs.runner import options
 from stepstore.graphs.runner.options import Options
 from stepstore.graphs.values import Values
 from stepstore.upstream import pregel
 from stepstore.upstream.langgraph import types_of
+from stepstore.values.serializer import AllowedTypes, StrictSerializer
 
 Graph = Pregel[Any, Any, Any, Any]
 ActivityPer = Literal["node", "run"]

@@ -10,8 +10,8 @@ from langgraph.channels.untracked_value import UntrackedValue
 
 from stepstore.graphs.runner.lists import RevivedList, RevivedLists
 from stepstore.graphs.values import Values
-from stepstore.history_sink.values import Typed
 from stepstore.upstream import pregel
+from stepstore.values.plain import Typed
 
 Channel = BaseChannel[Any, Any, Any]
 

@@ -13,18 +13,18 @@ from temporalio import exceptions
 
 from stepstore._util.concurrency import in_thread
 from stepstore._util.text import to_bytes
-from stepstore.checkpoints import sends
 from stepstore.errors import NodeLostError, TooLargeError, UnsendableError
+from stepstore.graph_runs.payloads import TaskInput, TaskResult
 from stepstore.graphs.runner import carrying, options, tracing
 from stepstore.graphs.runner.catalog import Target
 from stepstore.graphs.runner.loop_values import SharedValue
 from stepstore.graphs.runner.node import known_configurable, known_metadata
 from stepstore.graphs.workflow.contract import Activity, Result
 from stepstore.history_sink.events import STOPPED
-from stepstore.history_sink.graph_payloads import TaskInput, TaskResult
 from stepstore.history_sink.nodes import path_text
-from stepstore.history_sink.values import pack_value
 from stepstore.upstream import pregel
+from stepstore.values import sends
+from stepstore.values.plain import pack_value
 
 if TYPE_CHECKING:
     from stepstore.graphs.runner.live_run import LiveRun

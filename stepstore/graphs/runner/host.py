@@ -14,9 +14,9 @@ from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
 
 from stepstore._util.concurrency import in_thread
-from stepstore.checkpoints.serde import StrictSerializer
 from stepstore.errors import StepstoreError, UnavailableError
 from stepstore.graph_runs import repository
+from stepstore.graph_runs.payloads import Answer, Request, TaskInput
 from stepstore.graph_runs.records import RunRow
 from stepstore.graphs.call import PrivatePart
 from stepstore.graphs.config import config_of_thread, thread_of
@@ -31,7 +31,7 @@ from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.graphs.runner.whole_run import run_whole
 from stepstore.graphs.values import Values
 from stepstore.graphs.workflow.contract import LOCAL_ACTIVITY, Advance, Read, Stop, requests
-from stepstore.history_sink.graph_payloads import Answer, Request, TaskInput
+from stepstore.values.serializer import StrictSerializer
 
 logger = logging.getLogger("stepstore")
 

@@ -10,7 +10,7 @@ from typing import Any
 from cachetools import TTLCache
 
 from stepstore._util.message_memo import is_message, snapshot
-from stepstore.history_sink.values import FIELDS_FORMAT, Typed
+from stepstore.values.plain import FIELDS_FORMAT, Typed
 
 _MOST_BYTES = 256 * 1024 * 1024
 _BYTES_FOR_AN_ITEM = 1500

@@ -10,8 +10,8 @@ from stepstore.checkpoints.records import Version
 from stepstore.errors import ConfigurationError
 from stepstore.graphs.runner.channels import repeat_reads, value_of, with_value
 from stepstore.graphs.values import Values
-from stepstore.history_sink.values import Typed
 from stepstore.upstream import pregel
+from stepstore.values.plain import Typed
 
 _TRIGGERS = ("branch:", "join:", pregel.TASKS)
 

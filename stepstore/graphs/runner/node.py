@@ -15,9 +15,9 @@ from temporalio import activity
 
 from stepstore._util.concurrency import compute
 from stepstore._util.text import from_bytes
-from stepstore.checkpoints import sends
 from stepstore.conversations.held import Held
 from stepstore.errors import FencedError, UnsendableError
+from stepstore.graph_runs.payloads import TaskInput, TaskResult
 from stepstore.graph_runs.records import Streamed
 from stepstore.graphs.call import PrivatePart
 from stepstore.graphs.failures import only_exceptions
@@ -28,10 +28,10 @@ from stepstore.graphs.runner.chunks import held_message_ids
 from stepstore.graphs.runner.node_stream import NodeStream, Store
 from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.history_sink.attempt import current_attempt
-from stepstore.history_sink.graph_payloads import TaskInput, TaskResult
-from stepstore.history_sink.values import Typed
 from stepstore.upstream import pregel
 from stepstore.upstream.langgraph import appended_to
+from stepstore.values import sends
+from stepstore.values.plain import Typed
 
 # In plain LangGraph a retry calls its tasks anew, since their numbers go on counting.
 _CALLS_IN_AN_ATTEMPT = 1_000_000

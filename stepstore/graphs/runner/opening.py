@@ -11,7 +11,7 @@ from stepstore.graphs.call import PrivatePart
 from stepstore.graphs.runner.run_writer import RunState
 from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.graphs.values import Values
-from stepstore.history_sink.values import unpack_value
+from stepstore.values.plain import unpack_value
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,9 +18,9 @@ from uuid import UUID
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from stepstore.checkpoints.serde import StrictSerializer
 from stepstore.errors import ConfigurationError, FencedError, StepstoreError, UnavailableError
 from stepstore.graph_runs import repository
+from stepstore.graph_runs.payloads import Answer, Plan, Request
 from stepstore.graph_runs.records import RunRow
 from stepstore.graphs.failures import as_message
 from stepstore.graphs.outcomes import missing_output
@@ -35,10 +35,10 @@ from stepstore.graphs.runner.run_writer import Outcome, RunWriter
 from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.graphs.values import Values
 from stepstore.graphs.workflow.contract import SUPERSEDED, Activity, Advance, Stop
-from stepstore.history_sink.graph_payloads import Answer, Plan, Request
-from stepstore.history_sink.values import typed_value
 from stepstore.upstream.temporal import workflow_task_of
 from stepstore.usage.meter import current_meter
+from stepstore.values.plain import typed_value
+from stepstore.values.serializer import StrictSerializer
 
 RUN_ACTIVITY, WAIT_ACTIVITY = "stepstore.run", "stepstore.wait"
 

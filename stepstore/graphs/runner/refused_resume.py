@@ -10,8 +10,8 @@ from stepstore.checkpoints.records import TaskWrites, Writes
 from stepstore.graph_runs.records import RunRow
 from stepstore.graphs.runner.saver import Change
 from stepstore.graphs.runner.storage import GraphStorage
-from stepstore.history_sink.values import unpack_writes
 from stepstore.upstream import pregel
+from stepstore.values.plain import unpack_writes
 
 
 async def take_back(storage: GraphStorage, row: RunRow, last: list[Change]) -> list[Change]:

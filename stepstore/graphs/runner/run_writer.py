@@ -14,18 +14,18 @@ from stepstore.checkpoints.records import Put, Writes, sequence_of_plan
 from stepstore.database import UnitOfWork
 from stepstore.errors import ErasedError, FencedError, StepstoreError, TooLargeError
 from stepstore.graph_runs import repository
+from stepstore.graph_runs.payloads import Answer
 from stepstore.graph_runs.records import Ending, GraphRunStatus, Progress, RunRow
 from stepstore.graphs.runner.catalog import ActivityPer
 from stepstore.graphs.runner.saver import Change
 from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.graphs.values import Values
 from stepstore.history_sink.content import describe_error
-from stepstore.history_sink.graph_payloads import Answer
-from stepstore.history_sink.values import Typed
 from stepstore.sessions.records import RunContext, RunRef
 from stepstore.storage_driver.writer import BlobBatch
 from stepstore.streams.records import PackedChunk
 from stepstore.streams.writer import add_chunks
+from stepstore.values.plain import Typed
 
 _FORMAT = 1
 

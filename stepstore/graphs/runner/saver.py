@@ -10,8 +10,8 @@ from stepstore.checkpoints.base import RecordSaver, next_version
 from stepstore.checkpoints.records import Put, Query, Saved, Writes
 from stepstore.errors import ConfigurationError, UnsendableError
 from stepstore.graphs.runner.catalog import RegisteredGraph
-from stepstore.history_sink.records import StepKind
 from stepstore.sessions.labels import LabelKeys
+from stepstore.sessions.records import StepKind
 from stepstore.upstream import saver_hooks
 from stepstore.upstream.langgraph import setting
 

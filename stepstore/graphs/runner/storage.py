@@ -17,13 +17,12 @@ from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import Database, UnitOfWork
 from stepstore.errors import ClaimError
 from stepstore.graph_runs import private, repository
+from stepstore.graph_runs.payloads import TaskInput
 from stepstore.graph_runs.records import AttemptFence
 from stepstore.graphs.queue import RunQueue
 from stepstore.graphs.runner.catalog import RegisteredGraph
 from stepstore.graphs.runner.lists import RevivedLists
 from stepstore.history_sink.copy_policy import CopyPolicy
-from stepstore.history_sink.graph_payloads import TaskInput
-from stepstore.history_sink.values import Typed
 from stepstore.sessions.labels import LabelKeys
 from stepstore.sessions.records import RunContext, RunRef
 from stepstore.sessions.registry import SessionRegistry
@@ -34,6 +33,7 @@ from stepstore.storage_driver.writer import BlobWriter
 from stepstore.streams.reader import StreamReader
 from stepstore.streams.records import PackedChunk
 from stepstore.streams.writer import add_chunks
+from stepstore.values.plain import Typed
 
 T = TypeVar("T")
 
@@ -107,7 +107,7 @@ class GraphStorage:
                     f"The node's state is in the store {given.store}, but {self.database.label} "
                     f"is {store}. Check the database URL and the schema."
                 )
-            return {key: blob.content for key, blob in (await self.reader.read_many(ids)).items()}
+            return await self.reader.contents(ids)
 
         return await self.patiently(given.values, read)
 

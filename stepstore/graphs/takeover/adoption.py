@@ -5,7 +5,6 @@ then on the row is all that counts, and the queue starts its workflow as it does
 """
 
 from collections import defaultdict
-from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -24,7 +23,6 @@ from stepstore.graphs.takeover import opaque, repository
 from stepstore.graphs.takeover.old_workflow import WORKFLOW_TYPE, OldHistory, OldWorkflow
 from stepstore.graphs.takeover.position import Position
 from stepstore.history_sink import repository as steps
-from stepstore.history_sink.values import pack_value, unpack_writes
 from stepstore.sessions.records import RunRef
 from stepstore.sessions.registry import SessionRegistry
 from stepstore.sessions.remote_ids import CALL_WITHOUT_THREAD
@@ -33,6 +31,7 @@ from stepstore.storage_driver.reader import BlobReader
 from stepstore.storage_driver.writer import BlobWriter
 from stepstore.streams.repository import add_stream
 from stepstore.usage import repository as usage
+from stepstore.values.plain import pack_value, unpack_writes
 
 
 class Adoption:
@@ -158,20 +157,17 @@ class Adoption:
             heads[ns.removeprefix(f"{root.ns}|")] = saved
         ids = {ref_of(namespace, each): each.id for each in (head.address, *since)}
         written = await repository.writes_of_run(self._database, UUID(run.run_id), ids)
-        blobs = await self._contents({blob for _, blob in written})
+        blobs = await self._reader.contents({blob for _, blob in written})
         own_writes = defaultdict(list)
         for checkpoint, blob in written:
             own_writes[ids[checkpoint]].append(unpack_writes(blobs[blob]))
         first = {each.given.checkpoint_id: each.given for each in reversed(history.tasks)}
         given = {
-            ns: await first[each.address.id].values(self._contents)
+            ns: await first[each.address.id].values(self._reader.contents)
             for ns, each in heads.items()
             if each.address.id in first
         }
         return Position(history, run.run_id, heads, own_writes, given).pack()
-
-    async def _contents(self, blobs: Collection[UUID]) -> dict[UUID, bytes]:
-        return {key: blob.content for key, blob in (await self._reader.read_many(blobs)).items()}
 
     async def _root_head(
         self, namespace: str, root: Address, run: RunRef, history: OldHistory

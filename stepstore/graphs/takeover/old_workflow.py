@@ -28,11 +28,11 @@ from stepstore.errors import (
     StepstoreError,
     UnavailableError,
 )
+from stepstore.graph_runs.payloads import Answer, Request, TaskInput, TaskResult
 from stepstore.graph_runs.records import Streamed
 from stepstore.graphs.run_workflows import MEMO, as_own_errors, unless_closed
 from stepstore.graphs.takeover import opaque
 from stepstore.history_sink.events import Activity, read_segment
-from stepstore.history_sink.graph_payloads import Answer, Request, TaskInput, TaskResult
 
 WORKFLOW_TYPE = "stepstore.graph"
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import ormsgpack
 
-from stepstore.history_sink.values import FIELDS_FORMAT, Typed, typed_value
+from stepstore.values.plain import FIELDS_FORMAT, Typed, typed_value
 
 Object = ormsgpack.Ext
 

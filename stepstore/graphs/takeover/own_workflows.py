@@ -16,8 +16,8 @@ from stepstore._util.text import escape_id
 from stepstore.checkpoints.activity import ACTIVITY
 from stepstore.database import LONG, Database
 from stepstore.errors import RefusedError, StepstoreError
+from stepstore.graph_runs.payloads import MAGIC
 from stepstore.graphs.takeover import repository
-from stepstore.history_sink.graph_payloads import MAGIC
 from stepstore.sessions import identity
 from stepstore.sessions.records import RunRef
 

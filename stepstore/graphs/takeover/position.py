@@ -10,11 +10,11 @@ from typing import Any
 import ormsgpack
 
 from stepstore.checkpoints.records import Saved, TaskWrites
-from stepstore.checkpoints.serde import StrictSerializer
 from stepstore.graphs.takeover import opaque
 from stepstore.graphs.takeover.old_workflow import OldHistory, OldTask
-from stepstore.history_sink.values import Typed, typed_value
 from stepstore.upstream import pregel
+from stepstore.values.plain import Typed, typed_value
+from stepstore.values.serializer import StrictSerializer
 
 _UNFINISHED = {pregel.INTERRUPT, pregel.RESUME, pregel.ERROR}
 _DEFAULT_RECURSION_LIMIT = 10_000

@@ -12,8 +12,8 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
-from stepstore.history_sink.graph_payloads import Plan
-from stepstore.history_sink.values import Typed
+from stepstore.graph_runs.payloads import Plan
+from stepstore.values.plain import Typed
 
 if TYPE_CHECKING:
     from stepstore.graphs.values import Values

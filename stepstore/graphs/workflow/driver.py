@@ -10,9 +10,9 @@ from uuid import UUID
 from temporalio import workflow
 
 from stepstore.errors import StepstoreError
+from stepstore.graph_runs.payloads import Plan
 from stepstore.graphs.workflow.contract import Activity, Advance, NewCall, Result, Stop
 from stepstore.graphs.workflow.interceptor import WorkerLink
-from stepstore.history_sink.graph_payloads import Plan
 from stepstore.upstream.temporal import fail_workflow_task
 
 # Temporal allows a run 2,000 open activities, and a workflow task 4 MB of new inputs.

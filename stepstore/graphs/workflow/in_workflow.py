@@ -9,6 +9,7 @@ from temporalio import workflow
 
 from stepstore.checkpoints.run_checkpoints import current_run
 from stepstore.errors import StepstoreError
+from stepstore.graph_runs.payloads import Answer, Plan
 from stepstore.graphs.methods import GraphMethods
 from stepstore.graphs.stream_shape import Shape, load_chunk, streamed_for
 from stepstore.graphs.workflow.contract import NewCall, Read
@@ -19,7 +20,6 @@ from stepstore.graphs.workflow.interceptor import (
     current_link,
     from_graph,
 )
-from stepstore.history_sink.graph_payloads import Answer, Plan
 from stepstore.streams.records import PackedChunk
 from stepstore.upstream.temporal import fail_workflow_task
 

@@ -13,9 +13,9 @@ from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 
 from stepstore.checkpoints.run_checkpoints import current_run
 from stepstore.errors import ConfigurationError, StepstoreError
+from stepstore.graph_runs.payloads import TaskInput
 from stepstore.graphs.failures import as_failure
 from stepstore.graphs.workflow.contract import LOCAL_ACTIVITY, SUPERSEDED, Request, requests
-from stepstore.history_sink.graph_payloads import TaskInput
 from stepstore.storage_driver.claims import blobs_header
 from stepstore.upstream.temporal import fail_workflow_task
 

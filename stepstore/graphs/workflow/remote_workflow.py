@@ -7,10 +7,10 @@ from temporalio import workflow
 from temporalio.common import VersioningBehavior
 from temporalio.exceptions import ApplicationError
 
+from stepstore.graph_runs.payloads import Request
 from stepstore.graphs.workflow.contract import WORKFLOW_TYPE, Read
 from stepstore.graphs.workflow.driver import Driver
 from stepstore.graphs.workflow.interceptor import current_link
-from stepstore.history_sink.graph_payloads import Request
 
 _MOST_EVENTS = 4000
 """A run continues as new at about this length, where it still replays in a moment."""

@@ -1,0 +1,1 @@
+"""`store.history`: typed reads of sessions, steps, messages and totals."""

@@ -1,0 +1,210 @@
+"""Copies the threads of an AsyncPostgresSaver database."""
+
+import logging
+import re
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from functools import partial
+
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from stepstore._util.concurrency import Progress
+from stepstore.checkpoints import inputs
+from stepstore.checkpoints.copying import changes_of
+from stepstore.checkpoints.reader import ThreadReader
+from stepstore.checkpoints.records import Address, Put, Query, Saved, StepNote, TaskWrites, Writes
+from stepstore.checkpoints.writer import ThreadWriter
+from stepstore.database import LONG, Database
+from stepstore.errors import ConfigurationError, ErasedError, RefusedError, TooLargeError
+from stepstore.history_sink.nodes import Node, as_uuid
+from stepstore.history_sink.rows import distinct_key
+from stepstore.imports import postgres_saver_queries as source_sql
+from stepstore.imports.source_values import (
+    SERDE_SETTING,
+    SourceValues,
+    UnreadableError,
+    is_encrypted,
+    require_format,
+)
+from stepstore.sessions.repository import get_namespace
+from stepstore.storage_driver.codecs import CODEC_SETTING
+from stepstore.storage_driver.repository import bytes_in_s3
+from stepstore.storage_driver.writer import check_size
+from stepstore.upstream.langgraph import SENDS_CHANNEL
+from stepstore.values.plain import typed_value
+from stepstore.values.serializer import StrictSerializer
+
+logger = logging.getLogger("stepstore")
+
+
+@dataclass
+class ImportReport:
+    """What `store.import_checkpoints` copied."""
+
+    threads: int = 0
+    checkpoints: int = 0
+    already_there: int = 0
+    bytes_before: int = 0
+    """The size of the source's tables."""
+    bytes_after: int = 0
+    """How much the store's tables and objects grew in this run."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Why each thread that was not copied in full was left, by thread id."""
+
+
+class Importer:
+    def __init__(
+        self,
+        database: Database,
+        reader: ThreadReader,
+        writer: ThreadWriter,
+        source: Database,
+        namespace: str,
+        max_payload_size: int,
+        serde: SerializerProtocol | None,
+        has_codec: bool = False,
+    ) -> None:
+        """`has_codec` says that this process has a payload codec for the namespace."""
+        if serde is not None and (isinstance(serde, type) or not hasattr(serde, "loads_typed")):
+            raise ConfigurationError(
+                f"{SERDE_SETTING} must be the serializer object that the source's saver was "
+                "given, such as an EncryptedSerializer, and not a class or a function."
+            )
+        self._values = SourceValues(serde)
+        self._has_codec = has_codec
+        self._database = database.with_timeout(LONG)
+        self._reader = reader
+        self._writer = writer
+        self._source = source.with_timeout(LONG)
+        self._namespace = namespace
+        self._limit = max_payload_size
+        self._report = ImportReport()
+        self._dump = StrictSerializer(()).dumps_typed
+
+    async def run(self, progress: Progress) -> ImportReport:
+        report, source = self._report, self._source
+        sizes = await source.table_sizes(source_sql.TABLE_NAMES)
+        if len(sizes) < 3:
+            raise ConfigurationError(
+                f"The schema {source.schema!r} in {source.label} has no AsyncPostgresSaver tables. "
+                "Check the source URL and --source-schema."
+            )
+        await self._check_encryption()
+        unreadable = None
+        report.bytes_before, size_at_start = sum(sizes), await self._store_size()
+        async for thread in source_sql.threads(source):
+            try:
+                await self._copy_thread(thread, progress)
+                report.threads += 1
+            except (ErasedError, RefusedError, TooLargeError) as error:
+                report.skipped[thread] = str(error)
+                unreadable = error if isinstance(error, UnreadableError) else unreadable
+        if unreadable and not report.threads:
+            raise ConfigurationError(f"No thread was copied. {unreadable}") from unreadable
+        report.bytes_after = await self._store_size() - size_at_start
+        return report
+
+    async def _check_encryption(self) -> None:
+        """Before anything is copied: what the source hides must not be stored in the clear."""
+        known = await get_namespace(self._database, self._namespace)
+        # Where a namespace requires a codec, a process without one cannot write.
+        is_encoded = self._has_codec or (known and known.has_codec)
+        if self._values.is_custom:
+            if not is_encoded:
+                logger.warning(
+                    "Namespace %r has no payload codec. If the source's serializer encrypts, its "
+                    "threads are now stored unencrypted.",
+                    self._namespace,
+                )
+        elif kind := next(filter(is_encrypted, await source_sql.formats(self._source)), None):
+            if not self._values.decrypts:
+                raise ConfigurationError(
+                    f"The source has encrypted values, stored as {kind!r}. Give the serializer "
+                    f"that its saver was given as {SERDE_SETTING}."
+                )
+            if not is_encoded:
+                raise ConfigurationError(
+                    f"The source is encrypted, but namespace {self._namespace!r} has no payload "
+                    "codec, so its threads would be stored in the clear. Give the workers a codec "
+                    f"that encrypts, and set it here as {CODEC_SETTING}."
+                )
+
+    async def _store_size(self) -> int:
+        return sum(await self._database.table_sizes("^_")) + await bytes_in_s3(self._database)
+
+    async def _copy_thread(self, thread: str, progress: Progress) -> None:
+        """Each checkpoint commits with its writes, so a stopped import resumes at the next."""
+        await self._require_readable(thread)
+        copied = set(await self._reader.addresses(self._namespace, thread))
+        addresses = await source_sql.addresses(self._source, thread)
+        # The source may have added pending writes to what was its head last time.
+        last_copied = {address.ns: address for address in addresses if address in copied}
+        for address in addresses:
+            self._report.already_there += address in copied
+            if address in copied and address != last_copied[address.ns]:
+                continue
+            read = partial(source_sql.read, address, self._dump, self._values.convert)
+            saved = await self._source.transact(read)
+            if saved is None:
+                continue
+            at = datetime.fromisoformat(typed_value(saved.head)["ts"])
+            changes = changes_of(saved, at)
+            held = inputs.held_in(saved)
+            for change in changes:
+                if isinstance(change, Put):
+                    change.inputs = inputs.stored_input_notes(saved, at)
+                elif step := _step(saved, change.task, at):
+                    change.step, step.held = step, held
+            if address in copied:
+                changes = await self._new_writes(address, changes)
+            if changes:
+                write = partial(self._writer.write, self._namespace, changes, begun=at)
+                await self._database.with_retries(write)
+            self._report.checkpoints += address not in copied
+            progress(f"{self._report.threads:,} threads, {self._report.checkpoints:,} checkpoints")
+
+    async def _require_readable(self, thread: str) -> None:
+        """Checked first, because the start of a thread would pass for the whole of it."""
+        check_size(await source_sql.largest_value(self._source, thread), self._limit)
+        if self._values.decrypts or self._values.is_custom:
+            async for value in source_sql.stored_values(self._source, thread):
+                check_size(len(self._values.convert(value)[1]), self._limit)
+        else:
+            for kind in await source_sql.formats(self._source, thread):
+                require_format(kind)
+
+    async def _new_writes(
+        self, address: Address, changes: list[Put | Writes]
+    ) -> list[Put | Writes]:
+        found = await self._reader.page(self._namespace, Query.at(address))
+        stored = [task for saved in found for task in saved.writes]
+        return [c for c in changes if isinstance(c, Writes) and c.task not in stored]
+
+
+def _step(saved: Saved, task: TaskWrites, at: datetime) -> StepNote | None:
+    """The source keeps no timings, and names a task only through its path."""
+    task_id, path, writes = task
+    name = index = None
+    if pulled := re.fullmatch("~__pregel_pull, (.*)", path):
+        name = pulled[1]
+    elif (
+        sent := re.fullmatch(r"~__pregel_push, (\d+), \w+", path)
+    ) and SENDS_CHANNEL in saved.values:
+        sends = typed_value(saved.values[SENDS_CHANNEL])
+        name, index = sends[int(sent[1])][0], f"{int(sent[1]):06d}"
+    if name in (None, "__start__"):
+        return None
+    step = typed_value(saved.metadata).get("step", -1) + 1
+    address = saved.address
+    node = Node(None, str(name), step, index, address.ns or None, as_uuid(address.id))
+    note = StepNote(task_id, "graph", node, "completed", at, at, writes)
+    special = dict(writes)
+    if not set(special) - {"__error__", "__interrupt__", "__resume__"}:
+        if "__interrupt__" in special:
+            note.status, note.key = "interrupted", distinct_key(task_id, "imported")
+        elif "__error__" in special:
+            note.status, note.error = "failed", ("Error", str(typed_value(special["__error__"])))
+    elif "__interrupt__" in special or "__error__" in special:
+        # It must follow the try that an earlier import recorded with this checkpoint's time.
+        note.started_at = note.ended_at = at + timedelta(microseconds=1)
+    return note
