@@ -28,7 +28,7 @@ from langgraph.checkpoint.base import (
 from stepstore._util.text import escape_id
 from stepstore.checkpoints import inputs, statuses
 from stepstore.checkpoints.id_order import IdOrder
-from stepstore.checkpoints.records import Address, Put, Query, Saved, StepNote, Writes
+from stepstore.checkpoints.records import Address, Put, Query, RootGraph, Saved, StepNote, Writes
 from stepstore.conversations import tool_runs
 from stepstore.conversations.rows import Author
 from stepstore.conversations.tool_runs import ToolRuns
@@ -121,6 +121,10 @@ class RecordSaver(BaseCheckpointSaver[str]):
         """LangGraph's loop asks this, through a patch, when it starts."""
         own_ns = self.private[1] if self.private else ""
         return tool_runs.author_of(checkpoint_ns.removeprefix(own_ns), metadata)
+
+    def loaded_at(self, config: RunnableConfig) -> datetime:
+        """When the state was read that a root graph is now starting from."""
+        return self._now()
 
     @contextmanager
     def _watching_tools(self, task: Any) -> Iterator[None]:
@@ -324,6 +328,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
         if metadata.get("source") == "update":
             put.steps = self._update_steps(put, metadata.get("step"))
         run, at = saver_hooks.current_writer().run, put.written_at
+        put.root = _root_of(config, run)
         put.inputs = inputs.run_notes(address, at, run, dump)
         for note in inputs.exit_notes(address, at, run, dump):
             note.tool_runs = self._take_tool_runs(address)
@@ -361,6 +366,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
         step = self._task_step(address, task_id, dict(writes), serialized)
         change = Writes(address, (task_id, task_path, serialized), step)
         run = saver_hooks.current_writer().run
+        change.root = _root_of(config, run)
         change.inputs = inputs.run_notes(
             address, step.started_at if step else self._now(), run, dump
         )
@@ -471,6 +477,11 @@ class RecordSaver(BaseCheckpointSaver[str]):
         return [
             (name, next(sent) if name == sends.CHANNEL else load(value)) for name, value in writes
         ]
+
+
+def _root_of(config: RunnableConfig, run: saver_hooks.GraphRun | None) -> RootGraph:
+    checkpoints = config["configurable"].get("checkpoint_map") or {}
+    return RootGraph(checkpoints.get(""), run.loaded_at if run else None)
 
 
 def _merged(

@@ -1,6 +1,7 @@
 """The checkpoints that a workflow keeps in memory: the head of each thread, and of a few subgraphs."""
 
 from collections import defaultdict
+from datetime import datetime
 
 from stepstore.checkpoints.records import Address, Put, Query, Saved, TaskWrites, Writes
 
@@ -15,6 +16,8 @@ class ThreadMemory:
         """Writes that came before their checkpoint, which waits for the one before it."""
         self._subgraphs: dict[tuple[str | None, str | None], None] = {}
         """Those that have a head here, the least recently written first."""
+        self.loaded_at: dict[str | None, datetime] = {}
+        """When each thread was last read from the store, or found to be empty."""
         self.keeps_all = False
         self.missed = 0
         """Counts the changes to subgraphs that have no head here."""

@@ -96,7 +96,7 @@ class Origin:
 
     session: int
     ref: UUID
-    made_at: datetime | None
+    loaded_at: datetime | None
     """Set where it may not have been stored yet. Only a deletion after this time then counts."""
 
 
@@ -179,6 +179,14 @@ class RunStatuses:
         return StatusChange(status, names, error, self, self.changes)
 
 
+@dataclass(frozen=True, slots=True)
+class RootGraph:
+    """Where the root graph stood when it, or one of its subgraphs, made a change."""
+
+    checkpoint_id: str | None = None
+    loaded_at: datetime | None = None
+
+
 @dataclass(slots=True)
 class Ticket:
     """A change's place in a commit."""
@@ -209,6 +217,7 @@ class Put:
     config: Mapping[str, Any] = field(default_factory=dict)
     """Its `metadata` and `configurable`, which may have labels."""
     status: StatusChange | None = None
+    root: RootGraph = RootGraph()
     ticket: Ticket | None = None
 
 
@@ -222,6 +231,7 @@ class Writes:
     inputs: list[StepNote] = field(default_factory=list)
     config: Mapping[str, Any] = field(default_factory=dict)
     status: StatusChange | None = None
+    root: RootGraph = RootGraph()
     ticket: Ticket | None = None
     repeats_result: bool = False
     """An activity's result holds the same bytes, and may be stored already."""

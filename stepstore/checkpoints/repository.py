@@ -244,7 +244,7 @@ def add_writes(
 
 _ORIGIN_IS_DELETED = """EXISTS (
     SELECT FROM $_session WHERE id = :session
-        AND cleared_at > coalesce(CAST(:made_at AS timestamptz), '-infinity')
+        AND cleared_at > coalesce(CAST(:loaded_at AS timestamptz), '-infinity')
         AND NOT EXISTS (SELECT FROM $_checkpoint WHERE ref = :ref))
 """
 

@@ -60,6 +60,10 @@ class WorkflowSaver(RecordSaver):
     def id_order(self, thread: str) -> None:
         """A workflow draws its ids in order already, from `StableIds`."""
 
+    def loaded_at(self, config: RunnableConfig) -> datetime:
+        """A run keeps a thread in memory, so a later call of its graph starts from an old read."""
+        return _run().memory.loaded_at.get(self.thread_of(config)[0]) or self._now()
+
     def most_queued_puts(self) -> int | None:
         return None if _run().began_on_first_release else super().most_queued_puts()
 
@@ -144,6 +148,8 @@ class WorkflowSaver(RecordSaver):
     async def _get(self, query: Query) -> builtins.list[Saved]:
         run = _run()
         found = run.memory.find(query)
+        if not (found or query.ns or query.id):
+            run.memory.loaded_at[query.thread] = workflow.now()
         if found is None:
             missed = run.memory.missed
             found = await self._page(query)

@@ -63,8 +63,6 @@ class ThreadWriter:
         self._recorder = recorder
         self._ledger = ledger
         self._known: LRUCache[object, Known] = database.cached(LRUCache(4096))
-        self._refused: LRUCache[UUID, None] = LRUCache(4096)
-        """The checkpoints that were not written, because their thread had been deleted."""
 
     async def write(
         self,
@@ -107,7 +105,6 @@ class ThreadWriter:
             if fence:  # First, since a superseded task's origin has been undone, not deleted.
                 await self.rewind(fence, refused=True)
             if work.is_true("deleted"):
-                self._refused.update({ref_of(namespace, each.address): None for each in changes})
                 raise ErasedError(
                     f"Thread {escape_id(first.address.thread)} was deleted after this work had "
                     "loaded it, and a write would bring it back. Start it afresh."
@@ -174,16 +171,13 @@ class ThreadWriter:
         address = change.address
         if isinstance(change, Put) and change.parent_id:
             return Origin(session, ref_of(namespace, replace(address, id=change.parent_id)), None)
-        if isinstance(change, Writes):
-            ns, origin = address.ns, change.continues()
-        else:
-            # A subgraph's first checkpoint holds what the root graph gave it.
-            lineage = change.config.get("configurable", {}).get("checkpoint_map") or {}
-            ns, origin = "", lineage.get("") if address.ns else None
+        own = change.continues() if isinstance(change, Writes) else None
+        # A subgraph with nothing stored yet holds what the root graph gave it.
+        ns, origin = (address.ns, own) if own or not address.ns else ("", change.root.checkpoint_id)
         if not (made_at := time_of(origin)):
             return None
         ref = ref_of(namespace, Address(address.thread, ns, str(origin)))
-        return Origin(session, ref, None if ref in self._refused else made_at)
+        return Origin(session, ref, change.root.loaded_at or made_at)
 
     async def _continues_erased(self, namespace: str, change: Put | Writes) -> bool:
         """Such work must not bring the thread back. No clock can tell it from a fresh start."""

@@ -318,6 +318,8 @@ attempt = _table(
     Column("words", ARRAY(Integer)),  # For search. conversations/words.py makes these digests.
     Column("graph_run", Uuid),
     _required("changed_at", _Time, default="clock_timestamp()"),  # A trigger renews it.
+    # When its graph loaded the thread. `leave_out_deleted_content` reads it, and stores null.
+    Column("loaded_at", _Time),
     PrimaryKeyConstraint("run", "key", "attempt"),
     _index("changed_at", postgresql_using="brin", postgresql_with={"autosummarize": "on"}),
     _index("session"),

@@ -76,6 +76,7 @@ class ActivityContent:
     async def set_given(self, given: Given, *, again: bool = False) -> None:
         """Call it after `set_input`. With `again`, this attempt has stored its inputs already."""
         self._given, row = given, self._row
+        row.loaded_at = given.loaded_at
         if again or given.has_saver or row.inherited_from or not row.input:
             return
         # Only a run's first state is all new, and so may be much work.

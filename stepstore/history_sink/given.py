@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from temporalio.converter import PayloadConverter
@@ -26,6 +27,8 @@ class Given:
     opens: bool = False
     """It is the first step of a graph's run, so its state stands for the graph's input."""
     resumes: Sequence[Any] = ()
+    loaded_at: datetime | None = None
+    """When its graph loaded the thread. If that has been deleted since, no content is kept."""
 
 
 def add_note(argument: Any, keys: LabelKeys) -> None:
@@ -34,6 +37,8 @@ def add_note(argument: Any, keys: LabelKeys) -> None:
     if task and isinstance(config, dict):
         labels = keys.of_config(task.config)
         config[NOTE] = {"labels": labels, "appended": task.appended, "saver": task.has_saver}
+        if loaded_at := task.config.get("configurable", {}).get(upstream.LOADED_AT_KEY):
+            config[NOTE]["loaded_at"] = loaded_at.isoformat()
 
 
 def add_deep_agents_note(activity_type: str, arguments: Sequence[Any], keys: LabelKeys) -> None:
@@ -80,6 +85,7 @@ def given_to(
         has_saver=bool(member(note, "saver")),
         opens=node.step == 1 and not node.checkpoint_ns,
         resumes=upstream.resumes_in(config),
+        loaded_at=datetime.fromisoformat(at) if (at := member(note, "loaded_at")) else None,
     )
 
 

@@ -123,7 +123,7 @@ def input_row(at: AttemptRow, kind: InputKind) -> AttemptRow:
     """A row that is no step, for what was given at the start of `at`."""
     row = AttemptRow(at.run, at.key, 1, at.session, kind, "completed", at.started_at, at.started_at)
     place = ("graph", "step", "path", "checkpoint_ns", "checkpoint_id")
-    kept = (*place, "write_sequence", "graph_run", "author")
+    kept = (*place, "write_sequence", "graph_run", "loaded_at", "author")
     return replace(row, **{name: getattr(at, name) for name in kept})
 
 

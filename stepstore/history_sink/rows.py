@@ -37,6 +37,7 @@ class AttemptRow:
     codec_context: dict[str, Any] | None = None
     write_sequence: int | None = None
     graph_run: UUID | None = None
+    loaded_at: datetime | None = None
     # These two go to the tables of `conversations`.
     author: Author = field(default_factory=Author)
     messages: list[MessageRow] = field(default_factory=list)

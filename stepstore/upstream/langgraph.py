@@ -45,6 +45,8 @@ PRIVATE_NAMES = {
 SAVER_KEY = "__pregel_checkpointer"
 READER_KEY = "__pregel_read"
 """In a task's config. LangGraph makes this function anew whenever it prepares the task to run."""
+LOADED_AT_KEY = "__stepstore_loaded_at"
+"""In a config: when the root graph loaded its thread from one of our savers."""
 SENDS_CHANNEL = "__pregel_tasks"
 _RUNTIME_KEY = "__pregel_runtime"
 _SCRATCHPAD_KEY = "__pregel_scratchpad"

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import cache, wraps
 from typing import Any
 from weakref import WeakKeyDictionary, proxy
@@ -17,6 +18,7 @@ from weakref import WeakKeyDictionary, proxy
 from stepstore._util.states import outer_copy, with_own_last_messages
 from stepstore.upstream import module, require
 from stepstore.upstream.langgraph import (
+    LOADED_AT_KEY,
     SAVER_KEY,
     SENDS_CHANNEL,
     appended_to,
@@ -69,6 +71,8 @@ class GraphRun:
     """Gives the state now, if it saves nothing before its exit."""
     author: Any = None
     """What the saver's `author_of` said when the run began."""
+    loaded_at: datetime | None = None
+    """When the root graph loaded its thread. A later deletion of the thread ends the run."""
     lost_a_write: bool = False
 
 
@@ -248,12 +252,17 @@ def _pass_on_inputs() -> None:
     def note_and_start(loop: Any, *args: Any, **kwargs: Any) -> Any:
         if hasattr(type(loop.checkpointer), "records_inputs"):
             weak_loop = proxy(loop)
+            if not loop.checkpoint_ns:  # Tasks and subgraphs inherit the root's config.
+                loaded = {LOADED_AT_KEY: loop.checkpointer.loaded_at(loop.checkpoint_config)}
+                configurable = {**loop.config["configurable"], **loaded}
+                loop.config = {**loop.config, "configurable": configurable}
             loop.stepstore_run = GraphRun(
                 _state_of(loop),
                 appended_to(loop.channels),
                 loop.input if isinstance(loop.input, command) else None,
                 (lambda: _state_of(weak_loop)) if loop.durability == "exit" else None,
                 loop.checkpointer.author_of("|".join(loop.checkpoint_ns), loop.config["metadata"]),
+                loop.config["configurable"].get(LOADED_AT_KEY),
             )
         return first(loop, *args, **kwargs)
 

@@ -1,23 +1,30 @@
 """`adelete_thread` takes the content of a thread's steps with it."""
 
 import asyncio
+from functools import partial
 
 import pytest
 from langchain_core.messages import AIMessage
 from langgraph.graph import MessagesState
 from langgraph.types import Command, interrupt
+from temporalio import workflow
 from temporalio.client import WorkflowFailureError
 from temporalio.common import RetryPolicy
+from temporalio.langgraph import graph
 
+from stepstore import WorkflowSaver
 from stepstore.errors import ConfigurationError, StepstoreError
 from tests.checkpoints.scenarios import Log
 from tests.checkpoints.workflows import thread
 from tests.graphs.conftest import serve  # noqa: F401
-from tests.support.agents import Job, chain, run_agent
+from tests.support.agents import Job, chain, run_agent, serving
 from tests.support.servers import eventually
 
 USAGE = {"input_tokens": 1, "output_tokens": 2, "total_tokens": 3}
 KEPT = "SELECT node, attempt, started_at, ended_at FROM stepstore.steps ORDER BY started_at"
+REWIND_RECONCILER = (
+    "UPDATE stepstore._run SET passes = 0, due_at = now(), reconciled_event = 0, resume_event = 1"
+)
 
 
 async def tells(state):
@@ -78,9 +85,7 @@ async def test_reconciling_does_not_bring_it_back(store, client, sql, last):
     # As if no pass had been made yet, and one step's own write had failed.
     await sql("DELETE FROM stepstore._attempt WHERE node = 'tells'")
     await sql("UPDATE stepstore._attempt SET pass = 0")
-    await sql(
-        "UPDATE stepstore._run SET passes = 0, due_at = now(), reconciled_event = 0, resume_event = 1"
-    )
+    await sql(REWIND_RECONCILER)
     await store.checkpointer().adelete_thread("t")
     assert (await store.reconcile(client, everything=True)).failures == {}
     assert [step.node for step in await store.history.steps("t")] == ["tells", last.__name__]
@@ -109,6 +114,12 @@ def pausing(reached, released):
     return chain(waits, calls, state=Log)
 
 
+async def assert_nothing_private(sql):
+    for table in ("_pin", "_checkpoint", "_message"):
+        assert await sql.value(f"SELECT count(*) FROM stepstore.{table}") == 0
+    assert "private" not in str(await sql("SELECT * FROM stepstore._attempt"))
+
+
 @pytest.mark.parametrize("way", ["sync", "async", "exit", "remote"])
 async def test_a_run_under_way_does_not_bring_it_back(serve, open_store, sql, way):  # noqa: F811
     reached, released = asyncio.Event(), asyncio.Event()
@@ -134,14 +145,57 @@ async def test_a_run_under_way_does_not_bring_it_back(serve, open_store, sql, wa
         with pytest.raises(StepstoreError, match="was deleted"):
             await turn
         assert (await app.aget_state(thread("t"))).values == {}
-        if way in ("sync", "remote"):  # Otherwise the subgraph runs ahead of the root's write.
-            assert await sql.value("SELECT count(*) FROM stepstore._pin") == 0
-            assert "private" not in str(await sql("SELECT * FROM stepstore._attempt"))
+        await assert_nothing_private(sql)
 
         for words in ("new", "again"):
             state = await app.ainvoke({"log": [words]}, thread("t"), **options)
         assert state["log"][0] == "new"
         assert (await app.aget_state(thread("t"))).values == state
+
+
+@workflow.defn(sandboxed=False)
+class TwoTurns:
+    @workflow.run
+    async def run(self, durability: str, first: str, second: str) -> None:
+        app = graph("agent").compile(checkpointer=WorkflowSaver(memory=True))
+        await app.ainvoke({"log": ["private"]}, thread("t"), durability=durability)
+        for words in (first, second):
+            await app.ainvoke({"log": [words]}, thread("t"), durability=durability)
+
+
+async def deletes_when_told(state):
+    if state["log"][-1] == "delete":
+        await DELETER[0].adelete_thread("t")
+    return {"log": [f"after {state['log'][0]}"]}
+
+
+async def repeats_the_first(state):
+    return {"log": [state["log"][0]]}
+
+
+DELETER = []
+
+
+@pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+async def test_nor_do_the_next_activities_of_a_workflow(store, client, sql, durability):
+    DELETER[:] = [store.checkpointer()]
+    builder = chain(deletes_when_told, repeats_the_first, state=Log)
+    async with serving(client, builder, workflows=[TwoTurns]) as queue:
+        run = partial(client.execute_workflow, TwoTurns.run, task_queue=queue)
+        with pytest.raises(WorkflowFailureError):
+            await run(args=[durability, "delete", "more"], id="deleted")
+        await assert_nothing_private(sql)
+        await sql("DELETE FROM stepstore._attempt WHERE kind = 'activity'")
+        await sql(REWIND_RECONCILER)
+        assert (await store.reconcile(client, everything=True)).failures == {}
+        assert len(await store.history.steps("t")) >= 3
+        await assert_nothing_private(sql)
+
+        await run(args=[durability, "new", "more"], id="afresh")
+    assert [step.delta for step in await store.history.steps("t")][-6:] == 3 * [
+        {"log": ["after private"]},
+        {"log": ["private"]},
+    ]
 
 
 async def test_one_id_is_not_taken_for_a_list_of_its_characters(store):

@@ -330,12 +330,14 @@ DROP FUNCTION _old_digest, _searchable, _words, _calls_of, _entries_of, _message
 ALTER TABLE _attempt DROP messages, DROP message_copies;
 
 -- Temporal's history still has a deleted thread's activities, and the reconciler or a late worker
--- would write them again. Both insert or upsert, so this covers every writer.
+-- would write them again. Both insert or upsert, so this covers every writer. A graph that had
+-- loaded the thread before its deletion may go on to start more activities, with the old state.
+ALTER TABLE _attempt ADD loaded_at timestamptz;
 CREATE OR REPLACE FUNCTION _leave_out_deleted_content() RETURNS trigger
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
     PERFORM FROM _scope WHERE id = NEW.session FOR KEY SHARE;  -- Waits for a deletion under way.
-    IF NEW.started_at < (SELECT cleared_at FROM _session WHERE id = NEW.session) THEN
+    IF least(NEW.started_at, NEW.loaded_at) < (SELECT cleared_at FROM _session WHERE id = NEW.session) THEN
         NEW.delta = NULL;
         NEW.delta_complete = false;
         NEW.words = NULL;
@@ -344,6 +346,7 @@ BEGIN
         NEW.error = split_part(NEW.error, ': ', 1);
         NEW.status = replace(NEW.status, 'interrupted', 'cancelled');
     END IF;
+    NEW.loaded_at = NULL;
     RETURN NEW;
 END $$;
 
