@@ -371,7 +371,10 @@ class RecordSaver(BaseCheckpointSaver[str]):
             address, step.started_at if step else self._now(), run, dump
         )
         if step:
-            step.held, step.tool_runs = inputs.held_by(run), self._take_tool_runs(address, task_id)
+            step.node_input, step.tool_runs = (
+                inputs.input_of_run(run),
+                self._take_tool_runs(address, task_id),
+            )
         if change.inputs:  # A resume may end at another interrupt, and make no checkpoint.
             change.config = {
                 "configurable": config["configurable"],
@@ -448,7 +451,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
                 started_at=put.written_at,
                 ended_at=put.written_at,
                 writes=[(name, self.serde.dumps_typed(value)) for name, value in task.writes],
-                held=inputs.held_by(before),
+                node_input=inputs.input_of_run(before),
             )
             for index, (task, before) in enumerate(tasks)
         ]

@@ -169,7 +169,7 @@ class Changeset:
                 self._on_commit.append(remember)
             else:
                 exact = await self._recorder.add_update(
-                    row, session, value, size, note.held, self._steps
+                    row, session, value, size, note.node_input, self._steps
                 )
             if row and not exact:
                 content = pack_writes("", "", note.writes)
@@ -185,7 +185,7 @@ class Changeset:
         else:
             update = await compute(size, update_of, note.writes)
             exact = await recorder.add_update(
-                row, self._context.session, update, size, note.held, self._steps
+                row, self._context.session, update, size, note.node_input, self._steps
             )
             add_durations(row, self._context.session, note.tool_runs)
             if exact and note.status == "completed" and any(blob == b for _, b in self._writes):
@@ -196,7 +196,7 @@ class Changeset:
     async def _edited_calls(self, note: StepNote) -> None:
         session = self._context.session
         with contained():
-            if calls := edited_calls(note.tool_runs, note.held):
+            if calls := edited_calls(note.tool_runs, note.node_input):
                 at = self._row(note)
                 row = await self._recorder.row_for_edited_calls(at, session, calls, self._steps)
                 content = pack_writes(

@@ -6,7 +6,7 @@ from typing import Any
 
 from stepstore.checkpoints.records import Address, Saved, StepNote
 from stepstore.conversations.forms import message_lists
-from stepstore.conversations.held import Held
+from stepstore.conversations.node_input import NodeInput
 from stepstore.conversations.rows import Author, agent_in
 from stepstore.history_sink.copy_policy import contained
 from stepstore.history_sink.nodes import Node, as_uuid
@@ -20,14 +20,14 @@ _WHOLE = "__return__"
 Dump = Callable[[Any], Typed]
 
 
-def held_by(run: GraphRun | None) -> Held:
-    return Held(run.state, run.appended) if run else Held()
+def input_of_run(run: GraphRun | None) -> NodeInput:
+    return NodeInput(run.state, run.appended) if run else NodeInput()
 
 
-def held_in(saved: Saved, *, without: str = "") -> Held:
+def input_of_checkpoint(saved: Saved, *, without: str = "") -> NodeInput:
     hidden = ("branch:", "join:", "__pregel")
     names = (name for name in saved.values if name != without and not name.startswith(hidden))
-    return Held({name: typed_value(saved.values[name]) for name in names})
+    return NodeInput({name: typed_value(saved.values[name]) for name in names})
 
 
 def author_of(address: Address, run: GraphRun | None) -> Author:
@@ -45,13 +45,15 @@ def input_notes(
 def stored_input_notes(saved: Saved, at: datetime) -> list[StepNote]:
     if typed_value(saved.metadata).get("source") != "input":
         return []
-    run = GraphRun(held_in(saved, without=START).state, None)
+    run = GraphRun(input_of_checkpoint(saved, without=START).state, None)
     return input_notes(saved.address, at, saved.values.get(START), run)
 
 
 def stored_state_notes(saved: Saved, at: datetime) -> list[StepNote]:
     """For a checkpoint whose steps are not on record."""
-    lists = {listed.path[0] for listed in message_lists(held_in(saved).state) if listed.path}
+    lists = {
+        listed.path[0] for listed in message_lists(input_of_checkpoint(saved).state) if listed.path
+    }
     writes = [(name, value) for name, value in saved.values.items() if name in lists]
     return [_note("carried", saved.address, at, writes, None)] if writes else []
 
@@ -83,7 +85,7 @@ def exit_notes(address: Address, at: datetime, run: GraphRun | None, dump: Dump)
         if names:
             value = dump({name: state[name] for name in names})
             note = _note("carried", address, at, [(_WHOLE, value)], run)
-            note.held = Held(state)
+            note.node_input = NodeInput(state)
             return [note]
     return []
 
@@ -109,4 +111,4 @@ def _note(
         tool_call_id=author.tool_call_id,
     )
     key = input_key(kind, address.ns, address.id)
-    return StepNote(key, kind, node, "completed", at, at, writes, held=held_by(run))
+    return StepNote(key, kind, node, "completed", at, at, writes, node_input=input_of_run(run))

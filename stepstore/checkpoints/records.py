@@ -11,7 +11,7 @@ from uuid import UUID
 import ormsgpack
 
 from stepstore._util.text import from_bytes, name_digest, to_bytes
-from stepstore.conversations.held import Held
+from stepstore.conversations.node_input import NodeInput
 from stepstore.conversations.tool_runs import ToolRuns
 from stepstore.errors import StepstoreError
 from stepstore.history_sink.nodes import Node, as_uuid
@@ -141,7 +141,7 @@ class StepNote:
     ended_at: datetime
     writes: list[tuple[str, Typed]]
     error: tuple[str, str] | None = None
-    held: Held = field(default_factory=Held)
+    node_input: NodeInput = field(default_factory=NodeInput)
     tool_runs: ToolRuns = field(default_factory=dict)
 
 

@@ -45,7 +45,7 @@ from stepstore.sessions.repository import copy_labels
 from stepstore.storage_driver.handoff import seconds_left
 from stepstore.upstream import saver_hooks
 from stepstore.usage.ledger import Ledger
-from stepstore.usage.meter import Origin
+from stepstore.usage.meter import Caller
 from stepstore.values.serializer import AllowedTypes
 
 T = TypeVar("T")
@@ -134,7 +134,7 @@ class Checkpointer(RecordSaver):
         now = self.clock
         enter = partial(self._sessions.enter, *group, begun=now(), at=now())
         graph = self._graph_of_task(task)
-        origin = Origin(group[0], graph, task.name, task.id, None, now, enter, group=group)
+        origin = Caller(group[0], graph, task.name, task.id, None, now, enter, group=group)
         origin.graph_run = fenced.fence.run if (fenced := self._fenced()) else None
         meter, failed = self._ledger.meter(origin, [task.input], loop), True
         try:

@@ -7,7 +7,7 @@ from typing import Any
 from stepstore._util.text import to_bytes
 from stepstore.conversations.approvals import with_edited_calls
 from stepstore.conversations.forms import Parsed, Path, read, state_key, takes_shorthand
-from stepstore.conversations.held import Held, Selection
+from stepstore.conversations.node_input import NodeInput, Selection
 from stepstore.conversations.records import ToolCall
 from stepstore.conversations.rows import MentionKind, MessageRow, StepRow, ToolRow
 from stepstore.storage_driver.records import Scope
@@ -36,21 +36,21 @@ def new_messages(selection: Selection) -> list[NewMessage]:
 
 
 def rows_of(
-    step: StepRow, session: Scope, value: Any, found: Sequence[NewMessage], held: Held
+    step: StepRow, session: Scope, value: Any, found: Sequence[NewMessage], node_input: NodeInput
 ) -> list[MessageRow]:
     """With no content. `copies.fill` adds what SQL may see."""
     rows = []
-    for number, (new, answered) in enumerate(zip(found, _answered(found, held), strict=True)):
+    for number, (new, answered) in enumerate(zip(found, _answered(found, node_input), strict=True)):
         row = mention(step, session, number, "said", new.message)
         place = ".".join(map(str, [*_ranks(value, new.path), new.part]))
         row.place = None if place == _USUAL_PLACE else place
         # Any other key may be content.
         row.state_key = "messages" if state_key(new.path) == "messages" else None
         row.tools = tool_rows(session, new.message, answered)
-        if earlier := held.with_id(new.message.id):
+        if earlier := node_input.with_id(new.message.id):
             row.earlier = fingerprint(session, earlier.message), earlier.equals_after
         rows.append(row)
-    for each in held.withdrawn(value):
+    for each in node_input.withdrawn(value):
         rows.append(row := mention(step, session, len(rows), "withdrawn", each.message))
         row.earlier = row.fingerprint, each.equals_after
     return rows
@@ -94,7 +94,7 @@ def calls_by_place(message: Parsed) -> dict[int, ToolCall]:
     return {place: event for place, event in events if isinstance(event, ToolCall)}
 
 
-def _answered(found: Sequence[NewMessage], held: Held) -> Iterator[str | None]:
+def _answered(found: Sequence[NewMessage], node_input: NodeInput) -> Iterator[str | None]:
     """For each result, the id of its call. Without one, its tool's name, or else the next call's."""
     waiting: list[str] = []
 
@@ -108,7 +108,7 @@ def _answered(found: Sequence[NewMessage], held: Held) -> Iterator[str | None]:
         return name
 
     if found and found[0].message.role == "tool" and not found[0].message.tool_call_id:
-        for earlier in held.last_turn(state_key(found[0].path)):
+        for earlier in node_input.last_turn(state_key(found[0].path)):
             take(earlier)
     return (take(new.message) for new in found)
 

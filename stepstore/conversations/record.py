@@ -45,8 +45,8 @@ async def link_edits(database: Database, step: StepRow, pending: Sequence[StepRo
     The id alone would not do, since a reducer gives one only after a message has been recorded.
     """
     linked = [(row, *row.earlier) for row in step.messages if row.earlier]
-    prints = {fingerprint for _, fingerprint, _ in linked}
-    found = await recorded(database, step.session, prints, pending) if linked else None
+    fingerprints = {fingerprint for _, fingerprint, _ in linked}
+    found = await recorded(database, step.session, fingerprints, pending) if linked else None
     for row, fingerprint, equals_after in linked:
         if alike := (found or {}).get(fingerprint):
             by_place = alike[max(0, len(alike) - 1 - equals_after)]

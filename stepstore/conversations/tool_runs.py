@@ -15,7 +15,7 @@ from uuid import UUID
 
 from stepstore._util.json_text import to_json
 from stepstore._util.states import equal, outer_copy
-from stepstore.conversations.held import Held
+from stepstore.conversations.node_input import NodeInput
 from stepstore.conversations.rows import Author, agent_in
 from stepstore.upstream.langgraph import setting
 
@@ -70,14 +70,14 @@ def _running_tool() -> ToolRun | None:
     return run
 
 
-def edited_calls(runs: ToolRuns, held: Held) -> Any:
+def edited_calls(runs: ToolRuns, node_input: NodeInput) -> Any:
     """The calls that ran otherwise than the model made them, as an update with a message each."""
     last = {run.call_id: run for run in runs.values() if run.call_id}
     calls = [
         {"id": id, "name": run.name, "args": run.arguments}
         for id, run in last.items()
         if isinstance(run.arguments, dict)
-        and (made := held.call(id))
+        and (made := node_input.call(id))
         and not (made.name == run.name and equal(made.arguments, run.arguments))
     ]
     messages = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from stepstore.conversations.seen import ONLY_NEW
+from stepstore.conversations.unrecorded import ONLY_NEW
 from stepstore.history_sink.nodes import Node, member
 from stepstore.usage.meter import Meter
 

@@ -21,13 +21,13 @@ from stepstore.errors import ErasedError, UnavailableError
 from stepstore.history_sink import repository, rows
 from stepstore.history_sink.agent_plugins import named_after_model, requested_model
 from stepstore.history_sink.content import ActivityContent, NewContent, describe_error
-from stepstore.history_sink.given import Given
 from stepstore.history_sink.nodes import Node, is_graph_node
+from stepstore.history_sink.recorded_input import RecordedInput
 from stepstore.sessions.records import RunContext, RunRef, StepStatus
 from stepstore.sessions.registry import SessionRegistry
 from stepstore.storage_driver.handoff import Handoff, arrival
 from stepstore.usage.ledger import Ledger
-from stepstore.usage.meter import Origin
+from stepstore.usage.meter import Caller
 from stepstore.values.plain import Typed
 
 T = TypeVar("T")
@@ -82,14 +82,14 @@ class RunningAttempt:
         self.key = rows.activity_key(info.activity_id, info.scheduled_time)
         self.loop = asyncio.get_running_loop()
         self.input: Payload | UUID | None = None
-        self.given = Given()
+        self.recorded_input = RecordedInput()
         self.tool_runs: ToolRuns = {}
         self._is_written = False
         self._begun = arrival().at  # Reading the input counts against the timeout.
         self.handoff = Handoff(info.workflow_id, self._begun + seconds_allowed(info))
         self._ledger = ledger
         self._step = node or Node(info.workflow_type, info.activity_type)
-        origin = Origin(
+        origin = Caller(
             info.namespace,
             self._step.graph,
             self._step.name,
@@ -161,7 +161,7 @@ class RunningAttempt:
             content = self._new_content(row, context, self._codec_context())
             if self.input is not None:
                 await content.set_input(self.input, self.node)
-            await content.set_given(self.given, again=self._is_written)
+            await content.add_input(self.recorded_input, again=self._is_written)
             if fill:
                 await fill(content)
                 await content.set_tool_runs(self.tool_runs)

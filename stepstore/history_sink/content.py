@@ -10,13 +10,13 @@ from temporalio.exceptions import ApplicationError
 
 from stepstore._util.concurrency import LARGE, compute
 from stepstore._util.credentials import Credentials
-from stepstore.conversations.held import Held
+from stepstore.conversations.node_input import NodeInput
 from stepstore.conversations.tool_runs import ToolRuns, edited_calls
 from stepstore.database import UnitOfWork
 from stepstore.history_sink import repository
 from stepstore.history_sink.copy_policy import contained
-from stepstore.history_sink.given import Given
 from stepstore.history_sink.nodes import Node, outcome_of
+from stepstore.history_sink.recorded_input import RecordedInput
 from stepstore.history_sink.recorder import Recorder, add_durations, input_key, input_row
 from stepstore.history_sink.rows import AttemptRow
 from stepstore.sessions.records import RunContext
@@ -50,7 +50,7 @@ class ActivityContent:
         self.result_content: bytes | None = None
         self._batch = writer.batch()
         self._recorder = recorder
-        self._given = Given()
+        self._recorded = RecordedInput()
         self._inputs: list[AttemptRow] = []
         self._remember: Callable[[], None] | None = None
         self._threshold = threshold
@@ -65,7 +65,7 @@ class ActivityContent:
         if self._row.input and self._input_blobs:
             work = work or UnitOfWork()
             repository.pin_input_values(work, self._row.input, self._input_blobs)
-        await self._batch.commit(await self._with_given(work))
+        await self._batch.commit(await self._with_inputs(work))
         if self._remember:
             self._remember()
 
@@ -73,21 +73,21 @@ class ActivityContent:
         self._input_blobs = node.input_blobs if node else ()
         self._row.input = given if isinstance(given, UUID) else (await self._add(given))[0]
 
-    async def set_given(self, given: Given, *, again: bool = False) -> None:
+    async def add_input(self, recorded: RecordedInput, *, again: bool = False) -> None:
         """Call it after `set_input`. With `again`, this attempt has stored its inputs already."""
-        self._given, row = given, self._row
-        row.loaded_at = given.loaded_at
-        if again or given.has_saver or row.inherited_from or not row.input:
+        self._recorded, row = recorded, self._row
+        row.loaded_at = recorded.loaded_at
+        if again or recorded.has_saver or row.inherited_from or not row.input:
             return
         # Only a run's first state is all new, and so may be much work.
-        size = LARGE + 1 if given.opens else 0
+        size = LARGE + 1 if recorded.opens else 0
         state, self._remember = await self._recorder.row_for_state(
-            row, self._session, given.held.state, size, opens=given.opens
+            row, self._session, recorded.node_input.state, size, opens=recorded.opens
         )
         if state:
             state.input, state.codec_context = row.input, row.codec_context
             self._inputs.append(state)
-        for answer in given.resumes:
+        for answer in recorded.resumes:
             (payload,) = self._converter.payload_converter.to_payloads([answer])
             value = payload_value(payload, self._converter.payload_converter)
             resume = input_row(row, "resume")
@@ -97,7 +97,7 @@ class ActivityContent:
             )
             resume.step, resume.codec_context = None, row.codec_context
             await self._recorder.add_update(
-                resume, self._session, value, payload.ByteSize(), Held()
+                resume, self._session, value, payload.ByteSize(), NodeInput()
             )
             self._inputs.append(resume)
 
@@ -107,7 +107,7 @@ class ActivityContent:
         value = await compute(size, payload_value, payload, self._converter.payload_converter)
         row.status, update, is_all = outcome_of(value) if is_node else ("completed", value, True)
         exact = await self._recorder.add_update(
-            row, self._session, update, size, self._given.held, self._inputs
+            row, self._session, update, size, self._recorded.node_input, self._inputs
         )
         if not (exact and is_all) or size >= threshold or payload.ByteSize() >= threshold:
             row.result, self.result_content = await self._add(payload)
@@ -116,7 +116,7 @@ class ActivityContent:
         """Call it after `set_result`."""
         add_durations(self._row, self._session, runs)
         with contained():
-            if calls := edited_calls(runs, self._given.held):
+            if calls := edited_calls(runs, self._recorded.node_input):
                 row = await self._recorder.row_for_edited_calls(
                     self._row, self._session, calls, self._inputs
                 )
@@ -130,10 +130,10 @@ class ActivityContent:
         ):
             self._row.result, _ = await self._add(json_payload(f"{kind}: {message}"))
 
-    async def _with_given(self, work: UnitOfWork | None) -> UnitOfWork | None:
-        if self._inputs or self._given.labels:
+    async def _with_inputs(self, work: UnitOfWork | None) -> UnitOfWork | None:
+        if self._inputs or self._recorded.labels:
             work = work or UnitOfWork()
-            await self._recorder.add_labels(work, self._session, self._given.labels)
+            await self._recorder.add_labels(work, self._session, self._recorded.labels)
             if self._inputs:
                 repository.add_saver_steps(work, self._inputs)
         return work

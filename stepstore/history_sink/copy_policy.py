@@ -14,8 +14,8 @@ from stepstore._util.text import sql_safe
 from stepstore.conversations import copies, words
 from stepstore.conversations.approvals import with_edited_calls
 from stepstore.conversations.forms import message_lists
-from stepstore.conversations.held import Held, Selection
 from stepstore.conversations.listing import NewMessage, locate, new_messages, rows_of
+from stepstore.conversations.node_input import NodeInput, Selection
 from stepstore.conversations.redaction import Redacted
 from stepstore.errors import StepstoreError
 from stepstore.history_sink.rows import AttemptRow
@@ -66,7 +66,7 @@ class CopyPolicy:
         self.restricts_copies = redact is not None or plain_delta is False
 
     async def copy_update(
-        self, row: AttemptRow, session: Scope, update: Any, size: int, held: Held
+        self, row: AttemptRow, session: Scope, update: Any, size: int, node_input: NodeInput
     ) -> bool:
         """Set the row's delta and messages, and say whether the delta is the exact value."""
         plain = await self.is_plain(session.namespace)
@@ -77,11 +77,15 @@ class CopyPolicy:
             kept, found = update, []
             with contained():
                 is_input, edited = row.kind == "input", with_edited_calls(update)
-                selection = held.select(edited, is_input=is_input) if row.kind != "resume" else ()
+                selection = (
+                    node_input.select(edited, is_input=is_input) if row.kind != "resume" else ()
+                )
                 found = new_messages(selection)
-                row.messages = rows_of(row, session, update, found, held)
+                row.messages = rows_of(row, session, update, found, node_input)
                 if size > _LARGEST_REPEATING and plain:
-                    kept = leave_out(update, held.state, selection, keep_small=bool(self._redact))
+                    kept = leave_out(
+                        update, node_input.state, selection, keep_small=bool(self._redact)
+                    )
             return self._copy(row, plain, update, kept, found)
 
         return await compute(size, copy)
@@ -94,7 +98,7 @@ class CopyPolicy:
 
         def copy() -> None:
             found = new_messages(selection)
-            row.messages = rows_of(row, session, state, found, Held())
+            row.messages = rows_of(row, session, state, found, NodeInput())
             self._copy(row, plain, state, leave_out(state, None, selection), found)
 
         await compute(size, copy)
@@ -115,10 +119,12 @@ class CopyPolicy:
             kept = leave_out(exact, None, selection)
         self._copy(row, True, exact, kept, found)
 
-    async def copy_messages(self, row: AttemptRow, session: Scope, update: Any, held: Held) -> None:
+    async def copy_messages(
+        self, row: AttemptRow, session: Scope, update: Any, node_input: NodeInput
+    ) -> None:
         """List the messages of a stored step, whose delta stays as it is."""
-        found = new_messages(held.select(with_edited_calls(update)))
-        row.messages = rows_of(row, session, update, found, held)
+        found = new_messages(node_input.select(with_edited_calls(update)))
+        row.messages = rows_of(row, session, update, found, node_input)
         if not found or row.delta is None:
             return
         if await self.is_plain(session.namespace):

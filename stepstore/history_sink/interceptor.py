@@ -35,9 +35,9 @@ from stepstore.history_sink.attempt import RunningAttempt, current_attempt
 from stepstore.history_sink.copy_policy import contained
 from stepstore.history_sink.delivery import Delivery, Heartbeats
 from stepstore.history_sink.events import STOPPED
-from stepstore.history_sink.given import add_deep_agents_note, add_note, given_to
 from stepstore.history_sink.nodes import Node, is_graph_node, node_of
 from stepstore.history_sink.reconciler_loop import ReconcilerLoop
+from stepstore.history_sink.recorded_input import add_deep_agents_note, add_note, recorded_input_of
 from stepstore.sessions.hints import SessionHints
 from stepstore.sessions.labels import LabelKeys
 from stepstore.sessions.records import RunRef, StepStatus
@@ -227,10 +227,10 @@ class _ActivityRecorder(ActivityInboundInterceptor):
             agent_plugins.make_rereadable(info.activity_type, input.args)
             attempt.input = _input_of(input)
             with contained():
-                attempt.given = given_to(
+                attempt.recorded_input = recorded_input_of(
                     node, input.args, self._label_keys, activity.payload_converter()
                 )
-                attempt.meter.set_input(attempt.given.held.state)
+                attempt.meter.set_input(attempt.recorded_input.node_input.state)
             announcer = _Announcer(attempt)
         try:
             result, payload, size = await self._metered(input, attempt)

@@ -19,7 +19,7 @@ from temporalio.worker import StartActivityInput
 
 from stepstore.errors import TooLargeError
 from stepstore.history_sink.content import describe_error
-from stepstore.history_sink.node_input import to_payload
+from stepstore.history_sink.input_payload import to_payload
 from stepstore.history_sink.nodes import member
 from stepstore.storage_driver.driver import FITS_INLINE
 from stepstore.storage_driver.writer import check_size

@@ -33,8 +33,8 @@ from stepstore.history_sink.agent_plugins import (
 from stepstore.history_sink.content import NewContent, describe_error
 from stepstore.history_sink.copy_policy import CopyPolicy, contained
 from stepstore.history_sink.events import Activity, status_of
-from stepstore.history_sink.given import Given, stored_input
 from stepstore.history_sink.nodes import Node, is_graph_node, node_of, outcome_of
+from stepstore.history_sink.recorded_input import RecordedInput, stored_input
 from stepstore.history_sink.rows import AttemptRow
 from stepstore.sessions.labels import LabelKeys
 from stepstore.sessions.records import RunContext, RunRef
@@ -42,7 +42,7 @@ from stepstore.sessions.registry import SessionRegistry
 from stepstore.storage_driver.codecs import CODEC_SETTING
 from stepstore.storage_driver.reader import BlobReader
 from stepstore.usage.ledger import add_rebuilt_calls
-from stepstore.usage.meter import Meter, Origin
+from stepstore.usage.meter import Caller, Meter
 from stepstore.values.plain import join_arguments, payload_value
 
 
@@ -130,7 +130,7 @@ class Rebuilder:
         with suppress(BlobError, ConfigurationError), contained():
             argument = await compute(given.ByteSize(), payload_value, given, values)
             received = await stored_input(node, argument, self._label_keys, self._reader)
-            await content.set_given(received)
+            await content.add_input(received)
         if activity.status == "completed":
             for result in await _decode(converter, activity.ended.result.payloads[:1]):
                 data = result.data  # Each read of the field copies it.
@@ -149,15 +149,20 @@ class Rebuilder:
         return row
 
     def _meter(
-        self, row: AttemptRow, step: Node, given: Given, result: Payload, values: PayloadConverter
+        self,
+        row: AttemptRow,
+        step: Node,
+        given: RecordedInput,
+        result: Payload,
+        values: PayloadConverter,
     ) -> Meter:
         """The model calls that a result shows. They count only if the worker has recorded none."""
         at, model = row.ended_at or row.started_at, requested_model(step)
-        origin = Origin(
+        origin = Caller(
             self._namespace, step.graph, step.name, row.key, row.attempt, lambda: at, None, model
         )
         origin.graph_run = step.graph_run
-        meter = Meter(origin, [given.held.state], lambda _: None)
+        meter = Meter(origin, [given.node_input.state], lambda _: None)
         value = payload_value(result, values)
         meter.read_result(outcome_of(value)[1] if is_graph_node(step) else value)
         meter.end(failed=False)

@@ -7,10 +7,10 @@ from typing import Any
 
 from stepstore._util.text import name_digest
 from stepstore.conversations import record
-from stepstore.conversations.held import Held
 from stepstore.conversations.listing import digest, fingerprint, new_messages
-from stepstore.conversations.seen import SeenMessages
+from stepstore.conversations.node_input import NodeInput
 from stepstore.conversations.tool_runs import ToolRuns
+from stepstore.conversations.unrecorded import UnrecordedMessages
 from stepstore.database import Database, UnitOfWork
 from stepstore.history_sink.copy_policy import CopyPolicy, contained
 from stepstore.history_sink.rows import AttemptRow, distinct_key
@@ -27,11 +27,11 @@ class Recorder:
         self.policy = policy
         self.label_keys = label_keys
         self._database = database
-        self._seen = SeenMessages(database)
+        self._unrecorded = UnrecordedMessages(database)
 
     def forget(self) -> None:
         """Some messages that this process has stored are gone again."""
-        self._seen.clear()
+        self._unrecorded.clear()
 
     async def add_labels(self, work: UnitOfWork, session: Scope, *calls: Labels) -> None:
         """The labels of each of some `calls`, oldest first."""
@@ -47,23 +47,23 @@ class Recorder:
         session: Scope,
         update: Any,
         size: int,
-        held: Held,
+        node_input: NodeInput,
         pending: Sequence[AttemptRow] = (),
     ) -> bool:
         """Fill a row from an update or an input. Returns whether its delta is the exact value."""
-        exact = await self.policy.copy_update(row, session, update, size, held)
+        exact = await self.policy.copy_update(row, session, update, size, node_input)
         if row.messages:
             await record.link_edits(self._database, row, pending)
-            self._seen.note(session, row.messages)
+            self._unrecorded.note(session, row.messages)
         return exact
 
     async def add_stored_update(
-        self, row: AttemptRow, session: Scope, update: Any, held: Held
+        self, row: AttemptRow, session: Scope, update: Any, node_input: NodeInput
     ) -> None:
         """The same for a row that has its delta already."""
-        await self.policy.copy_messages(row, session, update, held)
+        await self.policy.copy_messages(row, session, update, node_input)
         await record.link_edits(self._database, row, ())
-        self._seen.note(session, row.messages)
+        self._unrecorded.note(session, row.messages)
 
     async def row_for_edited_calls(
         self, at: AttemptRow, session: Scope, calls: Any, pending: Sequence[AttemptRow]
@@ -71,7 +71,7 @@ class Recorder:
         """A row, with no blob yet, for the `calls` that ran with other arguments in the step `at`."""
         row = input_row(at, "carried")
         row.key, row.step = input_key("ran", at.key, at.started_at.isoformat()), None
-        await self.policy.copy_update(row, session, calls, 0, Held(appended=["messages"]))
+        await self.policy.copy_update(row, session, calls, 0, NodeInput(appended=["messages"]))
         await record.link_runs(self._database, row, pending)
         return row
 
@@ -90,24 +90,26 @@ class Recorder:
         The row has no blob yet. If the state `opens` a graph's run, it is that graph's input.
         """
         with contained():
-            unseen = await self._seen.unseen(session, at, state, size, pending, opens=opens)
-            if not (opens or unseen.known):
-                return None, unseen.remember
+            new = await self._unrecorded.find(session, at, state, size, pending, opens=opens)
+            if not (opens or new.known):
+                return None, new.remember
             row = input_row(at, "input" if opens else "carried")
             # Parallel nodes and retries see the same state, and so write the same row.
-            found = () if opens else new_messages(unseen.selection)
-            prints = unseen.endings if opens else [fingerprint(session, n.message) for n in found]
-            row.key = input_key(row.kind, str(at.checkpoint_id or at.key), *map(str, prints))
-            await self.policy.copy_state(row, session, state, size, unseen.selection)
-            for message, known in zip(row.messages, unseen.known, strict=False):
+            found = () if opens else new_messages(new.selection)
+            fingerprints = (
+                new.endings if opens else [fingerprint(session, n.message) for n in found]
+            )
+            row.key = input_key(row.kind, str(at.checkpoint_id or at.key), *map(str, fingerprints))
+            await self.policy.copy_state(row, session, state, size, new.selection)
+            for message, known in zip(row.messages, new.known, strict=False):
                 message.kind = "seen"
                 if known is not None and not message.id:
                     # Another writer that finds it in another state gives it the same identity.
                     message.identity = digest(session, f"{message.fingerprint} {known}")
-            if unseen.answered_at:
-                row.started_at = row.ended_at = unseen.answered_at - timedelta(microseconds=1)
+            if new.answered_at:
+                row.started_at = row.ended_at = new.answered_at - timedelta(microseconds=1)
                 row.checkpoint_id = None  # Otherwise it would be placed with that superstep.
-            return row, unseen.remember
+            return row, new.remember
         return None, lambda: None
 
 

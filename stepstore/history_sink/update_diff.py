@@ -9,7 +9,7 @@ import ormsgpack
 
 from stepstore._util.states import equal, fields_of
 from stepstore.conversations.forms import Path
-from stepstore.conversations.held import Selection
+from stepstore.conversations.node_input import Selection
 
 _LONGEST_SMALL = 256
 _MOST_ALIKE = 8

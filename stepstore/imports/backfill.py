@@ -15,7 +15,7 @@ from stepstore.checkpoints.changeset import Changeset
 from stepstore.checkpoints.reader import ThreadReader
 from stepstore.checkpoints.records import Address, Query, Saved, StepNote
 from stepstore.conversations.forms import message_lists
-from stepstore.conversations.held import Held
+from stepstore.conversations.node_input import NodeInput
 from stepstore.conversations.rows import agent_in
 from stepstore.database import LONG, Database, UnitOfWork
 from stepstore.errors import BlobError, ConfigurationError, NotFoundError, VanishedError
@@ -23,8 +23,8 @@ from stepstore.history.reads import History
 from stepstore.history.records import Step
 from stepstore.history_sink import repository as steps
 from stepstore.history_sink.copy_policy import contained
-from stepstore.history_sink.given import stored_input
 from stepstore.history_sink.nodes import Node, as_uuid
+from stepstore.history_sink.recorded_input import stored_input
 from stepstore.history_sink.recorder import Recorder
 from stepstore.history_sink.rows import AttemptRow
 from stepstore.imports.reindex import Reindex
@@ -165,14 +165,14 @@ class Backfill:
             argument = await self._history.argument(step)
             keys = self._recorder.label_keys
             given = await stored_input(node if where.is_node else None, argument, keys, self._blobs)
-            held, labels = given.held, given.labels
+            node_input, labels = given.node_input, given.labels
             if not has_inputs:
-                await self._add_state(scope, row, step, held.state, given.opens)
+                await self._add_state(scope, row, step, node_input.state, given.opens)
         else:
-            held = await self._held_by(scope, step, update)
+            node_input = await self._input_of(scope, step, update)
         row.delta = step.delta
         with contained():
-            await self._recorder.add_stored_update(row, scope, update, held)
+            await self._recorder.add_stored_update(row, scope, update, node_input)
         if row.messages:
             work = UnitOfWork()
             steps.add_stored_messages(work, row)
@@ -190,30 +190,33 @@ class Backfill:
             await work.commit(self._database)
         remember()
 
-    async def _held_by(self, scope: Scope, step: Step, update: object) -> Held:
+    async def _input_of(self, scope: Scope, step: Step, update: object) -> NodeInput:
         """One message from an assistant or a tool is new, so most steps need no checkpoint."""
         lists = message_lists(update)
         if all(
             len(each.items) == 1 and "user" not in [m.role for m in each.read(0)] for each in lists
         ):
-            return Held()
+            return NodeInput()
         address = Address(scope.name, step.checkpoint_ns, step.checkpoint_id or "")
         saved = await self._load(scope, address)
         if saved and step.kind == "update":
             saved = await self._load(scope, replace(address, id=saved.parent_id or ""))
         if not saved:
-            return Held()
-        before, after = inputs.held_in(saved).state, None
+            return NodeInput()
+        before, after = inputs.input_of_checkpoint(saved).state, None
         if next_id := await repository.checkpoint_after(self._database, step):
             after = await self._load(scope, replace(address, id=next_id))
         if not after or after.address == saved.address:
-            return Held(before)
+            return NodeInput(before)
         # Only the graph knows its reducers, but the next checkpoint shows what they did.
         sizes = {each.path: len(each.items) for each in message_lists(before)}
-        grown = {each.path: len(each.items) for each in message_lists(inputs.held_in(after).state)}
+        grown = {
+            each.path: len(each.items)
+            for each in message_lists(inputs.input_of_checkpoint(after).state)
+        }
         appended = [
             each.path[0]
             for each in lists
             if each.path and grown.get(each.path, 0) >= sizes.get(each.path, 0) + len(each.items)
         ]
-        return Held(before, appended if all(each.path in grown for each in lists) else None)
+        return NodeInput(before, appended if all(each.path in grown for each in lists) else None)

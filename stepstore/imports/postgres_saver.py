@@ -149,12 +149,12 @@ class Importer:
                 continue
             at = datetime.fromisoformat(typed_value(saved.head)["ts"])
             changes = changes_of(saved, at)
-            held = inputs.held_in(saved)
+            node_input = inputs.input_of_checkpoint(saved)
             for change in changes:
                 if isinstance(change, Put):
                     change.inputs = inputs.stored_input_notes(saved, at)
                 elif step := _step(saved, change.task, at):
-                    change.step, step.held = step, held
+                    change.step, step.node_input = step, node_input
             if address in copied:
                 changes = await self._new_writes(address, changes)
             if changes:

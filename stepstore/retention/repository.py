@@ -58,8 +58,8 @@ async def update_log_entry(
 # Holders and their marks
 
 
-def holder_id(namespace: str, held_by: Holder) -> UUID:
-    return name_digest(namespace, held_by.kind, held_by.name, held_by.run_id)
+def holder_id(namespace: str, input_of_run: Holder) -> UUID:
+    return name_digest(namespace, input_of_run.kind, input_of_run.name, input_of_run.run_id)
 
 
 def _holder(row: Row) -> StoredHolder:

@@ -5,12 +5,15 @@ smaller blobs that it contains, such as the node results that were added to a st
 guesses, and a bad one costs only space.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import TypeVar
 from uuid import UUID
 
 from stepstore.storage_driver.diff import unescaped
+
+T = TypeVar("T")
 
 RADIX = 8
 """Version n is a diff from version n with its last non-zero digit cleared, so reading it decodes as
@@ -24,6 +27,8 @@ _PROBES = 8
 _PROBE_SIZE = 32
 _MOST_VERSIONS_TRIED = 6
 _MOST_CLOSE_TRIED = 3
+_MOST_SCANNED = _MOST_VERSIONS_TRIED + _MOST_CLOSE_TRIED
+_NEARBY = 512
 _MOST_MISSES = 16
 _LONGEST_SCAN = 64 * 1024
 
@@ -82,7 +87,8 @@ def find_overlap(
         previous = next((blob for blob in whole if is_edit(content, blob.content)), previous)
         known = previous.chain.size
     else:
-        previous, known = _most_similar(content, recent)
+        versions = ((blob, blob.content) for blob in _likely_versions(size, recent))
+        previous, known = most_similar(content, versions)
     # More than the previous version's size is known of content that holds it twice.
     covered = old_end = min(size, known, previous.chain.size) if previous else 0
 
@@ -127,24 +133,30 @@ def _new_span(
     return None
 
 
-def _most_similar(content: bytes, recent: Sequence[Blob]) -> tuple[Blob | None, int]:
-    """And about how many bytes of the content it has."""
+def most_similar(
+    content: bytes, candidates: Iterable[tuple[T, bytes]], *, scanned: int = _MOST_SCANNED
+) -> tuple[T | None, int]:
+    """The candidate that has most of the content, and about how many bytes of it.
+
+    Only the first `scanned` are searched whole, and the others where the content has each probe.
+    """
     size = len(content)
     best, best_hits = None, 1  # One hit may be mere boilerplate.
-    for blob in _likely_versions(size, recent):
+    for number, (candidate, other) in enumerate(candidates):
+        find = _find if number < scanned else _find_nearby
         hits = misses = 0
         for position in _positions(size):
             probe = _probe(content, position)
             forms = (probe, unescaped(probe)) if b"\\" in probe else (probe,)
-            if any(_find(blob.content, form, near=position) >= 0 for form in forms):
+            if any(find(other, form, near=position) >= 0 for form in forms):
                 hits += 1
             elif (misses := misses + 1) >= _PROBES - best_hits:
                 break
         if hits > best_hits:
-            best, best_hits = blob, hits
+            best, best_hits = candidate, hits
         if best_hits >= _PROBES - 1:
             break
-    return (best, size * best_hits // _PROBES) if best else (None, 0)
+    return (None, 0) if best is None else (best, size * best_hits // _PROBES)
 
 
 def _likely_versions(size: int, recent: Sequence[Blob]) -> Iterator[Blob]:
@@ -181,6 +193,10 @@ def _find(haystack: bytes, needle: bytes, near: int) -> int:
     start = max(0, near - 4096)
     position = haystack.find(needle, start)
     return position if position >= 0 else haystack.find(needle, 0, start + _PROBE_SIZE)
+
+
+def _find_nearby(haystack: bytes, needle: bytes, near: int) -> int:
+    return haystack.find(needle, max(0, near - _NEARBY), near + _NEARBY)
 
 
 def plan(

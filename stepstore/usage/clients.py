@@ -16,7 +16,7 @@ from typing import Any
 from uuid import UUID
 
 from stepstore.upstream import model_clients
-from stepstore.usage.fields import fields_of, items_at, value_at, values_at
+from stepstore.usage.fields import fields_of, first_at, items_at, values_at
 from stepstore.usage.hosted_tools import blocks_of
 from stepstore.usage.meter import Call, Meter, current_meter
 from stepstore.usage.records import Usage
@@ -67,7 +67,7 @@ class _Response:
         fields = self._fields
         fields["content"] += blocks_of(data)
         # A stream's counts are running totals, and its later events leave some of them out.
-        usage = fields_of(value_at(data, "usage x_groq.usage choices.usage"))
+        usage = fields_of(first_at(data, "usage x_groq.usage choices.usage"))
         counts = {name: count for name, count in usage.items() if count is not None}
         if self._call and not (counts or done):
             return
@@ -123,7 +123,7 @@ def _on_converse(model: str, reply: Mapping[str, Any]) -> Callable[[Any], None] 
     response.update(reply, done="stream" not in reply)
 
     def on_event(event: Any) -> None:
-        metadata = value_at(event, "metadata")
+        metadata = first_at(event, "metadata")
         response.update(metadata or fields_of(event), done=bool(metadata))
 
     return _harmless(on_event)
@@ -153,18 +153,18 @@ class _Callbacks:
 
     @_harmless
     def on_llm_start(self, serialized: Any, prompts: Any, *, run_id: UUID, **details: Any) -> None:
-        meter, name = current_meter.get() or self._meter, str(value_at(serialized, "id"))
+        meter, name = current_meter.get() or self._meter, str(first_at(serialized, "id"))
         watch(meter)  # A node may import its client.
         other = meter.langchain_runs.get(run_id)
         if other and other.meter.depth >= meter.depth:
             return
-        provider = value_at(details, "metadata.ls_provider")
+        provider = first_at(details, "metadata.ls_provider")
         request = {
-            "model": value_at(details, "metadata.ls_model_name"),
+            "model": first_at(details, "metadata.ls_model_name"),
             "provider": provider,
-            "url": value_at(serialized, _BASE_URL),
-            "service_tier": value_at(details, "invocation_params.service_tier"),
-            "speed": value_at(details, "invocation_params.speed"),
+            "url": first_at(serialized, _BASE_URL),
+            "service_tier": first_at(details, "invocation_params.service_tier"),
+            "speed": first_at(details, "invocation_params.speed"),
             # LangChain drops Gemini's count of audio tokens, which have a rate of their own.
             "has_audio": "google" in str(provider) and _has_audio(prompts[0]),
         }
@@ -208,12 +208,12 @@ def _reply(result: Any) -> dict[str, Any]:
 
 def _is_billed(reply: Mapping[str, Any]) -> bool:
     """A provider's answer is billed even if it has no counts. A fake model names no provider."""
-    return has_counts(reply) or bool(value_at(reply, "response_metadata.model_provider"))
+    return has_counts(reply) or bool(first_at(reply, "response_metadata.model_provider"))
 
 
 def _count(run: _Run, reply: Mapping[str, Any]) -> None:
     meter, id = run.meter, response_id(reply)
-    if value_at(reply, "response_metadata.status") == "queued" and not has_counts(reply):
+    if first_at(reply, "response_metadata.status") == "queued" and not has_counts(reply):
         return  # It runs in the background, and counts when it is fetched.
     own, *others = read_usage({**reply, "request": run.request})
     meter.know(id, own)
@@ -234,7 +234,7 @@ def _reported(run: _Run, reply: Mapping[str, Any], usage: Usage) -> Call | None:
 
     Mixing up two calls that overlap does no harm, since each keeps its own counts.
     """
-    ids = {response_id(reply), value_at(reply, "response_metadata.id")} - {None}
+    ids = {response_id(reply), first_at(reply, "response_metadata.id")} - {None}
     provider = str(usage.provider)
 
     def likeness(call: Call) -> int:

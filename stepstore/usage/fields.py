@@ -31,7 +31,7 @@ def values_at(value: Any, paths: str) -> Iterator[Any]:
             yield from values_at(item, rest)
 
 
-def value_at(value: Any, paths: str) -> Any:
+def first_at(value: Any, paths: str) -> Any:
     return next(values_at(value, paths), None)
 
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from stepstore.usage.fields import is_count, items_at, value_at, values_at
+from stepstore.usage.fields import first_at, is_count, items_at, values_at
 
 # Where an answer's blocks are: in a whole response, a stream's event or a LangChain message.
 _BLOCKS = """
@@ -61,12 +61,12 @@ def count_uses(response: Mapping[str, Any], model: str) -> Counter[str]:
         queries = {str(query) for each in grounding for query in items_at(each, _QUERIES) if query}
         # Before Gemini 3, a grounded prompt is billed once.
         uses["web_searches"] = min(len(queries), 1) if "gemini-2" in model else len(queries)
-        maps = (value_at(each, "groundingChunks.maps grounding_chunks.maps") for each in grounding)
+        maps = (first_at(each, "groundingChunks.maps grounding_chunks.maps") for each in grounding)
         uses["map_searches"] = int(any(maps))
     if re.search("gpt-.*-search-", model):  # These search on every call, and do not say so.
         uses["web_searches"] = 1
     for unit, paths in _STATED.items():
-        if is_count(stated := value_at(response, paths)):
+        if is_count(stated := first_at(response, paths)):
             uses[unit] = stated
     return +uses
 

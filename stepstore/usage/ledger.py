@@ -19,7 +19,7 @@ from stepstore.errors import ErasedError
 from stepstore.sessions.records import RunContext
 from stepstore.usage import repository
 from stepstore.usage.clients import watch
-from stepstore.usage.meter import Meter, Origin
+from stepstore.usage.meter import Caller, Meter
 from stepstore.usage.prices import load_prices, prices_are_loaded
 from stepstore.usage.records import REBUILT
 from stepstore.usage.rows import rows_of
@@ -41,7 +41,7 @@ class Ledger:
         self._writers: dict[Meter, asyncio.Task[None]] = {}
 
     def meter(
-        self, origin: Origin, arguments: Iterable[Any], loop: asyncio.AbstractEventLoop
+        self, origin: Caller, arguments: Iterable[Any], loop: asyncio.AbstractEventLoop
     ) -> Meter:
         """`loop` is the one on which the database may be used."""
 

@@ -19,7 +19,7 @@ logger = logging.getLogger("stepstore")
 
 
 @dataclass(slots=True)
-class Origin:
+class Caller:
     """The attempt that calls are billed to."""
 
     namespace: str
@@ -64,7 +64,7 @@ class Meter:
     """Any thread may report to it, also after the attempt has ended."""
 
     def __init__(
-        self, origin: Origin, arguments: Iterable[Any], on_change: Callable[["Meter"], None]
+        self, origin: Caller, arguments: Iterable[Any], on_change: Callable[["Meter"], None]
     ) -> None:
         self.origin = origin
         self.calls: list[Call] = []

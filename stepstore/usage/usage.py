@@ -10,7 +10,7 @@ from typing import Any
 from stepstore._util.text import sql_safe
 from stepstore.upstream.model_clients import PLACEHOLDER_ID
 from stepstore.usage import hosted_tools, prices
-from stepstore.usage.fields import count_at, fields_of, is_count, items_at, value_at, values_at
+from stepstore.usage.fields import count_at, fields_of, first_at, is_count, items_at, values_at
 from stepstore.usage.records import UNREPORTED, Usage
 
 _PLACES = """
@@ -80,7 +80,7 @@ def response_id(response: Mapping[str, Any]) -> str | None:
 
 def is_from_cache(response: Mapping[str, Any]) -> bool:
     """LangChain's cache answers with the counts of the call that it remembers."""
-    return bool(value_at(response, "usage_metadata.total_cost") == 0)
+    return bool(first_at(response, "usage_metadata.total_cost") == 0)
 
 
 def read_usage(response: Mapping[str, Any]) -> list[Usage]:
@@ -105,7 +105,7 @@ def read_usage(response: Mapping[str, Any]) -> list[Usage]:
 def _tier(response: Mapping[str, Any]) -> str | None:
     if _name(response, _SPEED) == "fast":
         return "fast"
-    details = fields_of(value_at(response, "usage_metadata.input_token_details"))
+    details = fields_of(first_at(response, "usage_metadata.input_token_details"))
     tier = _name(response, _TIER) or next((t for t in ("priority", "flex") if t in details), "")
     tier = tier.lower().removeprefix("on_demand_")
     return None if _STANDARD.fullmatch(tier) else tier
@@ -114,11 +114,11 @@ def _tier(response: Mapping[str, Any]) -> str | None:
 def _passes(response: Mapping[str, Any], own: Usage) -> list[Usage]:
     """Anthropic's totals leave out compaction, and the passes of any other model."""
     listed = list(items_at(response, _PASSES))
-    fell_back = any(value_at(each, "type") == "fallback_message" for each in listed)
+    fell_back = any(first_at(each, "type") == "fallback_message" for each in listed)
     others = [
         replace(own, model=_name(each, "model") or own.model, counts=_in_bounds(_tokens(each)))
         for each in listed
-        if fell_back or value_at(each, "type") != "message"
+        if fell_back or first_at(each, "type") != "message"
     ]
     return others[::-1] if fell_back else [own, *others]
 
@@ -132,17 +132,17 @@ def _unreported(response: Mapping[str, Any], tokens: Counter[str]) -> Iterator[s
         for kind in values_at(block, "type value.type extras.block_type")
     }
     signs = {
-        "input_audio_tokens": value_at(response, "request.has_audio"),
-        "output_audio_tokens": "audio" in kinds or value_at(response, "additional_kwargs.audio"),
+        "input_audio_tokens": first_at(response, "request.has_audio"),
+        "output_audio_tokens": "audio" in kinds or first_at(response, "additional_kwargs.audio"),
         "output_image_tokens": kinds & {"image", "image_url"},
     }
     yield from (name for name, sign in signs.items() if sign and not tokens[name])
     lacks_passes = (
         kinds & {"compaction", "advisor_tool_result"}
-        and value_at(response, _PROVIDER) == "anthropic"
-        and not value_at(response, _PASSES)
+        and first_at(response, _PROVIDER) == "anthropic"
+        and not first_at(response, _PASSES)
     )
-    if lacks_passes or value_at(response, "request.is_cut_off"):
+    if lacks_passes or first_at(response, "request.is_cut_off"):
         yield "output_tokens"
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import ormsgpack
 
-from stepstore.storage_driver import diff
+from stepstore.storage_driver import chains, diff
 from stepstore.upstream.langgraph import SENDS_CHANNEL
 from stepstore.values.plain import Typed
 
@@ -21,9 +21,6 @@ _DIFFERENCE = "send-difference-1"
 
 _LARGE = 4096
 _MOST_BASES = 64
-_PROBES = 8
-_PROBE_SIZE = 32
-_NEARBY = 512
 _MOST_VISITED = 256
 
 
@@ -33,31 +30,14 @@ def shrink(sends: Iterable[Typed]) -> list[Typed]:
     for kind, data in sends:
         stored = kind, data
         if len(data) >= _LARGE:
-            if base := _most_similar(data, bases):
+            # Scanning all of every base would take too long, so only the newest gets that.
+            if base := chains.most_similar(data, ((each, each[1]) for each in bases), scanned=1)[0]:
                 body = diff.encode(data, [base[1]])
                 stored = _DIFFERENCE, ormsgpack.packb([base[0], kind, len(data), body])
             if len(stored[1]) > len(data) // 64:
                 bases.appendleft((len(kept), data))
         kept.append(stored)
     return kept
-
-
-def _most_similar(data: bytes, bases: Sequence[tuple[int, bytes]]) -> tuple[int, bytes] | None:
-    positions = [len(data) * (2 * probe + 1) // (2 * _PROBES) for probe in range(_PROBES)]
-    best, best_hits = None, 0
-    for age, base in enumerate(bases):
-        # Scanning all of every base would take too long, so only the newest gets that.
-        reach = _NEARBY if age else len(base[1])
-        hits = sum(
-            base[1].find(data[at : at + _PROBE_SIZE], max(0, at - _NEARBY), at + reach) >= 0
-            or (not age and data[at : at + _PROBE_SIZE] in base[1])
-            for at in positions
-        )
-        if hits > best_hits:
-            best, best_hits = base, hits
-        if hits == _PROBES:
-            break
-    return best
 
 
 def dump_list(sends: Sequence[Any], dump: Callable[[Any], Typed]) -> Typed:

@@ -13,7 +13,7 @@ from temporalio.langgraph import _task_cache, graph
 from temporalio.langgraph._activity import ActivityInput
 
 from stepstore.database import Connection
-from stepstore.history_sink.node_input import to_payload
+from stepstore.history_sink.input_payload import to_payload
 from stepstore.upstream.plugin_hooks import speed_up_cache_keys
 from stepstore.values.serializer import StrictSerializer
 from tests.retention.support import get, put

@@ -15,7 +15,7 @@ from temporalio import activity
 
 from stepstore._util.concurrency import compute
 from stepstore._util.text import from_bytes
-from stepstore.conversations.held import Held
+from stepstore.conversations.node_input import NodeInput
 from stepstore.errors import FencedError, UnsendableError
 from stepstore.graph_runs.payloads import TaskInput, TaskResult
 from stepstore.graph_runs.records import Streamed
@@ -117,7 +117,9 @@ class NodeRun:
             config["run_name"] = f"{given.node} routers"
         argument = self._values.load(given.argument) if given.argument else self._read_state()
         if (attempt := current_attempt.get()) and attempt.node:
-            attempt.given.held = Held.copy_of(argument, appended_to(target.level.graph.channels))
+            attempt.recorded_input.node_input = NodeInput.copy_of(
+                argument, appended_to(target.level.graph.channels)
+            )
             attempt.meter.set_input(argument)
         return PregelExecutableTask(
             name=given.node,
@@ -203,7 +205,9 @@ class NodeRun:
         """A tool may return much of the state that it asks for, and that is then not new."""
         state = self._read_state()
         if (attempt := current_attempt.get()) and attempt.node:
-            attempt.given.held = Held.copy_of(state, appended_to(self._target.level.graph.channels))
+            attempt.recorded_input.node_input = NodeInput.copy_of(
+                state, appended_to(self._target.level.graph.channels)
+            )
         return state
 
     def _null_resume(self, consume: bool = False) -> Any:

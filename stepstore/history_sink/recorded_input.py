@@ -8,7 +8,7 @@ from typing import Any
 from temporalio.converter import PayloadConverter
 
 from stepstore.conversations.forms import message_lists
-from stepstore.conversations.held import Held
+from stepstore.conversations.node_input import NodeInput
 from stepstore.graph_runs.payloads import TaskInput
 from stepstore.history_sink.agent_plugins import NOTE, with_whole_prompt
 from stepstore.history_sink.nodes import Node, is_graph_node, member, received_by
@@ -19,8 +19,8 @@ from stepstore.values.plain import join_arguments, payload_value
 
 
 @dataclass(slots=True)
-class Given:
-    held: Held = field(default_factory=Held)
+class RecordedInput:
+    node_input: NodeInput = field(default_factory=NodeInput)
     labels: Labels = field(default_factory=dict)
     has_saver: bool = False
     """One of our savers records the graph's input, or a model's step does, so this one need not."""
@@ -54,15 +54,15 @@ def add_deep_agents_note(activity_type: str, arguments: Sequence[Any], keys: Lab
             }
 
 
-def given_to(
+def recorded_input_of(
     node: Node | None,
     arguments: Sequence[Any],
     keys: LabelKeys,
     converter: PayloadConverter | None = None,
-) -> Given:
+) -> RecordedInput:
     """Call it before the activity can change its arguments. Stored ones need no `converter`."""
     if is_graph_node(node) and isinstance(arguments[0], bytes):
-        return Given(has_saver=True)  # Under `store.graphs`, the state is yet to be read.
+        return RecordedInput(has_saver=True)  # Under `store.graphs`, the state is yet to be read.
     config = member(arguments[0], "langgraph_config") if node and arguments else None
     own = config or (member(arguments[0], "config") if node and arguments else None)
     note = member(own, NOTE)
@@ -71,16 +71,18 @@ def given_to(
     if isinstance(noted, Mapping):
         labels |= {key: text for key, value in noted.items() if (text := as_label(value))}
     if node and node.role == "tool":
-        return Given(Held(_only(arguments), lists_messages=False), labels, has_saver=True)
+        return RecordedInput(
+            NodeInput(_only(arguments), lists_messages=False), labels, has_saver=True
+        )
     if node is None or config is None:
         state = _only(arguments)
         if converter and message_lists(state):
             # These may be objects, and a message is found again by its place in the payload.
             state = payload_value(join_arguments(converter.to_payloads(arguments)), converter)
-        held = Held.copy_of(with_whole_prompt(state))
-        return Given(held, labels, has_saver=bool(member(note, "saver")))
-    return Given(
-        Held.copy_of(received_by(arguments[0]), member(note, "appended")),
+        node_input = NodeInput.copy_of(with_whole_prompt(state))
+        return RecordedInput(node_input, labels, has_saver=bool(member(note, "saver")))
+    return RecordedInput(
+        NodeInput.copy_of(received_by(arguments[0]), member(note, "appended")),
         labels,
         has_saver=bool(member(note, "saver")),
         opens=node.step == 1 and not node.checkpoint_ns,
@@ -91,11 +93,11 @@ def given_to(
 
 async def stored_input(
     node: Node | None, argument: Any, keys: LabelKeys, reader: BlobReader
-) -> Given:
+) -> RecordedInput:
     """The same from an activity's stored argument, whose state may be in blobs of its own."""
-    given = given_to(node, [argument], keys)
+    given = recorded_input_of(node, [argument], keys)
     if task := TaskInput.read(argument):
-        given.held = Held(await task.received(reader.contents))
+        given.node_input = NodeInput(await task.received(reader.contents))
     return given
 
 

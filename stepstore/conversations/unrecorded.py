@@ -16,8 +16,8 @@ from cachetools import LRUCache
 from stepstore._util.concurrency import compute
 from stepstore.conversations import record
 from stepstore.conversations.forms import MessageList, Parsed, message_lists
-from stepstore.conversations.held import Selection
 from stepstore.conversations.listing import digest, fingerprint, id_digest
+from stepstore.conversations.node_input import Selection
 from stepstore.conversations.rows import MessageRow, RecordedMessage, StepRow
 from stepstore.database import Database
 from stepstore.storage_driver.records import Scope
@@ -30,7 +30,7 @@ _LISTS_OF_A_SESSION = 8
 
 
 @dataclass(slots=True)
-class _Read:
+class _Progress:
     """How far a list has been read. It is taken to be the same list while its ends are."""
 
     length: int = 0
@@ -39,19 +39,19 @@ class _Read:
 
 
 @dataclass(slots=True)
-class _Memory:
+class _SessionCache:
     """What this process knows of a session. Losing it costs a query, and nothing else."""
 
     counts: Counter[int] = field(default_factory=Counter)
     newest: int | None = None
-    lists: dict[object, _Read] = field(default_factory=dict)
+    lists: dict[object, _Progress] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
 class _Item:
     index: int
     message: Parsed
-    prints: Sequence[int]
+    fingerprints: Sequence[int]
     nth: int = 0
     """Which one it is, in its list, of those with its fingerprint."""
 
@@ -62,7 +62,7 @@ class _Tail:
 
     listed: MessageList
     key: object
-    read: _Read
+    read: _Progress
     start: int
     items: list[_Item]
     ending: list[_Item]
@@ -70,7 +70,7 @@ class _Tail:
 
 
 @dataclass(frozen=True, slots=True)
-class Unseen:
+class NewMessages:
     selection: Selection
     known: list[int | None]
     """For each new message, how many alike are on record before it. None if no other writer can
@@ -83,16 +83,16 @@ class Unseen:
     """Call it once they are stored."""
 
 
-class SeenMessages:
+class UnrecordedMessages:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._memories: LRUCache[int, _Memory] = database.cached(
+        self._memories: LRUCache[int, _SessionCache] = database.cached(
             LRUCache(_MOST_FINGERPRINTS, lambda m: min(20 + len(m.counts), _MOST_FINGERPRINTS))
         )
 
     def note(self, session: Scope, rows: Iterable[MessageRow]) -> None:
         """A step or an input has added these messages."""
-        memory = self._memories.get(session.id) or _Memory()
+        memory = self._memories.get(session.id) or _SessionCache()
         for row in (each for each in rows if each.kind == "said"):
             memory.counts[row.fingerprint] += 1
             memory.newest = row.fingerprint
@@ -101,7 +101,7 @@ class SeenMessages:
     def clear(self) -> None:
         self._memories.clear()
 
-    async def unseen(
+    async def find(
         self,
         session: Scope,
         row: StepRow,
@@ -110,14 +110,17 @@ class SeenMessages:
         pending: Sequence[StepRow],
         *,
         opens: bool,
-    ) -> Unseen:
+    ) -> NewMessages:
         """The state is that at `row`'s start. If it `opens` a graph's run, it is a new turn."""
-        memory = self._memories.get(session.id) or _Memory()
+        memory = self._memories.get(session.id) or _SessionCache()
         tails = await compute(
             size, lambda: [_tail(session, memory, listed) for listed in message_lists(state)]
         )
         doubtful = [
-            item for tail in tails for item in tail.items if item.nth > memory.counts[_print(item)]
+            item
+            for tail in tails
+            for item in tail.items
+            if item.nth > memory.counts[_fingerprint_of(item)]
         ]
         starts_subgraph = row.kind == "carried" and bool(row.checkpoint_ns)
         only_new = isinstance(state, dict) and ONLY_NEW in state
@@ -138,28 +141,30 @@ class SeenMessages:
             asked += [item for tail in tails for item in tail.items or tail.ending]
         recorded: record.Recorded = defaultdict(list)
         if asked:
-            prints = {each for item in asked for each in item.prints}
+            fingerprints = {each for item in asked for each in item.fingerprints}
             found = await record.recorded(
-                self._database, row.session, prints, pending, row.started_at
+                self._database, row.session, fingerprints, pending, row.started_at
             )
             if found is None and (opens or ids_hold) and (memory.counts or memory.lists):
                 self._memories.pop(session.id, None)  # Its content has been deleted.
-                return await self.unseen(session, row, state, size, pending, opens=opens)
+                return await self.find(session, row, state, size, pending, opens=opens)
             recorded = found or recorded
 
         def is_new(item: _Item) -> bool:
-            alike = recorded[_print(item)]
+            alike = recorded[_fingerprint_of(item)]
             if ids_hold and item.message.id and alike and all(each.id for each in alike):
                 return not has_id(item)
-            return item.nth > max(len(alike), memory.counts[_print(item)]) and not has_id(item)
+            return item.nth > max(len(alike), memory.counts[_fingerprint_of(item)]) and not has_id(
+                item
+            )
 
         def has_id(item: _Item) -> bool:
             id = id_digest(session, item.message)
-            return bool(id) and any(each.id == id for each in recorded[_print(item)])
+            return bool(id) and any(each.id == id for each in recorded[_fingerprint_of(item)])
 
         def is_asked_again(before: _Item | None, question: _Item) -> bool:
             """A count cannot tell, where the earlier one has left the list."""
-            alike = recorded[_print(question)]
+            alike = recorded[_fingerprint_of(question)]
             if has_id(question):
                 return False
             # Each tool call gives its subagent a brief of its own, unless it hands on the user's.
@@ -173,7 +178,9 @@ class SeenMessages:
                 return False
             last = alike[-1]
             answers = (
-                recorded[_print(before)] if before and before.message.role == "assistant" else []
+                recorded[_fingerprint_of(before)]
+                if before and before.message.role == "assistant"
+                else []
             )
             # A saver has recorded each question of the root graph, so none of those is new here.
             is_roots = starts_subgraph and not last.in_subgraph
@@ -203,29 +210,35 @@ class SeenMessages:
                     new.setdefault(question.index, question)
                     is_prompt = starts_subgraph and not before
             # A state may hold one message under several keys.
-            new = {at: item for at, item in new.items() if (_print(item), item.nth) not in taken}
-            taken.update((_print(item), item.nth) for item in new.values())
+            new = {
+                at: item
+                for at, item in new.items()
+                if (_fingerprint_of(item), item.nth) not in taken
+            }
+            taken.update((_fingerprint_of(item), item.nth) for item in new.values())
             if new and row.kind == "carried":
                 answers.append(_answer_to(new[max(new)], tail, recorded, bool(row.checkpoint_ns)))
             selection.append((tail.listed, list(new)))
             for item in new.values():
-                counts = (max(len(recorded[each]), item.nth - 1) for each in item.prints)
+                counts = (max(len(recorded[each]), item.nth - 1) for each in item.fingerprints)
                 known += [None if is_prompt or call else count for count in counts]
-        endings = [_print(tail.ending[-1]) for tail in tails if tail.ending]
+        endings = [_fingerprint_of(tail.ending[-1]) for tail in tails if tail.ending]
         answered_at = answers[0].at if answers and answers[0] else None
         remember = partial(self._remember, session, memory, tails)
-        return Unseen(selection, known, endings, answered_at, remember)
+        return NewMessages(selection, known, endings, answered_at, remember)
 
-    def _remember(self, session: Scope, memory: _Memory, tails: Sequence[_Tail]) -> None:
+    def _remember(self, session: Scope, memory: _SessionCache, tails: Sequence[_Tail]) -> None:
         memory = self._memories.get(session.id) or memory
         for tail in tails:
             read = tail.read
             if read.length != tail.start or not tail.items:
                 continue  # A parallel node has read further.
             for item in tail.items:
-                read.counts[_print(item)] = item.nth
-                memory.counts[_print(item)] = max(memory.counts[_print(item)], item.nth)
-            read.length, read.last = tail.items[-1].index + 1, tail.items[-1].prints
+                read.counts[_fingerprint_of(item)] = item.nth
+                memory.counts[_fingerprint_of(item)] = max(
+                    memory.counts[_fingerprint_of(item)], item.nth
+                )
+            read.length, read.last = tail.items[-1].index + 1, tail.items[-1].fingerprints
             memory.lists.pop(tail.key, None)
             memory.lists[tail.key] = read
             if len(memory.lists) > _LISTS_OF_A_SESSION:
@@ -233,31 +246,31 @@ class SeenMessages:
         self._memories[session.id] = memory
 
 
-def _print(item: _Item) -> int:
-    return item.prints[-1]
+def _fingerprint_of(item: _Item) -> int:
+    return item.fingerprints[-1]
 
 
-def _tail(session: Scope, memory: _Memory, listed: MessageList) -> _Tail:
+def _tail(session: Scope, memory: _SessionCache, listed: MessageList) -> _Tail:
     parsed: dict[int, _Item | None] = {}
 
     def item_at(index: int) -> _Item | None:
         if index not in parsed:
             messages = listed.read(index) if 0 <= index < len(listed.items) else []
-            prints = [fingerprint(session, message) for message in messages]
-            parsed[index] = _Item(index, messages[-1], prints) if messages else None
+            fingerprints = [fingerprint(session, message) for message in messages]
+            parsed[index] = _Item(index, messages[-1], fingerprints) if messages else None
         return parsed[index]
 
     first = item_at(0)
-    key = listed.path, first and _print(first)
-    read = memory.lists.get(key) or _Read()
+    key = listed.path, first and _fingerprint_of(first)
+    read = memory.lists.get(key) or _Progress()
     start, last_read = read.length, read.last
-    if not ((last := item_at(start - 1)) and last.prints == last_read):
-        read, start = _Read(), 0
+    if not ((last := item_at(start - 1)) and last.fingerprints == last_read):
+        read, start = _Progress(), 0
     items, counts = [], Counter[int]()
     for item in filter(None, map(item_at, range(start, len(listed.items)))):
-        counts[_print(item)] += 1
-        nth = read.counts[_print(item)] + counts[_print(item)]
-        items.append(_Item(item.index, item.message, item.prints, nth))
+        counts[_fingerprint_of(item)] += 1
+        nth = read.counts[_fingerprint_of(item)] + counts[_fingerprint_of(item)]
+        items.append(_Item(item.index, item.message, item.fingerprints, nth))
     count = len(listed.items)
     ending = list(filter(None, map(item_at, (count - 2, count - 1))))
     return _Tail(listed, key, read, start, items, ending)
@@ -271,14 +284,14 @@ def _answer_to(
     if question.message.role != "user" or not later:
         return None
     # The list may have lost its start, so those alike are counted from the end.
-    nth = sum(_print(item) == _print(later[0]) for item in later)
-    alike = recorded.get(_print(later[0]), [])
+    nth = sum(_fingerprint_of(item) == _fingerprint_of(later[0]) for item in later)
+    alike = recorded.get(_fingerprint_of(later[0]), [])
     answer = alike[-nth] if nth <= len(alike) else None
     return answer if answer and (answer.in_subgraph or not in_subgraph) else None
 
 
-def _may_ask_again(tail: _Tail, memory: _Memory, opens: bool, starts_subgraph: bool) -> bool:
+def _may_ask_again(tail: _Tail, memory: _SessionCache, opens: bool, starts_subgraph: bool) -> bool:
     if not tail.ending or tail.ending[-1].message.role != "user":
         return False
     is_unread = bool(tail.items) or (starts_subgraph and len(tail.ending) == 1)
-    return opens or (is_unread and _print(tail.ending[-1]) != memory.newest)
+    return opens or (is_unread and _fingerprint_of(tail.ending[-1]) != memory.newest)

@@ -22,14 +22,14 @@ _SEARCHED_FOR_A_CALL = 200
 
 
 @dataclass(frozen=True, slots=True)
-class HeldMessage:
+class OldMessage:
     message: Parsed
     equals_after: int
     """How many later messages of its list are equal to it."""
 
 
 @dataclass(frozen=True)
-class Held:
+class NodeInput:
     """The state that a node was given, as live objects or as plain data."""
 
     state: Any = None
@@ -54,12 +54,12 @@ class Held:
     def _places(self) -> dict[str, list[tuple[MessageList, int]]]:
         """Where each id is."""
         places = defaultdict(list)
-        for held in self._lists:
-            for index, item in enumerate(held.items):
+        for old in self._lists:
+            for index, item in enumerate(old.items):
                 # This runs over the whole conversation at every step, so it first tries the usual.
                 usual = item.get("id") if type(item) is dict else getattr(item, "id", None)
                 if id := usual if type(usual) is str else id_of(item):
-                    places[id].append((held, index))
+                    places[id].append((old, index))
         return places
 
     def select(self, update: Any, *, is_input: bool = False) -> Selection:
@@ -71,13 +71,13 @@ class Held:
             selection.append((listed, new))
         return _once_across_keys(selection)
 
-    def with_id(self, id: str | None) -> HeldMessage | None:
-        for held, index in self._places.get(id, ()) if id else ():
-            if messages := held.read(index):
-                return _held_message(held, index, messages[-1])
+    def with_id(self, id: str | None) -> OldMessage | None:
+        for old, index in self._places.get(id, ()) if id else ():
+            if messages := old.read(index):
+                return _old_message(old, index, messages[-1])
         return None
 
-    def withdrawn(self, update: Any) -> list[HeldMessage]:
+    def withdrawn(self, update: Any) -> list[OldMessage]:
         """The answers to the user's last message that an update removes, such as a draft.
 
         Trimming removes the older messages, and the user's with them.
@@ -88,21 +88,21 @@ class Held:
             for fields in map(fields_of, listed.items)
             if isinstance(fields, Mapping) and fields.get("type") == "remove"
         }
-        found: list[HeldMessage] = []
-        for held in self._lists if removed else ():
-            answers: list[HeldMessage] = []
-            for index, message in _backwards(held):
+        found: list[OldMessage] = []
+        for old in self._lists if removed else ():
+            answers: list[OldMessage] = []
+            for index, message in _backwards(old):
                 if message.role == "user":
                     found += answers if message.id not in removed else ()
                     break
                 if message.id in removed:
-                    answers.append(_held_message(held, index, message))
+                    answers.append(_old_message(old, index, message))
         return found
 
     def call(self, id: str) -> ToolCall | None:
         """The latest tool call with this id."""
-        for held in self._lists:
-            for _, message in _backwards(held, _SEARCHED_FOR_A_CALL):
+        for old in self._lists:
+            for _, message in _backwards(old, _SEARCHED_FOR_A_CALL):
                 if call := next((each for each in message.calls.values() if each.id == id), None):
                     return call
         # A tool's own task may be sent only its call.
@@ -115,8 +115,8 @@ class Held:
     def last_turn(self, key: str | None) -> list[Parsed]:
         """The end of the list under a key, from the last message that is no tool's result."""
         turn: list[Parsed] = []
-        for held in (each for each in self._lists if each.key == key):
-            for _, message in _backwards(held, _SEARCHED_FOR_A_CALL):
+        for old in (each for each in self._lists if each.key == key):
+            for _, message in _backwards(old, _SEARCHED_FOR_A_CALL):
                 turn.insert(0, message)
                 if message.role != "tool":
                     break
@@ -127,12 +127,12 @@ class Held:
         last = listed.read(len(listed.items) - 1)
         if not last or last[-1].role != "user" or last[-1].id:
             return False
-        ends = (held.items[-1] for held in self._lists)
+        ends = (old.items[-1] for old in self._lists)
         return len(listed.items) == 1 or not any(_same(listed.items[-1], end) for end in ends)
 
     def _new_indexes(self, listed: MessageList) -> Sequence[int]:
         items, key = listed.items, listed.key
-        own = [held for held in self._lists if held.key == key and key is not None]
+        own = [old for old in self._lists if old.key == key and key is not None]
         before = own[0].items if own else ()
         if 0 < len(before) < len(items) and all(map(_same, items, before)):
             return range(len(before), len(items))
@@ -144,30 +144,30 @@ class Held:
         has_key = isinstance(self.state, Mapping) and key in self.state
         lists = own if is_conversation and has_key else self._lists
         new = [index for index in range(len(items)) if not self._has_id(items[index], lists)]
-        for held in () if appends else sorted(lists, key=lambda held: held.key != key):
-            if new and (len(items) > 1 or held.key == key):
-                new = list(_unmatched(items, new, held.items))
+        for old in () if appends else sorted(lists, key=lambda old: old.key != key):
+            if new and (len(items) > 1 or old.key == key):
+                new = list(_unmatched(items, new, old.items))
         return new
 
     def _has_id(self, item: Any, lists: Sequence[MessageList]) -> bool:
         places = self._places.get(item_id, []) if (item_id := id_of(item)) else []
         return any(
-            _same(item, held.items[index])
-            for held, index in places
-            if any(held is each for each in lists)
+            _same(item, old.items[index])
+            for old, index in places
+            if any(old is each for each in lists)
         )
 
 
-def _backwards(held: MessageList, most: int | None = None) -> Iterator[tuple[int, Parsed]]:
-    for index in range(len(held.items))[::-1][:most]:
-        for message in reversed(held.read(index)):
+def _backwards(old: MessageList, most: int | None = None) -> Iterator[tuple[int, Parsed]]:
+    for index in range(len(old.items))[::-1][:most]:
+        for message in reversed(old.read(index)):
             yield index, message
 
 
-def _held_message(held: MessageList, index: int, message: Parsed) -> HeldMessage:
-    later = held.items[index + 1 : index + 1 + _SEARCHED_FOR_A_CALL]
-    gist = _id_and_gist(held.items[index])[1]
-    return HeldMessage(message, sum(_id_and_gist(item)[1] == gist for item in later))
+def _old_message(old: MessageList, index: int, message: Parsed) -> OldMessage:
+    later = old.items[index + 1 : index + 1 + _SEARCHED_FOR_A_CALL]
+    gist = _id_and_gist(old.items[index])[1]
+    return OldMessage(message, sum(_id_and_gist(item)[1] == gist for item in later))
 
 
 def _once_across_keys(selection: Selection) -> Selection:
@@ -189,20 +189,20 @@ def _id_and_gist(item: Any) -> tuple[str | None, str]:
     return parsed[-1].id if parsed else None, "\0".join(each.gist() for each in parsed)
 
 
-def _same(item: Any, held: Any) -> bool:
-    if equal(item, held):
+def _same(item: Any, old: Any) -> bool:
+    if equal(item, old):
         return True
-    (item_id, gist), (held_id, held_gist) = _id_and_gist(item), _id_and_gist(held)
-    return bool(gist) and gist == held_gist and (item_id == held_id or not (item_id and held_id))
+    (item_id, gist), (old_id, old_gist) = _id_and_gist(item), _id_and_gist(old)
+    return bool(gist) and gist == old_gist and (item_id == old_id or not (item_id and old_id))
 
 
-def _unmatched(items: Sequence[Any], indexes: Sequence[int], held: Sequence[Any]) -> Iterator[int]:
+def _unmatched(items: Sequence[Any], indexes: Sequence[int], old: Sequence[Any]) -> Iterator[int]:
     """Each held message stands for one equal item, unless their ids tell them apart."""
     taken = set(map(id_of, items)) - {None}
     ids: dict[str, list[str | None]] = defaultdict(list)
-    for held_id, gist in map(_id_and_gist, held):
-        if gist and held_id not in taken:
-            ids[gist].append(held_id)
+    for old_id, gist in map(_id_and_gist, old):
+        if gist and old_id not in taken:
+            ids[gist].append(old_id)
     for index in indexes:
         item_id, gist = _id_and_gist(items[index])
         alike = ids[gist]
