@@ -19,7 +19,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description="Measure stepstore beside its peers, on throwaway local servers.",
-        epilog="suites:\n" + "\n".join(f"  {n:12}{run.__doc__}" for n, run in SUITES.items()),
+        epilog="suites:\n" + "\n".join(f"  {n:14}{run.__doc__}" for n, run in SUITES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("suites", nargs="*", metavar="SUITE", help="default: all")

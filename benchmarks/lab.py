@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 STEPLEDGER = "stepledger==0.1.2"
 _STEPLEDGER_HOME = ROOT / ".venv-stepledger"
 _JOB_SECONDS = 1800
-_TABLE_BYTES = """
+TABLE_BYTES = """
 SELECT coalesce(sum(pg_total_relation_size(relid)), 0)::bigint FROM pg_stat_user_tables
 """
 
@@ -122,7 +122,7 @@ class Arena:
 
             async with AsyncPostgresSaver.from_conn_string(self.url) as saver:
                 await saver.setup()
-        self.empty_bytes = (await self.sql(_TABLE_BYTES))[0][0]
+        self.empty_bytes = (await self.sql(TABLE_BYTES))[0][0]
 
     def objects(self) -> list[list[dict]]:
         pages = self.lab.servers.s3.get_paginator("list_objects_v2").paginate(Bucket=self.name)
@@ -130,7 +130,7 @@ class Arena:
 
     async def stored(self) -> int:
         in_s3 = sum(item["Size"] for page in self.objects() for item in page)
-        return (await self.sql(_TABLE_BYTES))[0][0] - self.empty_bytes + in_s3
+        return (await self.sql(TABLE_BYTES))[0][0] - self.empty_bytes + in_s3
 
     async def run(self, job: str = "agents", **settings: Any) -> dict:
         async with self.beside(job, **settings) as result:
@@ -140,7 +140,7 @@ class Arena:
     @asynccontextmanager
     async def beside(self, job: str = "agents", **settings: Any) -> AsyncIterator[dict]:
         """Run a job during the block, which it sees end as its input closing. Yields its result,
-        which is empty until then."""
+        which has only its `pid` until then."""
         python = _stepledger_program("python") if self.contender == "stepledger" else sys.executable
         given = {"contender": self.contender, "url": self.url, "name": self.name}
         process = await asyncio.create_subprocess_exec(
@@ -151,7 +151,7 @@ class Arena:
             cwd=ROOT,
             limit=2**24,
         )
-        result: dict = {}
+        result: dict = {"pid": process.pid}
         try:
             async with asyncio.timeout(_JOB_SECONDS):
                 line = json.dumps(given | {"data": self.lab.data} | settings)

@@ -13,9 +13,14 @@ from benchmarks.suites import (
     retention,
     shapes,
     sizing,
+    turn,
 )
 
 SUITES = {
+    "turn": turn.turn,
+    "deep-turn": turn.deep_turn,
+    "default-turn": turn.default_turn,
+    "turn-growth": turn.turn_growth,
     "core": core.peers,
     "ways": objects.ways,
     "long-replay": objects.long_replay,

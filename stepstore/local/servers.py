@@ -78,6 +78,8 @@ class Temporal(ServerProcess):
     def __init__(self, home: Path) -> None:
         super().__init__(home, "temporal")
         self._data = home / "temporal"
+        self.is_tuned = True
+        """With its default settings, the server holds each task back by about 50 ms."""
         self.settings: list[str] = []
         """More of the server's dynamic configuration, each as `key=value`."""
 
@@ -85,8 +87,7 @@ class Temporal(ServerProcess):
         temporal = programs.install(programs.TEMPORAL, say) / "temporal"
         self._data.mkdir(mode=0o700, exist_ok=True)
         options = f"server start-dev --ip {HOST} --port {port} --ui-port {ui_port}".split()
-        # The dev server's defaults hold each task back by about 50 ms.
-        for processor in ("transfer", "timer"):
+        for processor in ("transfer", "timer") if self.is_tuned else ():
             options += ["--dynamic-config-value", f"history.{processor}ProcessorMaxPollRPS=5000"]
         # Deleting a workflow waits for these queues' acknowledgements, by default for up to a minute.
         for processor in ("transfer", "visibility"):
