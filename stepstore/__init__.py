@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from stepstore.history_sink.reconciler import ReconcileReport
     from stepstore.imports.backfill import BackfillReport
     from stepstore.imports.postgres_saver import ImportReport
+    from stepstore.memories.store import Memories
     from stepstore.retention.erase import ErasePlan
     from stepstore.retention.gc import Amount, GcPlan
     from stepstore.retention.namespaces import NamespaceInfo
@@ -43,6 +44,7 @@ __all__ = [
     "Hold",
     "ImportReport",
     "Input",
+    "Memories",
     "Message",
     "NamespaceInfo",
     "PrunePlan",
@@ -95,6 +97,7 @@ _EXPORTS = {
         "Stats",
         "Step",
     ],
+    "memories.store": ["Memories"],
     "retention.erase": ["ErasePlan"],
     "retention.gc": ["Amount", "GcPlan"],
     "retention.namespaces": ["NamespaceInfo"],

@@ -35,6 +35,10 @@ class TooLargeError(StepstoreError):
     """A payload is above `max_payload_size`."""
 
 
+class InvalidItemError(StepstoreError, ValueError):
+    """An item, a filter or a page that was given to `store.memories()` is malformed."""
+
+
 class ClaimError(StepstoreError):
     """A reference in Temporal is malformed, of an unknown version or from another store."""
 

@@ -43,11 +43,13 @@ from stepstore.wiring import Parts
 
 if TYPE_CHECKING:
     from langgraph.checkpoint.serde.base import SerializerProtocol
+    from langgraph.store.base import IndexConfig, TTLConfig
 
     from stepstore.checkpoints.saver import Checkpointer
     from stepstore.graphs.client.remote import RemoteGraph
     from stepstore.graphs.plugin import GraphsPlugin
     from stepstore.imports.postgres_saver import ImportReport
+    from stepstore.memories.store import Memories
 
 MIB = 1024 * 1024
 # Postgres holds at most 1 GB in a value, and zstd's window must cover a payload and its bases.
@@ -297,6 +299,21 @@ class Stepstore:
         return self._parts.checkpointer(
             namespace=namespace, graph=graph, allowed_types=allowed_types
         )
+
+    def memories(
+        self,
+        *,
+        namespace: str | None = None,
+        index: "IndexConfig | None" = None,
+        ttl: "TTLConfig | None" = None,
+    ) -> "Memories":
+        """A LangGraph Store, for what a graph remembers across threads.
+
+        Args:
+            index: How to embed items, for a search by meaning: `embed`, `dims` and `fields`.
+            ttl: When items expire: `default_ttl` in minutes, and `refresh_on_read`.
+        """
+        return self._parts.memories(namespace, index, ttl)
 
     async def state_at(self, step: Step) -> dict[str, Any] | None:
         """The state once a `step`'s superstep had ended, as plain data. None without checkpoints.

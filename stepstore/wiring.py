@@ -34,6 +34,8 @@ from stepstore.history_sink.rebuild import Rebuilder
 from stepstore.history_sink.reconciler import Reconciler
 from stepstore.history_sink.reconciler_loop import ReconcilerLoop
 from stepstore.history_sink.recorder import Recorder
+from stepstore.memories.sealing import Sealer
+from stepstore.memories.writer import ItemWriter
 from stepstore.plugin import ClientInterceptor, StepstorePlugin, with_storage
 from stepstore.retention.survey import Survey
 from stepstore.sessions.hints import SessionHints
@@ -56,9 +58,12 @@ from stepstore.streams.reader import StreamReader
 from stepstore.usage.ledger import Ledger
 
 if TYPE_CHECKING:
+    from langgraph.store.base import IndexConfig, TTLConfig
+
     from stepstore.checkpoints.saver import Checkpointer
     from stepstore.graphs.client.runs import RemoteRuns
     from stepstore.graphs.runner.storage import GraphStorage
+    from stepstore.memories.store import Memories
 
 
 class Parts:
@@ -129,6 +134,8 @@ class Parts:
         self.queue = RunQueue(database, registry, scopes, reader, writer, converters, recorder)
         self.watcher = RunWatcher(database, self.queue)
         self.calls = CallRecords(database, reader, writer)
+        self.item_sealer = Sealer(converters, policy.keeps_copies)
+        self.item_writer = ItemWriter(database, rules, registry, recorder)
 
     async def open(self) -> None:
         self.database.check_loop()
@@ -199,6 +206,23 @@ class Parts:
             lambda: self.loop,
             graph,
             allowed_types,
+        )
+
+    def memories(
+        self, namespace: str | None, index: "IndexConfig | None", ttl: "TTLConfig | None"
+    ) -> "Memories":
+        from stepstore.memories.store import Memories
+
+        settings.named_namespace(namespace)
+        return Memories(
+            self.database,
+            self.item_sealer,
+            self.item_writer,
+            lambda: namespace or self.namespace,
+            lambda: self.loop,
+            self.max_payload_size,
+            index,
+            ttl,
         )
 
     def graph_storage(self) -> "GraphStorage":

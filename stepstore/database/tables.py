@@ -6,6 +6,7 @@ A test checks that the migrations build exactly these. The views are in the migr
 from typing import Any
 
 from sqlalchemy import (
+    REAL,
     BigInteger,
     Boolean,
     CheckConstraint,
@@ -670,6 +671,48 @@ call_lease = _table(
     _required("expires_at", _Time),
 )
 """A call that `once` is making now. Another attempt waits for its result."""
+
+# memories: the items of the LangGraph Store.
+
+memory = _table(
+    "memories",
+    "_memory",
+    _key("id", Uuid),  # A digest of the namespace, the path and the key.
+    _required("created_at", _Time),
+    _required("updated_at", _Time),
+    Column("expires_at", _Time),
+    Column("ttl", Interval),
+    _required("vector_count", Integer),
+    _required("path_digest", LargeBinary),
+    _required("namespace", Text),
+    _required("path", ARRAY(_SortedText)),  # What LangGraph calls the item's namespace.
+    _required("key", Text),
+    _required("body", LargeBinary),  # The exact JSON, through the codec if there is one.
+    Column("plain_copy", JSONB),  # For filters. Null where it would bypass the codec.
+    Column("encoded_vectors", LargeBinary),  # The embeddings of an item without a plain copy.
+    _index("path_digest"),
+    Index("_memory_without_copy", "path_digest", postgresql_where=text("plain_copy IS NULL")),
+    _index_if_set("expires_at"),
+)
+
+memory_vector = _table(
+    "memories",
+    "_memory_vector",
+    _key("memory", Uuid, ForeignKey("_memory.id", ondelete="CASCADE")),
+    _key("position", Integer),
+    _required("dims", Integer),
+    _required("embedding", ARRAY(REAL)),
+)
+
+memory_writer = _table(
+    "memories",
+    "_memory_writer",
+    _key("memory", Uuid, ForeignKey("_memory.id", ondelete="CASCADE")),
+    _key("writer", Uuid),  # The digest of a session, or of a user who wrote outside any.
+    Column("session", BigInteger, _to_scope()),
+    _index("writer"),
+    _index_if_set("session"),
+)
 
 # retention: what Temporal holds, the lease and the log.
 

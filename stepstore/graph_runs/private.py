@@ -10,6 +10,10 @@ _PLAIN, _ENCODED = b"\0", b"\1"
 async def seal(converters: Converters, namespace: str, thread: str, data: bytes) -> bytes:
     if converters.codec(namespace):
         return _ENCODED + await converters.encode(namespace, thread, data)
+    return seal_plain(data)
+
+
+def seal_plain(data: bytes) -> bytes:
     return _PLAIN + data
 
 

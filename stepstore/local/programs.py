@@ -17,6 +17,7 @@ from stepstore.errors import UnavailableError
 POSTGRES = "postgresql 18.*"
 TEMPORAL = "temporalio-cli >=1.7"
 SEAWEEDFS = "seaweedfs >=4"
+_EXTENSIONS = {POSTGRES: ["pgvector >=0.8"]}
 
 
 def is_root() -> bool:
@@ -33,14 +34,20 @@ def install(spec: str, say: Progress = silent) -> Path:
     name = spec.split()[0]
     programs = default_home() / "programs"
     done = programs / name / ".installed"
-    if not done.exists():
+    specs = [spec, *_EXTENSIONS.get(spec, ())]
+
+    def is_installed() -> bool:
+        """The file lists the extensions, so that an older installation gets a new one."""
+        return done.exists() and done.read_text().splitlines() == specs[1:]
+
+    if not is_installed():
         make_public_folder(programs)
         with filelock.FileLock(programs / ".lock"):
-            if not done.exists():
+            if not is_installed():
                 say(f"Installing {name} from conda-forge (first use only)")
                 with ThreadPoolExecutor(1) as thread:  # The caller may be in an event loop.
-                    thread.submit(asyncio.run, _install(spec, done.parent)).result()
-                done.touch()
+                    thread.submit(asyncio.run, _install(specs, done.parent)).result()
+                done.write_text("\n".join(specs[1:]))
     return done.parent / "bin"
 
 
@@ -52,20 +59,20 @@ def make_public_folder(folder: Path) -> None:
         folder.chmod(0o755)
 
 
-async def _install(spec: str, prefix: Path) -> None:
+async def _install(specs: list[str], prefix: Path) -> None:
     import rattler
 
     umask = os.umask(0o022)
     try:
         records = await rattler.solve(
-            ["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect()
+            ["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect()
         )
         await rattler.install(
             records, prefix, cache_dir=prefix.parent / ".packages", show_progress=False
         )
     except Exception as error:
         raise UnavailableError(
-            f"Cannot install {spec} from conda-forge for {sys.platform}: {first_line(error)}. "
+            f"Cannot install {specs[0]} from conda-forge for {sys.platform}: {first_line(error)}. "
             "Check the network, or set STEPSTORE_DATABASE_URL to use your own servers."
         ) from error
     finally:

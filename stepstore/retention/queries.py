@@ -46,6 +46,7 @@ async def lock_unused_scopes(connection: Connection) -> list[int]:
             AND NOT EXISTS (SELECT FROM $_run WHERE session = s.id)
             AND NOT EXISTS (SELECT FROM $_checkpoint_write WHERE session = s.id)
             AND NOT EXISTS (SELECT FROM $_hold WHERE session = s.id)
+            AND NOT EXISTS (SELECT FROM $_memory_writer WHERE session = s.id)
             AND NOT EXISTS (SELECT FROM $_pruned_workflow WHERE session = s.id)
             AND NOT EXISTS (SELECT FROM $_holder WHERE name_digest = s.digest AND kind = 'run')
             AND NOT EXISTS (

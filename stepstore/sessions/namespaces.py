@@ -58,6 +58,12 @@ class Namespaces:
         if encoded:
             work.on_commit(partial(self._note_encoded, namespaces))
 
+    def require_codec_if_any(self, work: UnitOfWork, namespace: str) -> None:
+        """For a write that passes through this process's codec, and stores no blob."""
+        if self._converters.codec(namespace):
+            repository.require_codec(work, namespace)
+            work.on_commit(partial(self._note_encoded, [namespace]))
+
     async def add_identity(self, namespace: str, identity: str) -> None:
         """Say which Temporal namespace this process's writes under that name belong to."""
         self._unrecorded_identities[namespace].add(identity)

@@ -59,7 +59,8 @@ async def get_namespace(db: Executor, name: str) -> StoredNamespace | None:
 async def has_stored_anything(db: Executor, name: str) -> bool:
     return await db.exists(
         "SELECT FROM $_scope s WHERE namespace = :name "
-        "AND EXISTS (SELECT FROM $_blob WHERE scope = s.id OFFSET 0) LIMIT 1",
+        "AND EXISTS (SELECT FROM $_blob WHERE scope = s.id OFFSET 0) "
+        "UNION ALL SELECT FROM $_memory WHERE namespace = :name LIMIT 1",
         name=name,
     )
 
@@ -115,6 +116,11 @@ def bind_namespaces(work: UnitOfWork, names: Collection[str], restricts_copy: bo
         names=list(names),
         restricts=restricts_copy,
     )
+
+
+def require_codec(work: UnitOfWork, name: str) -> None:
+    sql = "UPDATE $_namespace SET has_codec = true WHERE name = :name AND NOT has_codec"
+    work.add("rules", sql, name=name)
 
 
 async def set_namespace(db: Executor, name: str, **columns: Any) -> StoredNamespace:

@@ -7,7 +7,16 @@ from alembic import context, op
 revision = "0003"
 down_revision = "0002"
 
-_PARTS = ("graph_runs", "usage", "conversations", "search", "participants", "changes", "grants")
+_PARTS = (
+    "graph_runs",
+    "usage",
+    "conversations",
+    "search",
+    "participants",
+    "changes",
+    "memories",
+    "grants",
+)
 
 
 def upgrade() -> None:
