@@ -27,6 +27,7 @@ from tests.support.commands import ROOT
 from tests.support.servers import appears_in, bucket_contents
 
 DOC = (ROOT / "docs/reference/sql.md").read_text()
+DOC += (ROOT / "docs/guides/conversations.md").read_text()
 SECTIONS = dict(re.findall(r"^##+ ([^\n]+)\n(.*?)(?=^##|\Z)", DOC, re.M | re.S))
 SQL = {
     title: found[1]
@@ -163,13 +164,24 @@ async def as_reader(database_url):
         await connection.close()
 
 
+def columns_in(section):
+    return re.findall(r"^\| `(\w+)` \| (.+?) \| (.+) \|$", section, re.M)
+
+
+def common_columns_of(section):
+    common = {column[0]: column for column in columns_in(SECTIONS["Common columns"])}
+    listed = section.partition("Common columns: ")[2].partition("\n")[0]
+    return [common[name] for name in re.findall(r"`(\w+)`", listed)]
+
+
 async def test_every_public_column_has_a_comment_and_is_in_the_reference(sql):
     public = [row for row in await sql(COLUMNS) if not row["relname"].startswith("_")]
     assert [row for row in public if not row["comment"]] == []
     documented = {
-        (title.strip("`"), *row)
+        (title.strip("`"), *column)
         for title, text in SECTIONS.items()
-        for row in re.findall(r"^\| `(\w+)` \| (.+?) \| (.+) \|$", text, re.M)
+        if title.startswith("`")
+        for column in [*columns_in(text), *common_columns_of(text)]
     }
     assert documented == {
         (
@@ -215,9 +227,10 @@ async def test_the_documented_queries(client, database_url, sql):
         "Runs that completed with history missing": {"workflow_id": ["doomed"]},
         "Runs that the reconciler is behind on": {"workflow_id": ["doomed"]},
         "Cost by day and model": {"model": ["my-model"], "tokens": [2100], "cost": [2 * cost]},
+        "Cost for each tenant": {"tenant": [None], "tokens": [2100], "cost": [2 * cost]},
         "The most expensive sessions": {"session_id": both, "cost": [cost, cost]},
         "How much input the provider's cache serves": {"cached_share": [Decimal("0.40")]},
-        "The most called tools": {"tool": ["search"], "calls": [2]},
+        "Check tool calls": {"name": ["search"], "calls": [2], "errors": [0]},
         "The sessions that take the most space": {"session_id": both},
     }
     assert set(SQL) == {*expected, "A read-only role"}

@@ -1,4 +1,4 @@
-"""Runs the code of docs/guides/recipes.md and docs/tutorial.md."""
+"""Runs the programs of the tutorial and the guides: the blocks whose first line names a file."""
 
 import asyncio
 import json
@@ -10,22 +10,23 @@ from types import SimpleNamespace
 import httpx
 import pytest
 from langchain_core.messages import RemoveMessage
-from langgraph.store.memory import InMemoryStore
+from temporalio.worker import Worker
 
 from stepstore.errors import StepstoreError
 from tests.checkpoints import recipe_services
 from tests.support.commands import ROOT
 from tests.support.servers import appears_in, eventually
 
+GUIDES = "graphs runs chat-backend workflows temporal-plugin checkpoints once encryption"
+PAGES = ["tutorial", *(f"guides/{name}" for name in GUIDES.split())]
+THREAD = {"configurable": {"thread_id": "t"}}
+
 
 @pytest.fixture(scope="module")
 def recipes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("recipes")
-    page = "".join(
-        (ROOT / f"docs/{name}.md").read_text() for name in ("guides/recipes", "tutorial")
-    )
-    files = dict(re.findall(r"```python\n# (\w+)\.py\n(.*?)```", page, re.DOTALL))
-    assert len(files) == page.count("```python")
+    pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in PAGES)
+    files = dict(re.findall(r"```python\n# (\w+)\.py\n(.*?)```", pages, re.DOTALL))
     files["models"] = f"from {recipe_services.__name__} import model"
     files["payments"] = f"from {recipe_services.__name__} import refund"
     for name, code in files.items():
@@ -39,12 +40,21 @@ def recipes(tmp_path_factory):
 
 
 @pytest.fixture
-async def client(recipes, store, stack, namespace):
-    return await recipes.serve.connect(store, stack.temporal_address)
+async def client(recipes, store, namespace):
+    return await recipes.chat.connect(store)
 
 
-def chat_worker(recipes, store, client):
-    return recipes.serve.worker(store, client, {"chat": recipes.chat.chat_graph()})
+async def say(app, text, thread_id="t"):
+    state = await app.ainvoke({"messages": text}, {"configurable": {"thread_id": thread_id}})
+    return state["messages"][-1].text
+
+
+def plain(recipes, store):
+    return recipes.chat.builder.compile(store.checkpointer())
+
+
+def remote(store, client, name="chat"):
+    return store.remote(name, client, task_queue="agents")
 
 
 async def test_the_tutorial(recipes, store, namespace, database_url, monkeypatch, capsys):
@@ -64,36 +74,45 @@ async def test_the_tutorial(recipes, store, namespace, database_url, monkeypatch
     assert [m.text for m in remote] == [m.text for m in plain]
 
 
+async def test_the_guides_programs(recipes, store, namespace, database_url, monkeypatch, capsys):
+    monkeypatch.setenv("STEPSTORE_DATABASE_URL", database_url)
+    for program, printed in [
+        (recipes.chat, "Hello\n"),
+        (recipes.follow, "Hello"),
+        (recipes.plain, "Hello Wait\n"),
+        (recipes.booking, "Bought a ticket.\n('T1', '12A')\n"),
+    ]:
+        await program.main()
+        assert capsys.readouterr().out == printed
+
+
 async def test_one_conversation_moves_through_the_three_shapes(recipes, store, client):
-    assert await recipes.plain.say(store, "t", "one") == "one"
-    async with chat_worker(recipes, store, client), recipes.turns.worker(client):
-        assert await recipes.serve.say(store, client, "t", "two") == "one two"
+    assert await say(plain(recipes, store), "one") == "one"
+    async with recipes.chat.worker(store, client), recipes.turns.worker(client):
+        app = remote(store, client)
+        assert await say(app, "two") == "one two"
         turn = client.execute_workflow("Turn", args=["t", "three"], id="w", task_queue="turns")
         assert await turn == "one two three"
-        assert await recipes.serve.say(store, client, "t", "four") == "one two three four"
-    assert [step.kind for step in await store.history.steps("t")] == ["graph", *["activity"] * 3]
+        assert await say(app, "four") == "one two three four"
+        steps = await store.history.steps("t")
+        assert [step.kind for step in steps] == ["graph", *["activity"] * 3]
 
-
-async def test_memory_across_threads(recipes, store, client):
-    app, user = store.remote("recall", client, task_queue="agents"), recipes.recall.User("ada")
-    graphs = {"recall": recipes.recall.recall_graph(InMemoryStore())}
-    async with recipes.serve.worker(store, client, graphs):
-        for text in ("likes tea", "hello"):
-            state = await app.ainvoke({"messages": text}, recipes.chat.thread(text), context=user)
-    assert [message.content for message in state["messages"]] == ["hello", "Known: likes tea"]
+        earlier = await store.config_at(steps[0])
+        fork = await app.aupdate_state(earlier, {"messages": "other"}, as_node="__start__")
+        assert (await app.ainvoke(None, fork))["messages"][-1].text == "one other"
+    assert (await store.state_at(steps[1]))["messages"][-1]["content"] == "one two"
 
 
 @pytest.mark.parametrize("answer", ["yes", "no"])
 async def test_human_approval(recipes, store, client, answer):
     async def questions():
-        app = store.remote("claim", client, task_queue="agents")
-        return [
-            asked.value for asked in (await app.aget_state(recipes.chat.thread("t"))).interrupts
-        ]
+        state = await remote(store, client, "refund").aget_state(THREAD)
+        return [asked.value for asked in state.interrupts]
 
     recipe_services.refunds.clear()
-    graphs = {"claim": recipes.approval.claim_graph()}
-    async with recipes.serve.worker(store, client, graphs, [recipes.approval_workflow.Refund]):
+    graphs = store.graphs({"refund": recipes.approval.refund_graph()})
+    workflows = [recipes.approval_workflow.Refund]
+    async with Worker(client, task_queue="agents", workflows=workflows, plugins=[graphs]):
         handle = await client.start_workflow("Refund", args=["t", 30], id="w", task_queue="agents")
         assert await eventually(questions) == ["Refund 30?"]
         await store.reconcile(client)
@@ -103,26 +122,18 @@ async def test_human_approval(recipes, store, client, answer):
     assert recipe_services.refunds == ([30] if answer == "yes" else [])
 
 
-async def test_forks(recipes, store, client):
-    async with chat_worker(recipes, store, client):
-        for text in ("one", "two"):
-            await recipes.serve.say(store, client, "t", text)
-        assert await recipes.forks.ask_instead(store, client, "t", 1, "other") == "one other"
-    original = await store.state_at(await store.history.step("t", 2))
-    assert original["messages"][-1]["content"] == "one two"
-
-
-async def test_encryption(recipes, stack, namespace, store, open_store, sql):
+async def test_encryption(recipes, namespace, store, open_store, sql):
     converter = recipes.encryption.converter
-    client = await recipes.serve.connect(store, stack.temporal_address, converter)
-    async with chat_worker(recipes, store, client):
-        await recipes.serve.say(store, client, "t", "swordfish")
     with_key = await open_store(data_converter=converter)
-    assert await recipes.plain.say(with_key, "t", "again") == "swordfish again"
+    client = await recipes.chat.connect(with_key)
+    async with recipes.chat.worker(with_key, client):
+        await say(remote(with_key, client), "swordfish")
+    without_client = await open_store(data_converter=converter)
+    assert await say(plain(recipes, without_client), "again") == "swordfish again"
     assert not appears_in(sql.dump(), "swordfish")
     for thread_id in ("t", "new"):
         with pytest.raises(StepstoreError, match="data_converter"):
-            await recipes.plain.say(await open_store(), thread_id, "no key")
+            await say(plain(recipes, store), "no key", thread_id)
 
 
 async def test_a_chat_backend(recipes, store, client):
@@ -133,7 +144,7 @@ async def test_a_chat_backend(recipes, store, client):
     transport = httpx.ASGITransport(recipes.backend.backend(store, client))
     async with (
         httpx.AsyncClient(transport=transport, base_url="http://backend") as web,
-        chat_worker(recipes, store, client),
+        recipes.chat.worker(store, client),
     ):
         assert (await web.get("/chats/t")).json() == []
         for text in ("one", "two", "two"):
@@ -149,7 +160,7 @@ async def test_a_chat_backend(recipes, store, client):
         history = (await web.get("/chats/t")).json()
         assert [message["text"] for message in history] == ["one", "one", "two", "one two"]
 
-        app, thread = store.remote("chat", client, task_queue="agents"), recipes.chat.thread("t")
-        last = (await app.aget_state(thread)).values["messages"][-1]
-        await app.aupdate_state(thread, {"messages": [RemoveMessage(last.id)]})
+        app = remote(store, client)
+        last = (await app.aget_state(THREAD)).values["messages"][-1]
+        await app.aupdate_state(THREAD, {"messages": [RemoveMessage(last.id)]})
         assert (await web.get("/chats/t")).json() == history[:-1]

@@ -45,7 +45,7 @@ async def test_only_an_operator_can_match_an_id_with_the_log(store, sql):
     digest = await sql.value(DIGEST, "default", name)
     assert [held["session"], released["session"], *erased["sessions"]] == [digest] * 3
     assert digest != str(name_digest("default", name))
-    page = (ROOT / "docs/guides/retention.md").read_text()
+    page = (ROOT / "docs/guides/erasing.md").read_text()
     documented = page.rpartition("```sql")[2].partition("```")[0]
     assert [len(await sql(documented.replace("patient-7", n))) for n in (name, "other")] == [1, 0]
 
