@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from stepstore.history.records import Attempt, Changes, Fork, Input, Run, Session, Stats, Step
     from stepstore.history_sink.reconciler import ReconcileReport
     from stepstore.imports.backfill import BackfillReport
-    from stepstore.imports.postgres_saver import ImportReport
+    from stepstore.imports.report import ImportReport
     from stepstore.memories.store import Memories
     from stepstore.retention.erase import ErasePlan
     from stepstore.retention.gc import Amount, GcPlan
@@ -74,7 +74,7 @@ __all__ = [
 # Loaded on first use, so that `stepstore --help` is quick and offload needs no LangGraph.
 _EXPORTS = {
     "imports.backfill": ["BackfillReport"],
-    "imports.postgres_saver": ["ImportReport"],
+    "imports.report": ["ImportReport"],
     "checkpoints.once": ["StepCache", "once"],
     "checkpoints.saver": ["Checkpointer"],
     "checkpoints.workflow_saver": ["WorkflowSaver"],

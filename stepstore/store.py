@@ -18,7 +18,6 @@ from stepstore.checkpoints import time_travel
 from stepstore.database import Database
 from stepstore.doctor import Check, Doctor
 from stepstore.errors import ConfigurationError
-from stepstore.graph_runs.repository import descendants
 from stepstore.graphs.takeover import own_workflows
 from stepstore.history.records import Step
 from stepstore.history_sink.reconciler import ReconcileReport
@@ -48,7 +47,7 @@ if TYPE_CHECKING:
     from stepstore.checkpoints.saver import Checkpointer
     from stepstore.graphs.client.remote import RemoteGraph
     from stepstore.graphs.plugin import GraphsPlugin
-    from stepstore.imports.postgres_saver import ImportReport
+    from stepstore.imports.report import ImportReport
     from stepstore.memories.store import Memories
 
 MIB = 1024 * 1024
@@ -335,16 +334,18 @@ class Stepstore:
         namespace: str | None = None,
         progress: Progress = silent,
     ) -> "ImportReport":
-        """Copy the threads of an AsyncPostgresSaver database, which is only read.
+        """Copy the threads of an AsyncPostgresSaver and the items of an AsyncPostgresStore.
 
         Args:
-            source_url: Its Postgres URL.
-            source_schema: The schema of its tables.
-            serde: The serializer that its saver was given, such as an EncryptedSerializer.
+            source_url: Their Postgres URL. That database is only read.
+            source_schema: The schema of their tables.
+            serde: The serializer that the saver was given, such as an EncryptedSerializer.
         """
         from stepstore.imports.postgres_saver import Importer
+        from stepstore.imports.postgres_store import ItemImporter
 
         parts = self._parts
+        name = parts.namespace_or_default(namespace)
         source = Database(source_url, source_schema, pool_size=1)
         try:
             return await Importer(
@@ -352,10 +353,11 @@ class Stepstore:
                 parts.thread_reader,
                 parts.thread_writer,
                 source,
-                parts.namespace_or_default(namespace),
+                name,
                 parts.max_payload_size,
                 serde,
-                parts.converters.codec(parts.namespace_or_default(namespace)) is not None,
+                parts.converters.codec(name) is not None,
+                ItemImporter(parts.database, parts.item_sealer, parts.item_writer, source, name),
             ).run(progress)
         finally:
             await source.close()
@@ -495,12 +497,18 @@ class Stepstore:
             client.namespace if client and namespace is None else namespace
         )
         settings.require_list(also, "also")
-        names, obstacles = await to_erase(parts.database, namespace, [session_id, *also], labels)
-        names += await descendants(parts.database, namespace, names)
-        find, plan = parts.clients.finder(client), ErasePlan(apply, namespace, obstacles=obstacles)
+        selection = await to_erase(parts.database, namespace, [session_id, *also], labels)
+        find, plan = parts.clients.finder(client), ErasePlan(apply, namespace)
         survey = parts.survey(client, progress)
         erasure = Erasure(
-            parts.database, survey, find, parts.new_rewriter, parts.bodies, progress, plan, names
+            parts.database,
+            survey,
+            find,
+            parts.new_rewriter,
+            parts.bodies,
+            progress,
+            plan,
+            selection,
         )
         return await erasure.run(delete_workflows)
 
@@ -553,7 +561,14 @@ class Stepstore:
         survey = parts.survey(client, progress)
         reader = parts.reader.with_empty_cache()
         return await verify(
-            parts.database, survey, reader, parts.bodies, parts.converters, deep, progress
+            parts.database,
+            survey,
+            reader,
+            parts.bodies,
+            parts.item_sealer,
+            parts.converters,
+            deep,
+            progress,
         )
 
     async def rekey(self, *, progress: Progress = silent) -> RekeyReport:
@@ -570,6 +585,7 @@ class Stepstore:
             copies,
             parts.new_rewriter(),
             parts.bodies,
+            parts.item_sealer,
             self.namespace,
             parts.label_keys.named,
             progress,
@@ -621,6 +637,7 @@ class Stepstore:
             parts.scopes,
             parts.new_rewriter(),
             parts.bodies,
+            parts.item_sealer,
             progress,
         )
         try:

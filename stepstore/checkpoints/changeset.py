@@ -27,8 +27,10 @@ from stepstore.history_sink.recorder import Recorder, add_durations
 from stepstore.history_sink.repository import add_saver_steps
 from stepstore.sessions.labels import Labels
 from stepstore.sessions.records import RunContext
+from stepstore.sessions.repository import note_other_store
 from stepstore.storage_driver.chains import SMALLEST_PART
 from stepstore.storage_driver.writer import BlobBatch
+from stepstore.upstream.langgraph import store_in
 from stepstore.values.plain import Typed, pack_value, pack_writes, update_of
 
 _LARGEST_INLINE = 512
@@ -72,6 +74,7 @@ class Changeset:
         self._writes: list[tuple[UUID, UUID]] = []
         self._steps: list[rows.AttemptRow] = []
         self._labels: list[Labels] = []
+        self._graph_store: object = None
         self._on_commit: list[Callable[[], None]] = []
 
     async def put(self, put: Put) -> None:
@@ -113,6 +116,7 @@ class Changeset:
             put.parent_id,
         )
         self._labels.append(self._recorder.label_keys.of_config(put.config))
+        self._graph_store = self._graph_store or store_in(put.config)
         await self.inputs(put.inputs, known.document.blobs)
         for step in put.steps:
             content = pack_writes(step.key, "", step.writes)
@@ -149,6 +153,9 @@ class Changeset:
         if self._steps:
             add_saver_steps(work, self._steps)
         await self._recorder.add_labels(work, context.session, *self._labels)
+        store_class = type(self._graph_store)
+        if self._graph_store is not None and store_class.__module__ != "stepstore.memories.store":
+            note_other_store(work, context.session.id, store_class.__name__)  # For erase to report.
         await self._batch.commit(work)
         for callback in self._on_commit if work.is_true("allowed") else ():
             callback()

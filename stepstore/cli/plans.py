@@ -24,6 +24,10 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def _memories(number: int) -> str:
+    return f"{number:,} {'memory' if number == 1 else 'memories'}"
+
+
 def _amount(amount: "Amount", noun: str = "blob") -> str:
     return f"{_count(amount.count, noun)} ({human_bytes(amount.bytes)})"
 
@@ -42,6 +46,8 @@ def show_gc(plan: "GcPlan", grace: timedelta) -> None:
     say(f"{verb} {_amount(plan.deleted)}.")
     if plan.orphans.count:
         say(f"{verb} {_amount(plan.orphans, 'object')} whose writer died.")
+    if plan.memories:
+        say(f"{verb} {_memories(plan.memories)} whose TTL has run out.")
     if plan.rewritten:
         say(f"Stored {_count(plan.rewritten, 'blob')} again, to release their bases.")
     later = f" at least {human_duration(grace)} later" if grace else ""
@@ -96,12 +102,15 @@ def show_erase(plan: "ErasePlan") -> None:
         f"{_count(plan.checkpoints, 'checkpoint')} and {_count(plan.blobs, 'blob')} "
         f"({human_bytes(plan.bytes)}) in {_namespaces([plan.namespace])}."
     )
+    if plan.memories:
+        say(f"{'Erased' if plan.applied else 'Would erase'} {_memories(plan.memories)} too.")
     _section("Sessions", map(escape_id, plan.sessions))
     if plan.rewritten:
         verb = "Encoded" if plan.applied else "Would encode"
         say(f"{verb} again {_count(plan.rewritten, 'blob')} of others that depended on them.")
     _section(f"{'Deleted' if plan.applied else 'Would delete'} from Temporal", plan.workflows)
     _section("Still readable in Temporal without --delete-workflows", plan.kept_workflows)
+    _section("Not erased", plan.not_reached)
     _section("In the way", plan.obstacles)
     if not (plan.applied or plan.obstacles):
         say(_DRY_RUN)
@@ -123,17 +132,23 @@ def show_backfill(report: "BackfillReport") -> None:
 
 def show_verify(report: "VerifyReport", deep: bool) -> None:
     checked = f"{'Read' if deep else 'Checked'} {_count(report.blobs, 'blob')}"
+    if report.memories:
+        checked += f" and {_memories(report.memories)}"
     if report.ok:
         say(f"{checked}. Every claim, step and checkpoint resolves.")
         return
-    say(f"{checked}, and found {_count(len(report.problems), 'problem')}.")
+    problems = len(report.problems) + len(report.unreadable_memories)
+    say(f"{checked}, and found {_count(problems, 'problem')}.")
     _section("Blobs", (f"{blob} {problem}" for blob, problem in report.problems.items()))
+    _section("Memories", report.unreadable_memories)
     _section("Runs affected", report.runs)
     _section("Sessions affected", report.sessions)
 
 
 def show_rekey(report: "RekeyReport") -> None:
     say(f"Encoded {_count(report.keys, 'key')} and {_count(report.bodies, 'blob')} again.")
+    if report.memories:
+        say(f"Encoded {_memories(report.memories)} again.")
     if report.copies:
         say(f"Cleared or redacted the plain SQL copy of {_count(report.copies, 'step')}.")
     if report.plain_namespaces:

@@ -162,7 +162,7 @@ async def import_checkpoints(
     local: Local = False,
     as_json: Json = False,
 ) -> None:
-    """Copy the threads of an AsyncPostgresSaver, which is only read. Run it again to resume."""
+    """Copy an AsyncPostgresSaver and an AsyncPostgresStore, which are only read. It can resume."""
     async with open_store(namespace=namespace, local=local) as opened:
         with progress() as show:
             report = await opened.store.import_checkpoints(
@@ -177,6 +177,8 @@ async def import_checkpoints(
             f"The source takes {human_bytes(report.bytes_before)}; "
             f"the store grew by {human_bytes(report.bytes_after)}."
         )
+        if report.memories:
+            say(f"Items of the Store: {report.memories:,}. They are in `store.memories()`.")
         for thread, reason in report.skipped.items():
             note(f"Thread {escape_id(thread)} was not copied in full: {reason}")
     raise typer.Exit(bool(report.skipped))

@@ -205,6 +205,14 @@ session = _table(
 )
 """A thread, or a workflow that has steps and no thread. Its name is its scope's."""
 
+other_store = _table(
+    "sessions",
+    "_other_store",
+    _key("session", BigInteger, _to_scope("CASCADE")),
+    _key("class_name", Text),
+)
+"""A LangGraph Store, other than `store.memories()`, that a session's graph ran with."""
+
 pruned_label = _table(
     "sessions",
     "_pruned_label",

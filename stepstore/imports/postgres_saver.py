@@ -1,8 +1,7 @@
-"""Copies the threads of an AsyncPostgresSaver database."""
+"""Copies the threads of an AsyncPostgresSaver database, and then the items of its Store."""
 
 import logging
 import re
-from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import partial
 
@@ -19,6 +18,8 @@ from stepstore.errors import ConfigurationError, ErasedError, RefusedError, TooL
 from stepstore.history_sink.nodes import Node, as_uuid
 from stepstore.history_sink.rows import distinct_key
 from stepstore.imports import postgres_saver_queries as source_sql
+from stepstore.imports.postgres_store import ItemImporter
+from stepstore.imports.report import ImportReport
 from stepstore.imports.source_values import (
     SERDE_SETTING,
     SourceValues,
@@ -37,21 +38,6 @@ from stepstore.values.serializer import StrictSerializer
 logger = logging.getLogger("stepstore")
 
 
-@dataclass
-class ImportReport:
-    """What `store.import_checkpoints` copied."""
-
-    threads: int = 0
-    checkpoints: int = 0
-    already_there: int = 0
-    bytes_before: int = 0
-    """The size of the source's tables."""
-    bytes_after: int = 0
-    """How much the store's tables and objects grew in this run."""
-    skipped: dict[str, str] = field(default_factory=dict)
-    """Why each thread that was not copied in full was left, by thread id."""
-
-
 class Importer:
     def __init__(
         self,
@@ -62,7 +48,8 @@ class Importer:
         namespace: str,
         max_payload_size: int,
         serde: SerializerProtocol | None,
-        has_codec: bool = False,
+        has_codec: bool,
+        items: ItemImporter,
     ) -> None:
         """`has_codec` says that this process has a payload codec for the namespace."""
         if serde is not None and (isinstance(serde, type) or not hasattr(serde, "loads_typed")):
@@ -72,6 +59,7 @@ class Importer:
             )
         self._values = SourceValues(serde)
         self._has_codec = has_codec
+        self._items = items
         self._database = database.with_timeout(LONG)
         self._reader = reader
         self._writer = writer
@@ -83,16 +71,28 @@ class Importer:
 
     async def run(self, progress: Progress) -> ImportReport:
         report, source = self._report, self._source
-        sizes = await source.table_sizes(source_sql.TABLE_NAMES)
-        if len(sizes) < 3:
+        saver_sizes = await source.table_sizes(source_sql.TABLE_NAMES)
+        has_saver, store_sizes = len(saver_sizes) == 3, await self._items.source_sizes()
+        if not (has_saver or store_sizes):
             raise ConfigurationError(
-                f"The schema {source.schema!r} in {source.label} has no AsyncPostgresSaver tables. "
-                "Check the source URL and --source-schema."
+                f"The schema {source.schema!r} in {source.label} has no AsyncPostgresSaver tables, "
+                "and none of an AsyncPostgresStore. Check the source URL and --source-schema."
             )
+        report.bytes_before, size_at_start = (
+            sum(saver_sizes + store_sizes),
+            await self._store_size(),
+        )
+        if has_saver:
+            await self._copy_threads(progress)
+        if store_sizes:
+            await self._items.run(report, progress)
+        report.bytes_after = await self._store_size() - size_at_start
+        return report
+
+    async def _copy_threads(self, progress: Progress) -> None:
         await self._check_encryption()
-        unreadable = None
-        report.bytes_before, size_at_start = sum(sizes), await self._store_size()
-        async for thread in source_sql.threads(source):
+        report, unreadable = self._report, None
+        async for thread in source_sql.threads(self._source):
             try:
                 await self._copy_thread(thread, progress)
                 report.threads += 1
@@ -101,8 +101,6 @@ class Importer:
                 unreadable = error if isinstance(error, UnreadableError) else unreadable
         if unreadable and not report.threads:
             raise ConfigurationError(f"No thread was copied. {unreadable}") from unreadable
-        report.bytes_after = await self._store_size() - size_at_start
-        return report
 
     async def _check_encryption(self) -> None:
         """Before anything is copied: what the source hides must not be stored in the clear."""

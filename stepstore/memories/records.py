@@ -53,6 +53,8 @@ class StoredItem:
 @dataclass(frozen=True, slots=True)
 class StoredContent:
     id: UUID
+    path: Sequence[str]
+    key: str
     body: bytes
     vectors: Sequence[Vector]
     encoded_vectors: bytes | None
@@ -64,6 +66,21 @@ class Writer:
 
     digest: UUID
     session: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SharedItem:
+    """An item with the writers that an erasure does not cover."""
+
+    path: Path
+    key: str
+    sessions: dict[int, str]
+    """Their names, by id."""
+    has_user: bool
+
+
+def describe_item(path: Sequence[str], key: str) -> str:
+    return f"memory {key!r} in {tuple(path)!r}"
 
 
 def user_digest(namespace: str, user_id: str) -> UUID:

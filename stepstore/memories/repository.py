@@ -1,23 +1,28 @@
 """SQL that writes items, their embeddings and their writers."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, groupby
 from uuid import UUID
 
-from stepstore.database import Executor, Row, UnitOfWork
+from stepstore.database import Connection, Executor, Row, UnitOfWork
 from stepstore.memories.records import (
     Content,
     NewItem,
+    SharedItem,
     StoredContent,
     Vector,
     Writer,
     item_id,
     path_digest,
 )
+from stepstore.storage_driver.repository import exact_name
 
-CONTENT_COLUMNS = """m.id, m.body, m.encoded_vectors, ARRAY(
+CONTENT_COLUMNS = """m.id, m.path, m.key, m.body, m.encoded_vectors, ARRAY(
     SELECT embedding FROM $_memory_vector WHERE memory = m.id AND position < m.vector_count
     ORDER BY position) AS vectors"""
+IS_ENCODED = "get_byte(substr(body, 1, 1), 0) = 1"
+"""True of an item whose body has passed through the codec, as its first byte says."""
+_DELETE = "DELETE FROM $_memory WHERE id = ANY (CAST(:ids AS uuid[]))"
 _EXPIRED = "expires_at <= now()"
 # A hold also covers the threads of the remote graphs that its session has called.
 _SWEPT = f"""{_EXPIRED} AND NOT EXISTS (
@@ -30,7 +35,7 @@ _SWEPT = f"""{_EXPIRED} AND NOT EXISTS (
 
 
 def stored_content(row: Row) -> StoredContent:
-    return StoredContent(row["id"], row["body"], row["vectors"], row["encoded_vectors"])
+    return StoredContent(*(row[name] for name in StoredContent.__slots__))
 
 
 def put(work: UnitOfWork, namespace: str, items: Sequence[NewItem], writer: Writer | None) -> None:
@@ -129,7 +134,11 @@ def _replace_vectors(work: UnitOfWork, vectors: Mapping[UUID, Sequence[Vector]])
 
 
 def delete(work: UnitOfWork, ids: Sequence[UUID]) -> None:
-    work.add("deleted", "DELETE FROM $_memory WHERE id = ANY (CAST(:ids AS uuid[]))", ids=ids)
+    work.add("deleted", _DELETE, ids=ids)
+
+
+async def delete_now(db: Executor, ids: Sequence[UUID]) -> None:
+    await db.fetch(_DELETE, ids=ids)
 
 
 async def refresh(db: Executor, ids: Sequence[UUID]) -> None:
@@ -195,3 +204,60 @@ async def replace_content(db: Executor, old: StoredContent, new: Content) -> Non
     )
     _replace_vectors(work, {old.id: new.vectors})
     await work.commit(db)
+
+
+async def wait_for_writes(connection: Connection) -> None:
+    """Waits for the writes under way, and holds up later ones until the transaction ends."""
+    await connection.fetch("LOCK TABLE $_memory IN SHARE MODE")
+
+
+# For erase, which covers some `sessions` and perhaps a `user`.
+
+_WRITTEN = (
+    "ARRAY(SELECT memory FROM $_memory_writer WHERE session = ANY (:sessions) OR writer = :user)"
+)
+
+
+async def has_written(db: Executor, user: UUID) -> bool:
+    return await db.exists("SELECT FROM $_memory_writer WHERE writer = :user LIMIT 1", user=user)
+
+
+async def has_items_without_writer(db: Executor, namespace: str) -> bool:
+    return await db.exists(
+        "SELECT FROM $_memory m WHERE namespace = :namespace "
+        "AND NOT EXISTS (SELECT FROM $_memory_writer WHERE memory = m.id) LIMIT 1",
+        namespace=namespace,
+    )
+
+
+async def written_by(
+    db: Executor, sessions: Sequence[int], user: UUID | None, *, lock: bool = False
+) -> list[UUID]:
+    """A put locks its item, so with `lock` none of these can gain a writer."""
+    query = f"SELECT id FROM $_memory WHERE id = ANY ({_WRITTEN}) ORDER BY id"
+    return await db.column(f"{query} FOR UPDATE" if lock else query, sessions=sessions, user=user)
+
+
+async def shared_items(
+    db: Executor, sessions: Sequence[int], user: UUID | None
+) -> list[SharedItem]:
+    """Those of their items that others wrote too, except any that a sweep would delete."""
+    rows = await db.fetch(
+        f"""
+        SELECT m.id, path, m.key, other.session, s.name, s.exact_name
+        FROM $_memory m JOIN $_memory_writer other ON other.memory = m.id
+        LEFT JOIN $_scope s ON s.id = other.session
+        WHERE m.id = ANY ({_WRITTEN}) AND ({_SWEPT}) IS NOT TRUE
+            AND (other.session = ANY (:sessions) OR other.writer = :user) IS NOT TRUE
+        ORDER BY path, m.key, s.name
+        """,
+        sessions=sessions,
+        user=user,
+    )
+    items = []
+    for _, group in groupby(rows, lambda row: row["id"]):
+        writers = list(group)
+        names = {row["session"]: exact_name(row) for row in writers if row["session"] is not None}
+        path, key = tuple(writers[0]["path"]), writers[0]["key"]
+        items.append(SharedItem(path, key, names, has_user=len(names) < len(writers)))
+    return items

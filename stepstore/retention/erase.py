@@ -16,13 +16,15 @@ from stepstore.errors import (
     StepstoreError,
     UnavailableError,
 )
-from stepstore.retention import queries, repository
+from stepstore.memories import repository as items
+from stepstore.retention import memories, queries, repository
 from stepstore.retention.lease import lease
 from stepstore.retention.log import LogDetails, logged
 from stepstore.retention.marks import Marker
 from stepstore.retention.records import Erased, Holder
 from stepstore.retention.relatives import Family
 from stepstore.retention.removal import delete_history
+from stepstore.retention.selection import EraseSelection
 from stepstore.retention.survey import Survey
 from stepstore.sessions import repository as sessions
 from stepstore.sessions import run_repository
@@ -58,6 +60,10 @@ class ErasePlan:
     obstacles: list[str] = field(default_factory=list)
     """What stands in the way. With `apply`, any of these raises RefusedError."""
     sessions: list[str] = field(default_factory=list)
+    memories: int = 0
+    """The items of `store.memories()` that these sessions, or their user, wrote."""
+    not_reached: list[str] = field(default_factory=list)
+    """Where their content may still be read after the erasure, and what to do about that."""
 
 
 class Erasure:
@@ -72,7 +78,7 @@ class Erasure:
         bodies: Bodies,
         progress: Progress,
         plan: ErasePlan,
-        names: Sequence[str],
+        selection: EraseSelection,
     ) -> None:
         self._database = database.with_timeout(LONG)
         self._survey = survey
@@ -82,8 +88,11 @@ class Erasure:
         self._progress = progress
         self._plan = plan
         self._namespace = plan.namespace
-        self._names = plan.sessions = list(dict.fromkeys(names))
-        self._erased = Erased([name_digest(plan.namespace, name) for name in self._names], [], [])
+        self._names = plan.sessions = list(dict.fromkeys(selection.sessions))
+        plan.obstacles += selection.obstacles
+        plan.not_reached += selection.not_reached
+        digests = [name_digest(plan.namespace, name) for name in self._names]
+        self._erased = Erased(digests, [], [], selection.user)
         self._scopes: list[SessionRef] = []
         self._remote_scopes: list[SessionRef] = []
         self._deleted: list[Holder] = []
@@ -148,6 +157,8 @@ class Erasure:
         await self._include(
             [*await queries.scopes_to_erase(database, self._erased), *self._remote_scopes]
         )
+        plan.obstacles += await memories.obstacles(database, self._namespace, self._erased)
+        plan.not_reached += await memories.not_reached(database, self._namespace, self._erased)
         self._refuse_if_blocked()
         plan.obstacles += [
             f"{run} also served session {escape_id(other)}; erase both in one command"
@@ -155,7 +166,7 @@ class Erasure:
         ]
         # Claims can travel anywhere, but only from a namespace that Temporal uses.
         known = await sessions.get_namespace(database, self._namespace)
-        if known and known.in_temporal:
+        if self._names and known and known.in_temporal:
             await self._clear_temporal(delete_workflows)
         else:
             await self._check_borrowers()
@@ -176,6 +187,9 @@ class Erasure:
         self._erased.scopes[:] = [scope.id for scope in self._scopes]
         size = await queries.measure(database, self._erased)
         plan.blobs, plan.bytes, plan.steps, plan.checkpoints = astuple(size)
+        plan.memories = len(
+            await items.written_by(database, self._erased.scopes, self._erased.user)
+        )
         plan.rewritten = len(await queries.surviving_dependents(database, self._erased))
         plan.obstacles += [
             f"session {escape_id(hold.session_id)} is held; release it with "
@@ -219,6 +233,17 @@ class Erasure:
         own = [run for run, closed in reversed(family.is_closed.items()) if closed]
         deletable = own if delete_workflows else []
         (plan.workflows if delete_workflows else plan.kept_workflows).extend(sorted(map(str, own)))
+        if plan.kept_workflows:
+            plan.not_reached.append(
+                f"Temporal still has {len(plan.kept_workflows):,} of their runs. Those hold every "
+                "payload below the offload threshold, which may be a whole conversation, until "
+                "they expire. "
+                + (
+                    "Delete them with `temporal workflow delete`."
+                    if plan.applied
+                    else "To delete them, add --delete-workflows."
+                )
+            )
         doomed = {run.name for run in deletable}
         plan.obstacles += [
             f"workflow {escape_id(workflow)} also loaded session "
@@ -292,14 +317,17 @@ class Erasure:
         erased = self._erased
         for scope_id in sorted(erased.scopes):
             await storage.lock_scope(connection, scope_id)
+        written = await items.written_by(connection, erased.scopes, erased.user, lock=True)
         now_involved = {scope.id for scope in await queries.scopes_to_erase(connection, erased)}
         if (
             not now_involved.issubset(erased.scopes)
             or (await queries.measure(connection, erased)).blobs > self._plan.blobs
             or await queries.others_served(connection, erased)
             or await sessions.holds(connection, erased.scopes)
+            or await items.shared_items(connection, erased.scopes, erased.user)
         ):
             raise self._refusal("the session was used or held meanwhile")
+        await items.delete_now(connection, written)
         await run_repository.delete_loading_runs(connection, erased.scopes)
         # The workflows get tombstones too, since their ids stand in for sessions.
         for scope in self._scopes:

@@ -14,6 +14,7 @@ from stepstore.checkpoints.repository import delete_finished_calls
 from stepstore.database import LONG, Connection, Database
 from stepstore.errors import BlobError, ConfigurationError, RefusedError, StepstoreError
 from stepstore.graph_runs.repository import expire_outputs
+from stepstore.memories import repository as items
 from stepstore.retention import queries, repository
 from stepstore.retention.lease import lease
 from stepstore.retention.log import logged
@@ -66,6 +67,8 @@ class GcPlan:
     """Kept because other blobs depend on them."""
     rewritten: int = 0
     histories_read: int = 0
+    memories: int = 0
+    """Items of `store.memories()` whose TTL has run out."""
     failures: dict[str, str] = field(default_factory=dict)
     """Why each object or blob that should have gone is still there. A later sweep tries again."""
 
@@ -113,6 +116,7 @@ class Collector:
             await delete_finished_calls(database)
             await delete_expired_streams(database)
             await expire_outputs(database)
+        plan.memories = await (items.sweep if plan.applied else items.count_expired)(database)
         await self._delete_blobs(plan, await self._classify(plan, started, cutoff, busy))
 
         async for orphans in queries.orphans(database, cutoff):

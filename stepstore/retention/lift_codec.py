@@ -6,6 +6,8 @@ from stepstore._util.concurrency import Progress
 from stepstore.database import LONG, Connection, Database
 from stepstore.errors import RefusedError, UnavailableError
 from stepstore.graph_runs import private
+from stepstore.memories import repository as items
+from stepstore.memories.sealing import Sealer
 from stepstore.retention.lease import lease
 from stepstore.retention.queries import count_encoded
 from stepstore.sessions.repository import get_namespace, set_namespace
@@ -22,17 +24,19 @@ async def lift_codec(
     scopes: Scopes,
     rewriter: Rewriter,
     bodies: Bodies,
+    sealer: Sealer,
     progress: Progress,
     name: str,
     decode: bool,
 ) -> int:
-    """Returns how many blobs had to be decoded."""
+    """Returns how many blobs and memories had to be decoded."""
     patient = database.with_timeout(LONG)
     async with lease(database):
         if encoded := await count_encoded(patient, name):
             await _check_decodable(database, converters, name, encoded, decode)
             await bodies.require_s3_url()
             await private.store_again(patient, converters, name, encoded=False)
+            await sealer.store_again(patient, name, encoded=False)
             async for scope in scopes_in(patient, [name]):
                 await rewriter.store_again(scope, encoded=False)
         await database.transact(partial(_lift, name))
@@ -59,9 +63,9 @@ async def _check_decodable(
 ) -> None:
     if not (converters.codec(name) and decode):
         raise RefusedError(
-            f"Namespace {name!r} has {encoded:,} blobs that only its codec can read, so the rule "
-            f"stays. To store them unencoded, set {CODEC_SETTING} and add --decode. Or prune "
-            "them, and let gc delete them."
+            f"Namespace {name!r} has {encoded:,} blobs or memories that only its codec can read, "
+            f"so the rule stays. To store them unencoded, set {CODEC_SETTING} and add --decode. "
+            "Or delete them: blobs go by prune and then gc."
         )
     known = await get_namespace(database, name)
     if converters.needs_context(name) and known and known.in_temporal:
@@ -75,4 +79,5 @@ async def _lift(name: str, connection: Connection) -> None:
     # The count that follows then sees every earlier write. A later write of encoded content finds
     # the rule lifted, and sets it again.
     await wait_for_blob_writes(connection)
+    await items.wait_for_writes(connection)
     await set_namespace(connection, name, has_codec=False)

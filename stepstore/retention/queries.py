@@ -8,6 +8,7 @@ from uuid import UUID
 
 from stepstore.database import Connection, Executor
 from stepstore.history_sink.repository import HAS_COPY
+from stepstore.memories.repository import IS_ENCODED
 from stepstore.retention.records import (
     BlobToVerify,
     Erased,
@@ -37,7 +38,9 @@ async def orphans(db: Executor, cutoff: datetime) -> AsyncIterator[dict[str, int
 
 
 async def lock_unused_scopes(connection: Connection) -> list[int]:
-    """A workflow's scope stays while Temporal has a run of it, so that erase can still find that."""
+    """A workflow's scope stays while Temporal has a run of it, and a pruned session's while
+    it is the writer of a memory. Erase finds those through the scope.
+    """
     return await connection.column(
         """
         SELECT id FROM $_scope s WHERE NOT EXISTS (SELECT FROM $_session WHERE id = s.id)
@@ -355,8 +358,8 @@ async def is_unchanged(db: Executor, blob: BlobToVerify) -> bool:
 async def count_plain(db: Executor, namespaces: Collection[str]) -> tuple[int, int, int]:
     """How many copies, bodies and keys have not passed through a codec.
 
-    Copies are those of steps, and the errors of runs and threads. Inputs count as one, if no step
-    has any.
+    Copies are those of steps and memories, and the errors of runs and threads. Inputs count as one,
+    if no step has any. Bodies are those of blobs and memories.
     """
     ((copies, bodies, keys),) = await db.fetch(
         f"""
@@ -366,8 +369,10 @@ async def count_plain(db: Executor, namespaces: Collection[str]) -> tuple[int, i
                 FROM $_attempt WHERE session IN (SELECT id FROM scopes) AND {HAS_COPY})
             + (SELECT count(*) FROM (
                 SELECT session, error FROM $_run UNION ALL SELECT session, error FROM $_thread
-            ) ended WHERE session IN (SELECT id FROM scopes) AND error LIKE '%: %'),
-            (SELECT count(*) FROM $_blob WHERE scope IN (SELECT id FROM scopes) AND NOT encoded),
+            ) ended WHERE session IN (SELECT id FROM scopes) AND error LIKE '%: %')
+            + (SELECT count(plain_copy) FROM $_memory WHERE namespace = ANY (:namespaces)),
+            (SELECT count(*) FROM $_blob WHERE scope IN (SELECT id FROM scopes) AND NOT encoded)
+            + (SELECT count(*) FROM $_memory WHERE namespace = ANY (:namespaces) AND NOT {IS_ENCODED}),
             (SELECT count(*) FROM scopes WHERE NOT key_encoded)
         """,
         namespaces=namespaces,
@@ -377,13 +382,13 @@ async def count_plain(db: Executor, namespaces: Collection[str]) -> tuple[int, i
 
 
 async def count_encoded(db: Executor, namespace: str) -> int:
-    """How many blobs only the codec can read."""
-    return int(
-        await db.value(
-            """
-        SELECT count(*) FROM $_blob b JOIN $_scope s ON s.id = b.scope
+    """How many blobs and memories only the codec can read."""
+    count: int = await db.value(
+        f"""
+        SELECT count(*) + (SELECT count(*) FROM $_memory WHERE namespace = :name AND {IS_ENCODED})
+        FROM $_blob b JOIN $_scope s ON s.id = b.scope
         WHERE s.namespace = :name AND (b.encoded OR s.key_encoded)
         """,
-            name=namespace,
-        )
+        name=namespace,
     )
+    return count

@@ -93,6 +93,8 @@ class Erased:
     sessions: list[int]
     scopes: list[int]
     """Those of the sessions, and of the workflows that go with them."""
+    user: UUID | None
+    """The digest of a user whose memories go too, if that user wrote any outside a session."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from stepstore.errors import ConfigurationError
 from stepstore.graph_runs import private
 from stepstore.graph_runs import repository as graph_runs
 from stepstore.history_sink.copy_policy import CopyPolicy
+from stepstore.memories.sealing import Sealer
 from stepstore.retention.copies import Copies
 from stepstore.retention.lease import lease
 from stepstore.retention.log import logged
@@ -28,6 +29,7 @@ class RekeyReport:
 
     keys: int = 0
     bodies: int = 0
+    memories: int = 0
     copies: int = 0
     """Steps whose plain copy of a delta or an error was cleared or redacted."""
     plain_namespaces: list[str] = field(default_factory=list)
@@ -52,6 +54,7 @@ async def rekey(
     copies: Copies,
     rewriter: Rewriter,
     bodies: Bodies,
+    sealer: Sealer,
     own: str,
     named_labels: Sequence[str],
     progress: Progress,
@@ -90,6 +93,7 @@ async def rekey(
             await sessions.drop_default_labels(database, name, named_labels)
         for name in encoded:
             await private.store_again(database, converters, name, encoded=True)
+            report.memories += await sealer.store_again(database, name, encoded=True)
         async for scope in scopes_in(database, encoded):
             report.bodies += await rewriter.store_again(scope, encoded=True)
             report.keys += 1

@@ -1,13 +1,22 @@
 """Which sessions a command means: those that it names, or those with some labels."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
+from uuid import UUID
 
 from stepstore._util.text import escape_id
 from stepstore.database import LONG, Database
 from stepstore.errors import ConfigurationError, NotFoundError
+from stepstore.graph_runs.repository import descendants
+from stepstore.memories.records import user_digest
+from stepstore.memories.repository import has_written
 from stepstore.sessions import repository as sessions
 from stepstore.sessions.labels import describe, selector
+
+_ONLY_NAMED_LABELS = (
+    "Under a codec or `redact`, a session has only the labels that `Stepstore(labels=[...])` names."
+)
 
 
 async def selected(
@@ -23,29 +32,46 @@ async def selected(
         return [session.name for session in found]
     raise NotFoundError(
         f"No session in namespace {namespace!r} has the label {describe(wanted)}, "
-        "so nothing was changed or deleted. Under a codec or `redact`, a session has only the "
-        "labels that `Stepstore(labels=[...])` names."
+        f"so nothing was changed or deleted. {_ONLY_NAMED_LABELS}"
     )
+
+
+@dataclass(frozen=True, slots=True)
+class EraseSelection:
+    sessions: list[str]
+    user: UUID | None
+    """The digest of the user whom the labels name, if that user wrote memories outside a session."""
+    obstacles: list[str]
+    """One for each session of somebody else's in which the labels' user or tenant took part."""
+    not_reached: list[str]
 
 
 async def to_erase(
     database: Database, namespace: str, ids: Sequence[object], labels: Mapping[str, Any] | None
-) -> tuple[list[str], list[str]]:
-    """The sessions, and an obstacle for each one of somebody else's in which they took part."""
-    wanted = selector(labels)
-    shared = (
-        await sessions.taken_part_in(database.with_timeout(LONG), namespace, wanted)
-        if wanted
-        else []
-    )
+) -> EraseSelection:
+    wanted = selector(labels) or {}
+    patient = database.with_timeout(LONG)
+    obstacles = [
+        f"{describe(wanted)} took part in session {escape_id(each.name)}, which is somebody "
+        "else's; erase that one by its id, or remove the label from it with `store.label`"
+        for each in (await sessions.taken_part_in(patient, namespace, wanted) if wanted else ())
+    ]
+    user = user_digest(namespace, wanted["user_id"]) if "user_id" in wanted else None
+    not_reached = []
+    if user and not await has_written(database, user):
+        user = None
+    elif user and len(wanted) > 1:
+        user = None
+        not_reached.append(
+            "The memories that this user wrote outside any session have no label but user_id. "
+            "To remove them, erase by that label alone."
+        )
     try:
         names = await selected(database, namespace, ids, labels)
     except NotFoundError:
-        if not shared:
+        if not (obstacles or user):
             raise
         names = []
-    return names, [
-        f"{describe(wanted or {})} took part in session {escape_id(each.name)}, which is somebody "
-        "else's; erase that one by its id, or remove the label from it with `store.label`"
-        for each in shared
-    ]
+        not_reached.append(f"No session has the label {describe(wanted)}. {_ONLY_NAMED_LABELS}")
+    names += await descendants(database, namespace, names)
+    return EraseSelection(names, user, obstacles, not_reached)

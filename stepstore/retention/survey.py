@@ -101,7 +101,8 @@ async def blind_spot(temporal: Namespace, known: StoredNamespace | None) -> str 
     if await temporal.archives():
         return (
             f"Namespace {temporal.name!r} archives its histories, and the claims in an "
-            "archive cannot be seen. Turn archival off, or leave blobs undeleted."
+            "archive cannot be seen. Deleting a blob could make an archived history unreadable, "
+            "also after archival is turned off. Leave blobs undeleted while you need the archive."
         )
     return await _standby(temporal, known)
 

@@ -1,5 +1,6 @@
 """Checks that everything which Temporal, a step or a checkpoint points at can be read."""
 
+import json
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,10 +11,14 @@ from temporalio.converter import ActivitySerializationContext
 from stepstore._util.concurrency import Progress, concurrently
 from stepstore._util.text import escape_id, first_line
 from stepstore.database import LONG, Database
-from stepstore.errors import BlobError, NotFoundError
+from stepstore.errors import BlobError, ConfigurationError, NotFoundError
+from stepstore.memories.records import describe_item
+from stepstore.memories.repository import all_contents
+from stepstore.memories.sealing import Sealer
 from stepstore.retention import queries, repository
 from stepstore.retention.records import BlobToVerify
 from stepstore.retention.survey import Survey
+from stepstore.sessions.repository import list_namespaces
 from stepstore.storage_driver.bodies import Bodies
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.driver import from_content
@@ -30,10 +35,13 @@ class VerifyReport:
     runs: list[str] = field(default_factory=list)
     """The runs and schedules that need one of those blobs, or one that depends on it."""
     sessions: list[str] = field(default_factory=list)
+    memories: int = 0
+    """The items of `store.memories()` that were read, which only `deep` does."""
+    unreadable_memories: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
-        return not self.problems
+        return not (self.problems or self.unreadable_memories)
 
 
 async def verify(
@@ -41,6 +49,7 @@ async def verify(
     survey: Survey,
     reader: BlobReader,
     bodies: Bodies,
+    sealer: Sealer,
     converters: Converters,
     deep: bool,
     progress: Progress,
@@ -81,7 +90,21 @@ async def verify(
     holders = {stored.holder for stored in await repository.holders_of(database, lost)}
     report.runs = sorted(map(str, holders | await queries.runs_pinning(database, lost)))
     report.sessions = sorted(map(escape_id, await queries.sessions_pinning(database, lost)))
+    if deep:
+        await _read_memories(database, sealer, report)
     return report
+
+
+async def _read_memories(database: Database, sealer: Sealer, report: VerifyReport) -> None:
+    for namespace in await list_namespaces(database):
+        async for item in all_contents(database, namespace.name):
+            report.memories += 1
+            try:
+                json.loads(await sealer.json_text(namespace.name, item.body))
+                await sealer.vectors(namespace.name, item)
+            except (ConfigurationError, ValueError) as error:
+                problem = f"{describe_item(item.path, item.key)}: {first_line(error)}"
+                report.unreadable_memories.append(problem)
 
 
 async def _decode_in_context(

@@ -324,6 +324,22 @@ async def note_cleared(db: Executor, session_id: int) -> None:
     await db.fetch(cleared.values(cleared_at=func.clock_timestamp()))
 
 
+def note_other_store(work: UnitOfWork, session_id: int, class_name: str) -> None:
+    work.add(
+        "other_store",
+        "INSERT INTO $_other_store (session, class_name) VALUES (:id, :name) ON CONFLICT DO NOTHING",
+        id=session_id,
+        name=class_name,
+    )
+
+
+async def other_stores(db: Executor, session_ids: Sequence[int]) -> list[str]:
+    return await db.column(
+        "SELECT DISTINCT class_name FROM $_other_store WHERE session = ANY (:ids) ORDER BY 1",
+        ids=session_ids,
+    )
+
+
 async def remember_workflows(db: Executor, session_id: int) -> None:
     """Note which workflows served a session, while its steps still show that."""
     await db.fetch(

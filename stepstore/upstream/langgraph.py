@@ -92,6 +92,11 @@ def context_in(config: Mapping[str, Any]) -> Any:
     return config.get("context") if runtime is None else getattr(runtime, "context", None)
 
 
+def store_in(config: Mapping[str, Any]) -> object:
+    """The Store that a graph runs with, from the config that its saver is given."""
+    return getattr((config.get("configurable") or {}).get(_RUNTIME_KEY), "store", None)
+
+
 def resumes_in(config: Mapping[str, Any]) -> list[Any]:
     """The answers to interrupts, in the config that Temporal's plugin gives an activity."""
     scratchpad = (config.get("configurable") or {}).get(_SCRATCHPAD_KEY) or {}

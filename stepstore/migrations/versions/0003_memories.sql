@@ -41,3 +41,9 @@ CREATE TABLE _memory_writer (
 );
 CREATE INDEX ON _memory_writer (writer);
 CREATE INDEX ON _memory_writer (session) WHERE session IS NOT NULL;
+
+CREATE TABLE _other_store (
+    session bigint REFERENCES _scope ON UPDATE CASCADE ON DELETE CASCADE,
+    class_name text,
+    PRIMARY KEY (session, class_name)
+);
