@@ -1,6 +1,7 @@
 """SQL that reads items. None of it returns an expired one."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 from uuid import UUID
@@ -10,10 +11,23 @@ from stepstore.memories.filters import Condition
 from stepstore.memories.records import Path, StoredContent, StoredItem, Vector, path_digest
 from stepstore.memories.repository import CONTENT_COLUMNS, stored_content
 
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    namespace: str
+    prefix: Path
+    conditions: Sequence[Condition]
+    vector: Vector
+    """Empty unless it is a search by meaning."""
+    limit: int
+    offset: int
+
+
 _ITEM = "m.id, path, key, m.body, created_at, updated_at, ttl IS NOT NULL AS has_ttl"
 _LIVE = "(expires_at IS NULL OR expires_at > now())"
 _UNDER_PREFIX = f"path_digest BETWEEN :first AND :last AND {_LIVE}"
 _NEWEST_FIRST = "updated_at DESC, m.id"
+_HNSW_CANDIDATES = 40  # What the index gives under pgvector's default `hnsw.ef_search`.
 # One such row tells the caller that SQL could not judge every item under the prefix.
 _ANY_WITHOUT_COPY = f"""
     SELECT {_ITEM}, NULL, false FROM $_memory m WHERE {_UNDER_PREFIX} AND plain_copy IS NULL
@@ -27,52 +41,46 @@ async def get(db: Executor, ids: Sequence[UUID]) -> dict[UUID, StoredItem]:
     return {row["id"]: StoredItem(*row) for row in rows}
 
 
-async def newest(
-    db: Executor,
-    namespace: str,
-    prefix: Path,
-    conditions: Sequence[Condition],
-    limit: int,
-    offset: int,
-) -> list[StoredItem] | None:
+async def newest(db: Executor, search: Search) -> list[StoredItem] | None:
     """None if there are conditions, and some item under the prefix has no plain copy."""
-    tests, params = _tests(conditions)
+    tests, params = _tests(search.conditions)
     query = f"""
         SELECT {_ITEM}, CAST(NULL AS float8) AS score, true AS is_judged
         FROM $_memory m WHERE {_UNDER_PREFIX} {tests}
         ORDER BY {_NEWEST_FIRST} LIMIT :limit OFFSET :offset"""
-    if conditions:
+    if search.conditions:
         query = f"({query}) UNION ALL ({_ANY_WITHOUT_COPY})"
-    rows = await db.fetch(query, **_range(namespace, prefix), **params, limit=limit, offset=offset)
-    return _if_all_judged(rows)
+    params |= _range(search.namespace, search.prefix)
+    return _if_all_judged(await db.fetch(query, **params, limit=search.limit, offset=search.offset))
 
 
 async def nearest(
-    db: Executor,
-    pgvector: str,
-    namespace: str,
-    prefix: Path,
-    conditions: Sequence[Condition],
-    vector: Vector,
-    limit: int,
+    db: Executor, search: Search, pgvector: str, limit: int, *, through_hnsw: bool
 ) -> list[StoredItem] | None:
     """The item of each of the nearest embeddings. None if some item has no plain copy.
 
-    `pgvector` is the quoted name of the extension's schema.
+    `pgvector` is the quoted name of the extension's schema. `through_hnsw`, only the few embeddings
+    that the index gives are looked at, and those may all be under other prefixes.
     """
-    tests, params = _tests(conditions)
-    dims = len(vector)
+    tests, params = _tests(search.conditions)
+    dims = len(search.vector)
+    distances = f"""
+        SELECT memory, position, CAST(embedding AS {pgvector}.vector({dims}))
+            OPERATOR({pgvector}.<=>) CAST(CAST(:vector AS real[]) AS {pgvector}.vector) AS distance
+        FROM $_memory_vector WHERE dims = {dims}"""
+    if through_hnsw:
+        distances += f" ORDER BY distance LIMIT {_HNSW_CANDIDATES}"
+    # Ordering by `distance` here could use the index, which cuts the rows off before they are tested.
     query = f"""
-        (SELECT {_ITEM}, coalesce(1 - nullif(distance, 'NaN'), 0) AS score, true AS is_judged FROM (
-            SELECT memory, CAST(embedding AS {pgvector}.vector({dims})) OPERATOR({pgvector}.<=>)
-                CAST(CAST(:vector AS real[]) AS {pgvector}.vector) AS distance
-            FROM $_memory_vector JOIN $_memory m ON m.id = memory
-            WHERE {_UNDER_PREFIX} AND dims = {dims} AND position < vector_count {tests}
-            ORDER BY distance LIMIT :limit
-        ) near JOIN $_memory m ON m.id = memory ORDER BY distance, {_NEWEST_FIRST})
+        (SELECT {_ITEM}, coalesce(1 - nullif(distance, 'NaN'), 0) AS score, true AS is_judged
+        FROM ({distances}) embedded JOIN $_memory m ON m.id = memory
+        WHERE {_UNDER_PREFIX} AND position < vector_count {tests}
+        ORDER BY score DESC, {_NEWEST_FIRST} LIMIT :limit)
         UNION ALL ({_ANY_WITHOUT_COPY})"""
-    rows = await db.fetch(query, **_range(namespace, prefix), **params, vector=vector, limit=limit)
-    return _if_all_judged(rows)
+    bounds = _range(search.namespace, search.prefix)
+    return _if_all_judged(
+        await db.fetch(query, **bounds, **params, vector=search.vector, limit=limit)
+    )
 
 
 async def ids_newest_first(db: Executor, namespace: str, prefix: Path) -> list[UUID]:
@@ -125,6 +133,14 @@ async def pgvector_schema(db: Executor) -> str | None:
         "WHERE extname = 'vector'"
     )
     return schema
+
+
+async def has_hnsw_index(db: Executor, dims: int) -> bool:
+    return await db.exists(
+        "SELECT FROM pg_index WHERE indrelid = CAST('$_memory_vector' AS regclass) AND indisvalid "
+        "AND pg_get_indexdef(indexrelid) LIKE :definition",
+        definition=f"%USING hnsw %vector({dims})%vector_cosine_ops%",
+    )
 
 
 async def create_pgvector(db: Executor) -> None:

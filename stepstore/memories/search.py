@@ -5,9 +5,11 @@ the prefix, and comes to the same result.
 """
 
 import json
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+from cachetools import TTLCache
 
 from stepstore._util.concurrency import chunks
 from stepstore._util.text import first_line
@@ -15,21 +17,11 @@ from stepstore.database import Database
 from stepstore.errors import ConfigurationError, StepstoreError, UnavailableError
 from stepstore.memories import queries
 from stepstore.memories.embedding import cosine
-from stepstore.memories.filters import Condition
-from stepstore.memories.records import Path, StoredItem, Vector
+from stepstore.memories.queries import Search
+from stepstore.memories.records import StoredItem
 from stepstore.memories.sealing import Sealer
 
 _PAGE = 100
-
-
-@dataclass(frozen=True, slots=True)
-class Search:
-    namespace: str
-    prefix: Path
-    conditions: Sequence[Condition]
-    vector: Vector | None
-    limit: int
-    offset: int
 
 
 class Searcher:
@@ -37,49 +29,39 @@ class Searcher:
         self._database = database
         self._sealer = sealer
         self._pgvector: str | None = None
+        self._has_hnsw: TTLCache[int, bool] = TTLCache(1, ttl=60)
 
     async def find(self, search: Search) -> list[StoredItem]:
         """The nearest first or, without a vector, the newest."""
-        sql_can_judge = self._sealer.shows_sql(search.namespace)
-        found = None
-        if search.vector is not None:
-            if sql_can_judge:
-                found = await self._nearest_in_sql(search, search.vector)
-            return await self._nearest_here(search, search.vector) if found is None else found
-        if sql_can_judge or not search.conditions:
-            found = await queries.newest(
-                self._database,
-                search.namespace,
-                search.prefix,
-                search.conditions,
-                search.limit,
-                search.offset,
-            )
+        has_copies, found = self._sealer.shows_sql(search.namespace), None
+        if search.vector:
+            if has_copies:
+                found = await self._nearest_in_sql(search)
+            return await self._nearest_here(search) if found is None else found
+        if has_copies or not search.conditions:
+            found = await queries.newest(self._database, search)
         return await self._newest_here(search) if found is None else found
 
-    async def _nearest_in_sql(self, search: Search, vector: Vector) -> list[StoredItem] | None:
+    async def _nearest_in_sql(self, search: Search) -> list[StoredItem] | None:
+        """An HNSW index is tried first, if the user has made one. It never makes a page short."""
         pgvector = self._pgvector = self._pgvector or await self._find_pgvector()
-        wanted = search.offset + search.limit
+        dims, wanted = len(search.vector), search.offset + search.limit
+        if (through_hnsw := self._has_hnsw.get(dims)) is None:
+            through_hnsw = self._has_hnsw[dims] = await queries.has_hnsw_index(self._database, dims)
         limit = 2 * wanted
-        # An item counts by the nearest of its embeddings, and may have any number of them.
         while True:
             near = await queries.nearest(
-                self._database,
-                pgvector,
-                search.namespace,
-                search.prefix,
-                search.conditions,
-                vector,
-                limit,
+                self._database, search, pgvector, limit, through_hnsw=through_hnsw
             )
             if near is None:
                 return None
+            # An item counts by the nearest of its embeddings, and may have any number of them.
             best: dict[object, StoredItem] = {}
             for item in near:
                 best.setdefault(item.id, item)
-            if len(best) >= wanted or len(near) < limit:
+            if len(best) >= wanted or (len(near) < limit and not through_hnsw):
                 return list(best.values())[search.offset : wanted]
-            limit *= 8
+            through_hnsw, limit = False, 8 * limit
 
     async def _find_pgvector(self) -> str:
         failure = None
@@ -108,7 +90,8 @@ class Searcher:
                     break
         return found[search.offset : wanted]
 
-    async def _nearest_here(self, search: Search, vector: Vector) -> list[StoredItem]:
+    async def _nearest_here(self, search: Search) -> list[StoredItem]:
+        vector = search.vector
         best: list[StoredItem] = []
         async for page in self._matches(search):
             contents = await queries.contents(self._database, [item.id for item in page])

@@ -32,9 +32,10 @@ from stepstore.memories import checks, queries, repository
 from stepstore.memories.as_json import json_text
 from stepstore.memories.embedding import Embedder
 from stepstore.memories.filters import conditions_of
+from stepstore.memories.queries import Search
 from stepstore.memories.records import NewItem, StoredItem, item_id
 from stepstore.memories.sealing import Sealer
-from stepstore.memories.search import Search, Searcher
+from stepstore.memories.search import Searcher
 from stepstore.memories.writer import Author, ItemWriter
 from stepstore.sessions.labels import as_label
 from stepstore.storage_driver.handoff import seconds_left
@@ -128,7 +129,7 @@ class Memories(BaseStore):
         conditions = (
             conditions_of(json.loads(json_text(op.filter, "A filter"))) if op.filter else []
         )
-        vector = await self._embedder.of_query(op.query) if self._embedder and op.query else None
+        vector = await self._embedder.of_query(op.query) if self._embedder and op.query else ()
         search = Search(namespace, op.namespace_prefix, conditions, vector, op.limit, op.offset)
         found = await self._retrying(partial(self._searcher.find, search))
         await self._refresh(found if op.refresh_ttl else ())

@@ -1,6 +1,10 @@
 """What the Store does where LangGraph's own Stores are no guide."""
 
 import asyncio
+import os
+import re
+import subprocess
+import sys
 from datetime import date, timedelta
 from uuid import UUID
 
@@ -8,7 +12,9 @@ import pytest
 from langgraph.store.base import GetOp, InvalidNamespaceError, PutOp, SearchOp
 
 from stepstore.errors import ConfigurationError, InvalidItemError, TooLargeError
-from tests.memories.support import INDEX, all_keys, embed, expire, keys
+from tests.memories.support import DIMS, INDEX, all_keys, embed, expire, keys
+from tests.support.commands import ROOT
+from tests.support.servers import eventually
 
 
 async def test_a_value_comes_back_exactly_and_objects_as_their_json(store):
@@ -131,3 +137,28 @@ async def test_only_a_search_by_meaning_needs_pgvector(open_store, database_url,
     await sql('CREATE SCHEMA "Add ons"')
     await sql('CREATE EXTENSION vector SCHEMA "Add ons"')
     assert keys(await memories.asearch(("a",), query="tea")) == ["k"]
+
+
+async def test_the_guides_hnsw_index_is_used_and_makes_no_page_short(open_store, sql):
+    exact = (await open_store()).memories(index=INDEX)
+    await exact.abatch(PutOp(("many",), f"{n}", {"text": f"w{n}"}) for n in range(2000))
+    await exact.abatch(PutOp(("few",), f"{n}", {"text": f"x{n}"}) for n in range(5))
+    searches = [SearchOp(prefix, query="w7", limit=3) for prefix in (("many",), ("few",))]
+    expected = list(map(keys, await exact.abatch(searches)))
+    guide = (ROOT / "docs/guides/memories.md").read_text()
+    await sql(re.search("CREATE INDEX[^;]*", guide)[0].replace("1536", str(DIMS)))
+    await sql("ANALYZE stepstore._memory_vector")
+
+    store = await open_store()
+    assert list(map(keys, await store.memories(index=INDEX).abatch(searches))) == expected
+    await store.close()  # A backend reports its counts when it ends.
+    scans = "SELECT sum(idx_scan) FROM pg_stat_user_indexes WHERE indexrelname LIKE '%hnsw%'"
+    await eventually(lambda: sql.value(scans), 10)
+
+
+async def test_the_guides_first_example_prints_what_it_says(database_url):
+    program = (ROOT / "docs/guides/memories.md").read_text().split("```")[1].removeprefix("python")
+    environment = os.environ | {"STEPSTORE_DATABASE_URL": database_url}
+    command = [sys.executable, "-c", program]
+    printed = await asyncio.to_thread(subprocess.check_output, command, env=environment, text=True)
+    assert printed == "I remember: ['I like tea.']\n" and printed.strip() in program
