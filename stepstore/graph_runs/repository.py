@@ -25,6 +25,9 @@ from stepstore.graph_runs.records import (
 from stepstore.sessions.records import SessionRef
 from stepstore.storage_driver.repository import exact_name
 
+WithPrivate = tuple[RunRow, bytes, bytes | None]
+"""A run, its request, which is empty once it has ended, and its state."""
+
 LONGEST_QUEUE = 1000
 _UNIQUE_VIOLATION = "23505"
 _DERIVED = {
@@ -51,6 +54,10 @@ def _run(row: Row) -> RunRow:
     return RunRow(**given)
 
 
+def _with_private(row: Row | None) -> WithPrivate | None:
+    return (_run(row), row["request"] or b"", row["state"]) if row else None
+
+
 # Reading
 
 
@@ -59,11 +66,9 @@ async def get(db: Executor, id: UUID) -> RunRow | None:
     return _run(row) if row else None
 
 
-async def get_with_private(db: Executor, id: UUID) -> tuple[RunRow, bytes, bytes | None] | None:
-    """With its request, which is empty once it has ended, and its state."""
+async def get_with_private(db: Executor, id: UUID) -> WithPrivate | None:
     select = _SELECT.replace(" FROM ", ", r.request, r.state FROM ", 1)
-    row = await db.one(f"{select} WHERE r.id = :id", id=id)
-    return (_run(row), row["request"] or b"", row["state"]) if row else None
+    return _with_private(await db.one(f"{select} WHERE r.id = :id", id=id))
 
 
 async def request_of(db: Executor, id: UUID, task: UUID) -> tuple[int, bytes, bool] | None:
@@ -339,18 +344,21 @@ async def replace_state(db: Executor, id: UUID, after: UUID, version: UUID, stat
     )
 
 
-async def take_over(db: Executor, id: UUID, version: UUID, at: datetime) -> bool:
+async def take_over(db: Executor, id: UUID, version: UUID, at: datetime) -> WithPrivate | None:
     """Give the loop to an activity that started `at` that time, unless a later one has it."""
-    return await db.exists(
+    row = await db.one(
         f"""
-        UPDATE $_graph_run SET version = :version, advanced_at = :at,
+        UPDATE $_graph_run r SET version = :version, advanced_at = :at,
             losses = losses + CAST(version <> :version AS int)
-        WHERE id = :id AND {_MAY_WRITE} AND coalesce(advanced_at <= :at, true) RETURNING id
+        FROM $_scope s
+        WHERE r.id = :id AND s.id = r.session AND {_MAY_WRITE} AND coalesce(advanced_at <= :at, true)
+        RETURNING {_COLUMNS}, s.exact_name, r.request, r.state
         """,
         id=id,
         version=version,
         at=at,
     )
+    return _with_private(row)
 
 
 async def note_question(db: Executor, id: UUID) -> None:

@@ -63,6 +63,8 @@ async def start(client: Client, run: RunRow) -> UUID:
                     id=run.workflow_id,
                     task_queue=run.task_queue,
                     memo={MEMO: {"v": 2, "graph": run.graph, "run": run.id.hex}},
+                    # A worker on this very client then gets the first task with the answer.
+                    request_eager_start=True,
                 )
                 return UUID(handle.result_run_id)
             except WorkflowAlreadyStartedError as busy:

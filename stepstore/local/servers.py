@@ -87,6 +87,8 @@ class Temporal(ServerProcess):
         temporal = programs.install(programs.TEMPORAL, say) / "temporal"
         self._data.mkdir(mode=0o700, exist_ok=True)
         options = f"server start-dev --ip {HOST} --port {port} --ui-port {ui_port}".split()
+        # SQLite's default journal syncs several files for each of the server's many commits.
+        options += ["--sqlite-pragma", "journal_mode=WAL"]
         for processor in ("transfer", "timer") if self.is_tuned else ():
             options += ["--dynamic-config-value", f"history.{processor}ProcessorMaxPollRPS=5000"]
         # Deleting a workflow waits for these queues' acknowledgements, by default for up to a minute.

@@ -1,5 +1,6 @@
 """The SQL of streams."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 from uuid import UUID
 
@@ -39,25 +40,27 @@ async def exists(db: Executor, id: UUID) -> bool:
     return await db.exists("SELECT FROM $_stream WHERE id = :id", id=id)
 
 
-async def batches(db: Executor, id: UUID, position: int, limit: int) -> dict[int, UUID]:
-    """The blob at each position."""
+async def batches(
+    db: Executor, places: Sequence[tuple[UUID, int]], limit: int
+) -> list[dict[int, UUID]]:
+    """For each stream and position, the blobs from there on, by their positions."""
     rows = await db.fetch(
-        "SELECT position, blob FROM $_stream_batch WHERE stream = :id AND position >= :position "
-        "ORDER BY position LIMIT :limit",
-        id=id,
-        position=position,
+        """
+        SELECT place, found.position, blob
+        FROM unnest(CAST(:ids AS uuid[]), CAST(:positions AS int[])) WITH ORDINALITY
+            wanted (id, position, place), LATERAL (
+            SELECT position, blob FROM $_stream_batch
+            WHERE stream = wanted.id AND position >= wanted.position ORDER BY position LIMIT :limit
+        ) found ORDER BY found.position
+        """,
+        ids=[id for id, _ in places],
+        positions=[position for _, position in places],
         limit=limit,
     )
-    return {row["position"]: row["blob"] for row in rows}
-
-
-async def last_positions(db: Executor, ids: list[UUID]) -> dict[UUID, int]:
-    rows = await db.fetch(
-        "SELECT s.id, coalesce((SELECT max(position) FROM $_stream_batch WHERE stream = s.id), 0) "
-        "FROM unnest(CAST(:ids AS uuid[])) s (id)",
-        ids=ids,
-    )
-    return {row[0]: row[1] for row in rows}
+    blobs: list[dict[int, UUID]] = [{} for _ in places]
+    for place, position, blob in rows:
+        blobs[place - 1][position] = blob
+    return blobs
 
 
 async def delete_streams(db: Executor, session: int) -> None:

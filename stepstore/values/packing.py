@@ -15,7 +15,7 @@ from langgraph.types import Send
 from ormsgpack import Ext
 
 from stepstore._util.credentials import Credentials
-from stepstore._util.message_memo import MessageMemo, is_message
+from stepstore._util.message_memo import is_message
 from stepstore.values import plain
 from stepstore.values.classes import Name, name_of
 from stepstore.values.layouts import Layout, ModelLayout, layout_of
@@ -36,7 +36,7 @@ _OPTIONS = (
     | ormsgpack.OPT_REPLACE_SURROGATES
 )
 _BASES: dict[type, Callable[[Any], Any]] = {str: str.__str__, int: int.__int__, list: list}
-_packed_messages: MessageMemo[Ext] = MessageMemo()
+_message_layouts: dict[type, Layout] = {}
 _langgraph = JsonPlusSerializer()
 
 
@@ -73,6 +73,11 @@ class Packer:
         return Ext(plain.PAIRS, self.pack(parts))
 
     def _extension(self, value: Any) -> Any:
+        try:
+            if packed := _of_plain_data(value):
+                return packed
+        except TypeError:
+            pass  # It holds another object.
         identity = id(value)
         if identity in self._open:
             self._error = TypeError(
@@ -89,11 +94,6 @@ class Packer:
             self._open.remove(identity)
 
     def _convert(self, value: Any) -> Any:
-        if is_message(value):
-            return _packed_messages.get(self._convert_afresh, value)
-        return self._convert_afresh(value)
-
-    def _convert_afresh(self, value: Any) -> Any:
         cls = value.__class__  # Unlike `type`, this sees through the sandbox's proxies.
         if layout := self._layouts.get(cls):
             return self._object(value, layout)
@@ -110,6 +110,8 @@ class Packer:
             if isinstance(layout, ModelLayout) and not layout.dumps_its_fields():
                 return self._model_with_dump(value, layout)
             self._layouts[cls] = layout
+            if is_message(value) and not cls.__private_attributes__:
+                _message_layouts[cls] = layout
             return self._object(value, layout)
         elif cls is tuple or cls is deque:
             return self._ext(CONTAINER, cls.__name__, list(value), getattr(value, "maxlen", None))
@@ -189,6 +191,20 @@ class Packer:
 
     def _ext(self, code: int, *parts: Any) -> Ext:
         return Ext(code, self.pack(list(parts)))
+
+
+def _of_plain_data(value: Any) -> Ext | None:
+    """The bytes that `Packer` would give, several times sooner, for the commonest objects.
+
+    A chat has all its messages packed at every step, and each token has two tuples.
+    """
+    if layout := _message_layouts.get(type(value)):
+        fields = value.__dict__
+        if len(fields) == len(layout.defaults) and not value.__pydantic_extra__:
+            return Ext(plain.OBJECT, ormsgpack.packb([*layout.name, fields], option=_OPTIONS))
+    elif type(value) is tuple:
+        return Ext(CONTAINER, ormsgpack.packb(["tuple", list(value), None], option=_OPTIONS))
+    return None
 
 
 def _plain_key(key: Any) -> Ext:

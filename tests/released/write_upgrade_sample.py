@@ -136,6 +136,7 @@ def temporal_database(stack):
     path = stack.home / "temporal/temporal.db"
     with closing(sqlite3.connect(path, isolation_level=None)) as database:
         database.execute("DELETE FROM cluster_membership")  # A new server would try to join them.
+        database.execute("PRAGMA journal_mode = DELETE")  # So that one file holds it all.
         database.execute("VACUUM")
     return base64.b64encode(path.read_bytes()).decode()
 

@@ -153,7 +153,7 @@ class RemoteGraph(GraphMethods):
             elif run.has_ended and run.status != "completed":
                 run = await submit(None if run.checkpoint_id else input)
             found = await self._found(run, config)
-            return replace(found, output=partial(self._output, run, config, pauses=True))
+            return replace(found, output=partial(self._output, run, config, pauses=True), end=None)
 
         find = start_or_resume if parent else start
         return RunStream(
@@ -195,8 +195,8 @@ class RemoteGraph(GraphMethods):
         has_expired = False
         if run.streamed.has_chunks and run.ended_ago is not None:
             has_expired = run.ended_ago > run.keep or not await self._streams.exists(run.id)
-        output = partial(self._output, run, config)
-        return FoundRun(run.id, run.name, run.streamed, output, has_expired)
+        output, end = partial(self._output, run, config), partial(self._end, run, config)
+        return FoundRun(run.id, run.name, run.streamed, output, has_expired, end)
 
     async def _found_in_temporal(self, old: OldWorkflow) -> FoundRun:
         async def output() -> Any:
@@ -211,6 +211,11 @@ class RemoteGraph(GraphMethods):
     async def _value_of(self, answer: Answer) -> Any:
         size = len(answer.value[1]) if answer.value else 0
         return await compute(size, self._serialized.value_of, answer)
+
+    async def _end(self, run: RunRow, config: Any) -> None:
+        ended = await self._runs.until_ended(run)
+        if not (ended and ended.status in ("completed", "interrupted") and not ended.is_cleared):
+            await self._output(ended or run, config)
 
     async def _output(self, run: RunRow, config: Any, *, pauses: bool = False) -> Any:
         """What the graph returned. Raises what it raised, and if it `pauses` its interrupts too."""

@@ -44,6 +44,8 @@ class FoundRun:
     streamed: Streamed
     output: Callable[[], Awaitable[Any]]
     has_expired: bool = False
+    end: Callable[[], Awaitable[Any]] | None = None
+    """Waits and raises as `output` does, without reading a whole state that nobody asked for."""
 
 
 class RunStream:
@@ -113,7 +115,7 @@ class RunStream:
         after = self._after or Cursor(run.id)
         if after.run != run.id:
             raise NotFoundError("That cursor is from another run. Join without `after`.")
-        output = asyncio.ensure_future(run.output())
+        output = asyncio.ensure_future((run.end or run.output)())
         try:
             batches: Any = self._streams.follow(run.id, after.position, output)
             async with aclosing(batches):

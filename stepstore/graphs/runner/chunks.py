@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -21,8 +22,9 @@ from stepstore.graphs.values import Values
 from stepstore.streams.records import PackedChunk
 from stepstore.upstream import pregel
 
-BETWEEN_WRITES = 0.02
-"""The seconds for which tokens gather after a batch of them is stored."""
+_BEFORE_A_WRITE = 0.005
+"""A node often ends right after a chunk, which then goes with its checkpoint."""
+_BETWEEN_WRITES = 0.02
 
 
 class Chunks:
@@ -39,6 +41,7 @@ class Chunks:
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._queued: deque[PackedChunk] = deque()
         self._attempts: dict[str, int] = {}
+        self._taken_at = 0.0
 
     def __len__(self) -> int:
         return len(self._queued)
@@ -47,7 +50,12 @@ class Chunks:
         while len(self._queued) > count:
             self._queued.pop()
 
+    def seconds_to_gather(self) -> float:
+        """How long those that are queued wait for more, before they are stored by themselves."""
+        return max(_BEFORE_A_WRITE, self._taken_at + _BETWEEN_WRITES - time.monotonic())
+
     def take(self) -> list[PackedChunk]:
+        self._taken_at = time.monotonic() if self._queued else self._taken_at
         return [self._queued.popleft() for _ in range(len(self._queued))]
 
     def put(self, chunk: pregel.Chunk) -> None:

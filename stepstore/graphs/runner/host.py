@@ -16,7 +16,7 @@ from temporalio.exceptions import ApplicationError
 from stepstore._util.concurrency import in_thread
 from stepstore.errors import StepstoreError, UnavailableError
 from stepstore.graph_runs import repository
-from stepstore.graph_runs.payloads import Answer, Request, TaskInput
+from stepstore.graph_runs.payloads import Answer, Plan, Request, TaskInput
 from stepstore.graph_runs.records import RunRow
 from stepstore.graphs.call import PrivatePart
 from stepstore.graphs.config import config_of_thread, thread_of
@@ -138,9 +138,11 @@ class GraphHost:
             if name == WAIT_ACTIVITY:
                 await self._wait(id, request.method)
             elif served := self.graphs.get(request.graph):
-                await run_whole(self._storage, self._attempts, served, id)
-                if (row := await self._storage.queue.get(id)) and row.has_ended:
+                row, outcome = await run_whole(self._storage, self._attempts, served, id)
+                if outcome:
                     self._start_next(row)
+                if outcome and row.is_remote and not outcome.error:
+                    return Plan(id.bytes, status=outcome.status).pack()
             else:
                 raise ApplicationError(
                     f"This worker has no graph {request.graph!r}", type=NO_SUCH_NODE

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, suppress
 
 from stepstore.graph_runs.records import Streamed
 from stepstore.graphs.runner.catalog import RegisteredGraph
-from stepstore.graphs.runner.chunks import BETWEEN_WRITES, Chunks
+from stepstore.graphs.runner.chunks import Chunks
 from stepstore.streams.records import PackedChunk
 
 Store = Callable[[list[PackedChunk], bool], Awaitable[None]]
@@ -38,9 +38,9 @@ class NodeStream:
         while self.chunks or not self._ended.is_set():
             if not self.chunks:
                 await self._wake.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.chunks.seconds_to_gather()):
+                    await self._ended.wait()
             self._wake.clear()
             if batch := self.chunks.take():
                 await self._store(batch, self.chunks.has_question)
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(BETWEEN_WRITES):
-                        await self._ended.wait()

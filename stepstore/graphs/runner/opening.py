@@ -1,8 +1,9 @@
 """Loads from a run's row what is needed to work on it."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Self
-from uuid import UUID
+from uuid import UUID, uuid4
 
 from stepstore._util.concurrency import compute
 from stepstore.graph_runs import repository
@@ -24,6 +25,12 @@ class StoredRun:
     @classmethod
     async def load(cls, storage: GraphStorage, id: UUID) -> Self | None:
         found = await storage.query(repository.get_with_private, id)
+        return cls(found[0], storage, found[1], found[2]) if found else None
+
+    @classmethod
+    async def take_over(cls, storage: GraphStorage, id: UUID, at: datetime) -> Self | None:
+        """For an activity that started `at` that time. None if a later one has the run."""
+        found = await storage.query(repository.take_over, id, uuid4(), at)
         return cls(found[0], storage, found[1], found[2]) if found else None
 
     async def call(self, values: Values) -> PrivatePart:

@@ -34,7 +34,7 @@ from stepstore.graphs.runner.opening import StoredRun
 from stepstore.graphs.runner.run_writer import Outcome, RunWriter
 from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.graphs.values import Values
-from stepstore.graphs.workflow.contract import SUPERSEDED, Activity, Advance, Stop
+from stepstore.graphs.workflow.contract import SUPERSEDED, WHOLE_RUN, Activity, Advance, Stop
 from stepstore.upstream.temporal import workflow_task_of
 from stepstore.usage.meter import current_meter
 from stepstore.values.plain import typed_value
@@ -152,7 +152,7 @@ class Planner:
                 return await state.update(storage, graph, writer, call, values)
         latest = await stored.state()
         # A run ends in the way in which it began, also if a deploy has changed `activity_per`.
-        is_whole = (latest or served).activity_per == "run" or whole_run.KEY in request.running
+        is_whole = (latest or served).activity_per == "run" or WHOLE_RUN in request.running
         if is_whole or not isinstance(served, RegisteredGraph) or served.entrypoint:
             return await self._as_one_activity(served, row, request)
         if row.advanced_at and row.advanced_at > writer.taken_at:
@@ -165,7 +165,7 @@ class Planner:
         return live
 
     async def _as_one_activity(self, served: Served, row: RunRow, request: Advance) -> Plan:
-        key, plan = whole_run.KEY, Plan(row.id.bytes)
+        key, plan = WHOLE_RUN, Plan(row.id.bytes)
         if (ended := request.results.get(key)) and ended.error:
             # Perhaps no attempt got as far as counting itself.
             await self._storage.query(repository.add_losses, row.id, row.version, 1)

@@ -149,6 +149,8 @@ class RunWriter:
         ):
             raise FencedError("This run was cancelled, or another worker has taken it over.")
         self.version = version
+        if chunks:
+            storage.streams.note_write(row.id)
 
     async def fail(self, values: Values, error: Exception) -> Outcome:
         outcome = Outcome.of_error(values, error)

@@ -130,3 +130,4 @@ class GraphStorage:
             await batch.commit(work)
 
         await self.patiently(add)
+        self.streams.note_write(fence.run)

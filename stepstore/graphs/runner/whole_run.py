@@ -2,39 +2,36 @@
 
 import asyncio
 from contextlib import AsyncExitStack, suppress
-from uuid import UUID, uuid4
+from uuid import UUID
 
 from temporalio import activity
 
 from stepstore._util.text import name_digest
 from stepstore.errors import FencedError, NodeLostError, UnavailableError
 from stepstore.graph_runs import repository
-from stepstore.graph_runs.records import AttemptFence
+from stepstore.graph_runs.records import AttemptFence, RunRow
 from stepstore.graphs.runner import options
 from stepstore.graphs.runner.attempts import Attempts, current_run, require_wanted, stopped
 from stepstore.graphs.runner.catalog import Served
-from stepstore.graphs.runner.chunks import BETWEEN_WRITES
 from stepstore.graphs.runner.live_run import LiveRun
 from stepstore.graphs.runner.opening import StoredRun
-from stepstore.graphs.runner.run_writer import RunWriter
+from stepstore.graphs.runner.run_writer import Outcome, RunWriter
 from stepstore.graphs.runner.storage import GraphStorage
+from stepstore.graphs.workflow.contract import WHOLE_RUN
 from stepstore.history_sink.attempt import current_attempt
 
-KEY = "run"
-"""The key of this activity in a plan."""
 
-
-async def run_whole(storage: GraphStorage, attempts: Attempts, served: Served, id: UUID) -> None:
-    """Returns when the run has ended, or when this worker is stopping and no node is running."""
+async def run_whole(
+    storage: GraphStorage, attempts: Attempts, served: Served, id: UUID
+) -> tuple[RunRow, Outcome | None]:
+    """Without an outcome, it has returned because this worker is stopping."""
     await require_wanted()
     started_at = activity.info().started_time
     # Taken first, so that the state that is loaded next is the last that any other loop wrote.
-    is_taken = await storage.query(repository.take_over, id, version := uuid4(), started_at)
-    stored = await StoredRun.load(storage, id)
-    if not (is_taken and stored and stored.row.version == version):
+    if not (stored := await StoredRun.take_over(storage, id, started_at)):
         raise stopped()
     row = stored.row
-    fence = AttemptFence(id, row.session, name_digest(KEY), started_at)
+    fence = AttemptFence(id, row.session, name_digest(WHOLE_RUN), started_at)
     if activity.info().attempt > 1 or row.status != "queued":
         await storage.query(repository.claim, fence)
     if attempt := current_attempt.get():
@@ -53,17 +50,17 @@ async def run_whole(storage: GraphStorage, attempts: Attempts, served: Served, i
         except UnavailableError:
             raise
         except Exception as error:
-            await writer.fail(served.values, error)
-            return
+            return row, await writer.fail(served.values, error)
         stack.push_async_callback(live.close, record_steps=True)
         try:
             await _drive(live, fence)
         except (FencedError, UnavailableError):
             raise
         except Exception as error:
-            await writer.fail(served.values, error)
+            return row, await writer.fail(served.values, error)
         if not live.outcome:
             await storage.query(repository.add_losses, id, writer.version, -1)
+        return row, live.outcome
 
 
 def too_many_losses(served: Served, losses: int) -> NodeLostError | None:
@@ -86,9 +83,9 @@ async def _drive(live: LiveRun, fence: AttemptFence) -> None:
             if live.needs_commit or live.can_start(starts_nodes):
                 await live.commit(starts_nodes=starts_nodes)
             elif live.chunks:
-                batch, asks = live.chunks.take(), live.chunks.has_question
-                await live.storage.add_chunks(live.writer.context, fence, batch, asks)
-                await _gather_tokens(live)
+                if not await _commit_comes_soon(live, starts_nodes):
+                    batch, asks = live.chunks.take(), live.chunks.has_question
+                    await live.storage.add_chunks(live.writer.context, fence, batch, asks)
             elif not (starts_nodes or live.at_work):
                 return
             else:
@@ -97,9 +94,11 @@ async def _drive(live: LiveRun, fence: AttemptFence) -> None:
         shutdown.cancel()
 
 
-async def _gather_tokens(live: LiveRun) -> None:
+async def _commit_comes_soon(live: LiveRun, starts_nodes: bool) -> bool:
+    """Let tokens gather, until they are due or a commit will take them along."""
     with suppress(TimeoutError):
-        async with asyncio.timeout(BETWEEN_WRITES):
-            while not (live.needs_commit or live.has_waiters):
+        async with asyncio.timeout(live.chunks.seconds_to_gather()):
+            while live.stands_still and not (live.needs_commit or live.can_start(starts_nodes)):
                 live.changed.clear()
                 await live.changed.wait()
+    return not live.stands_still or live.needs_commit or live.can_start(starts_nodes)

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 WORKFLOW_TYPE = "stepstore.run"
 LOCAL_ACTIVITY = "stepstore.advance"
+WHOLE_RUN = "run"
+"""The key, in a plan, of an activity that has a whole run inside it."""
 SUPERSEDED = "stepstore.Superseded"
 """The type of the local activity's failure where a later workflow task has taken over."""
 

@@ -11,7 +11,7 @@ from temporalio import workflow
 
 from stepstore.errors import StepstoreError
 from stepstore.graph_runs.payloads import Plan
-from stepstore.graphs.workflow.contract import Activity, Advance, NewCall, Result, Stop
+from stepstore.graphs.workflow.contract import WHOLE_RUN, Activity, Advance, NewCall, Result, Stop
 from stepstore.graphs.workflow.interceptor import WorkerLink
 from stepstore.upstream.temporal import fail_workflow_task
 
@@ -57,6 +57,10 @@ class Driver:
             if self.plan and self.plan.wait != 0:
                 with suppress(TimeoutError):
                     await workflow.wait_condition(self._has_news, timeout=self.plan.wait)
+            # An activity that has ended a remote run returns the last plan, which saves asking.
+            if (whole := self._results.get(WHOLE_RUN)) and whole.data and not self._running:
+                self.plan = Plan.unpack(whole.data)
+                return self.plan
             self._advancing = asyncio.create_task(self._advance())
             await asyncio.shield(self._advancing)
         except asyncio.CancelledError:
