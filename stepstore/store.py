@@ -314,12 +314,22 @@ class Stepstore:
         """
         return self._parts.memories(namespace, index, ttl)
 
-    async def state_at(self, step: Step) -> dict[str, Any] | None:
+    async def state_at(self, step: Step, *, unreduced: bool = False) -> dict[str, Any] | None:
         """The state once a `step`'s superstep had ended, as plain data. None without checkpoints.
 
-        It raises where a DeltaChannel has no snapshot, since only the graph has its reducer.
+        It raises where a DeltaChannel has no snapshot, since only the graph has its reducer. With
+        `unreduced`, such a channel is a dict of its last `snapshot` and the `updates` since.
         """
-        return await time_travel.state_after(self._parts.database, self._parts.thread_reader, step)
+        parts = self._parts
+        return await time_travel.state_after(
+            parts.database, parts.thread_reader, step, unreduced=unreduced
+        )
+
+    async def input_at(self, step: Step) -> Any:
+        """What a `step` was given, also if it was no activity. DeltaChannels may be unreduced."""
+        if step.kind == "activity":
+            return await self.history.input(step)
+        return await time_travel.given_to(self._parts.thread_reader, step)
 
     async def config_at(self, step: Step) -> dict[str, Any]:
         """The LangGraph config of the state after a `step`, for `aget_state` and `aupdate_state`."""

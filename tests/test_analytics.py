@@ -252,6 +252,7 @@ async def test_node_stats(store, client, sql):
 
     assert nodes["flaky"] == {
         "graph": "agent",
+        "agent": None,
         "runs": 5,
         "failures": 1,
         "failure_rate": 1 / 5,
@@ -261,6 +262,8 @@ async def test_node_stats(store, client, sql):
         "p95_seconds": pytest.approx(quantiles[18]),
     }
     assert [nodes["answer"][key] for key in ("runs", "failures", "retries")] == [5, 0, 0]
+    for row in await sql("SELECT * FROM stepstore.node_stats"):
+        assert {"namespace": store.namespace, "node": row["node"], **nodes[row["node"]]} == row
 
 
 @pytest.mark.parametrize("converter", [None, ENCRYPTING], ids=["plain", "encrypted"])

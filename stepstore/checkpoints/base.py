@@ -46,12 +46,16 @@ from stepstore.values.serializer import AllowedTypes, StrictSerializer
 T = TypeVar("T")
 
 _ERROR, _INTERRUPT, _START = "__error__", "__interrupt__", "__start__"
+_UNNAMED = "LangGraph"
 _INPUT_TASK = "00000000-0000-0000-0000-000000000000"
 # Workflows replay the order that follows from this number, so changing it takes a new load format.
 _MOST_QUEUED_PUTS = 8
 
 # A synchronous graph reaches its saver from threads of its own.
 _cache_lock = threading.Lock()
+# The tools and system prompts of finished tasks, by thread and checkpoint namespace and then by
+# task, until a write takes them. Under `store.graphs`, one saver watches a task and another writes it.
+_observed: LRUCache[tuple[str, str], dict[str, tuple[ToolRuns, list[str]]]] = LRUCache(10_000)
 
 
 @dataclass(slots=True)
@@ -94,10 +98,11 @@ class RecordSaver(BaseCheckpointSaver[str]):
     def __init__(self, allowed_types: AllowedTypes) -> None:
         super().__init__(serde=StrictSerializer(allowed_types))
         self._serves_graph = False
+        self._graph_name: str | None = None
+        """The name that its graph was compiled with. A subgraph gets a copy of the saver."""
+        self._root_graph_name: str | None = None
         self._threads: LRUCache[str, _ThreadState] = LRUCache(10_000)
         self._step_began: LRUCache[tuple[str, str], datetime] = LRUCache(10_000)
-        self._tool_runs: LRUCache[tuple[str, str], dict[str, ToolRuns]] = LRUCache(10_000)
-        """By thread and checkpoint namespace, and then by task, until a write takes them."""
         self._unwritten: WeakValueDictionary[Address, Put] = WeakValueDictionary()
 
     def thread_of(self, config: RunnableConfig) -> tuple[str, str]:
@@ -120,30 +125,36 @@ class RecordSaver(BaseCheckpointSaver[str]):
     def author_of(self, checkpoint_ns: str, metadata: Mapping[str, Any]) -> Author:
         """LangGraph's loop asks this, through a patch, when it starts."""
         own_ns = self.private[1] if self.private else ""
-        return tool_runs.author_of(checkpoint_ns.removeprefix(own_ns), metadata)
+        return tool_runs.author_of(checkpoint_ns.removeprefix(own_ns), metadata, self._graph_name)
 
     def loaded_at(self, config: RunnableConfig) -> datetime:
         """When the state was read that a root graph is now starting from."""
         return self._now()
 
     @contextmanager
-    def _watching_tools(self, task: Any) -> Iterator[None]:
+    def _watching(self, task: Any, system_prompts: list[str]) -> Iterator[None]:
+        """Keep the tools that a task runs, and the prompts that it adds to the list, for its step."""
         runs: ToolRuns = {}
         try:
             with tool_runs.watching(runs):
                 yield
         finally:
-            if runs:
+            if runs or system_prompts:
                 thread, ns = self.thread_of(task.config)
                 with _cache_lock:
-                    self._tool_runs.setdefault((thread, ns.rpartition("|")[0]), {})[task.id] = runs
+                    by_task = _observed.setdefault((thread, ns.rpartition("|")[0]), {})
+                    by_task[task.id] = runs, system_prompts
 
-    def _take_tool_runs(self, address: Address, task_id: str | None = None) -> ToolRuns:
-        """Those of one task, or else of all."""
+    def _take_observed(
+        self, address: Address, task_id: str | None = None
+    ) -> tuple[ToolRuns, list[str]]:
+        """The tools and system prompts of one task, or else of all."""
         with _cache_lock:
-            by_task = self._tool_runs.get((address.thread, address.ns), {})
-            taken = [by_task.pop(each, {}) for each in ([task_id] if task_id else list(by_task))]
-        return {id: run for runs in taken for id, run in runs.items()}
+            by_task = _observed.get((address.thread, address.ns), {})
+            ids = [task_id] if task_id else list(by_task)
+            taken = [by_task.pop(each) for each in ids if each in by_task]
+        runs = {id: run for runs, _ in taken for id, run in runs.items()}
+        return runs, [text for _, prompts in taken for text in prompts]
 
     def id_order(self, thread: str) -> IdOrder | None:
         """LangGraph's new ids for this thread pass through it."""
@@ -172,11 +183,16 @@ class RecordSaver(BaseCheckpointSaver[str]):
     def _graph_of_task(self, task: Any) -> str | None:
         return self.registered_name or entrypoint_of(task.path) or self._graph_of(task.name, task)
 
-    def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> Self:
-        """LangGraph calls this with a graph's types, and gives the graph the result."""
+    def with_allowlist(
+        self, extra_allowlist: Collection[tuple[str, ...]], name: str = _UNNAMED
+    ) -> Self:
+        """LangGraph calls this with a graph's types and `name`, and gives the graph the result."""
         clone = copy.copy(self)
         assert isinstance(self.serde, StrictSerializer)
         clone.serde = self.serde.with_msgpack_allowlist(extra_allowlist)
+        clone._graph_name = None if name == _UNNAMED else name
+        if not self._serves_graph:
+            clone._root_graph_name = clone._graph_name
         clone._serves_graph = True
         return clone
 
@@ -330,9 +346,10 @@ class RecordSaver(BaseCheckpointSaver[str]):
         run, at = saver_hooks.current_writer().run, put.written_at
         put.root = _root_of(config, run)
         put.inputs = inputs.run_notes(address, at, run, dump)
-        for note in inputs.exit_notes(address, at, run, dump):
-            note.tool_runs = self._take_tool_runs(address)
-            put.inputs.append(note)
+        if run and run.at_exit:
+            runs, _ = self._take_observed(address)
+            notes = inputs.exit_notes(address, at, run, dump)
+            put.inputs += [replace(note, tool_runs=runs) for note in notes]
         if metadata.get("source") == "input":
             put.inputs += inputs.input_notes(address, at, put.changed.get(_START), run)
         put.config = {"configurable": config["configurable"], "metadata": config.get("metadata")}
@@ -371,10 +388,8 @@ class RecordSaver(BaseCheckpointSaver[str]):
             address, step.started_at if step else self._now(), run, dump
         )
         if step:
-            step.node_input, step.tool_runs = (
-                inputs.input_of_run(run),
-                self._take_tool_runs(address, task_id),
-            )
+            step.node_input = inputs.input_of_run(run)
+            step.tool_runs, step.system_prompts = self._take_observed(address, task_id)
         if change.inputs:  # A resume may end at another interrupt, and make no checkpoint.
             change.config = {
                 "configurable": config["configurable"],

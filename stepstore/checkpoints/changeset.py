@@ -23,6 +23,7 @@ from stepstore.conversations.tool_runs import edited_calls
 from stepstore.database import UnitOfWork
 from stepstore.history_sink import rows
 from stepstore.history_sink.copy_policy import contained
+from stepstore.history_sink.details import StepDetails
 from stepstore.history_sink.recorder import Recorder, add_durations
 from stepstore.history_sink.repository import add_saver_steps
 from stepstore.sessions.labels import Labels
@@ -187,6 +188,9 @@ class Changeset:
     async def _step(self, note: StepNote, blob: UUID, size: int) -> None:
         recorder, row = self._recorder, self._row(note)
         row.result = blob
+        details = StepDetails.observed(note.system_prompts, note.tool_runs)
+        remember = await recorder.details.add(self._batch, row, self._context.session, details)
+        self._on_commit.append(remember)
         if note.error:
             await recorder.policy.copy_error(row, self._namespace, *note.error)
         else:

@@ -143,6 +143,7 @@ class StepNote:
     error: tuple[str, str] | None = None
     node_input: NodeInput = field(default_factory=NodeInput)
     tool_runs: ToolRuns = field(default_factory=dict)
+    system_prompts: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)

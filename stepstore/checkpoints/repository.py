@@ -1,8 +1,9 @@
 """SQL on checkpoints, pending writes, the fence and recorded calls."""
 
+import json
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 from uuid import UUID
 
@@ -287,19 +288,24 @@ async def set_status(
     change: StatusChange,
     error: str | None,
 ) -> None:
+    # The next call overwrites the status, and outside Temporal nothing else says how this one ended.
+    is_early_end = run is None and change.status in ("failed", "cancelled")
+    end = datetime.now(UTC).isoformat(), change.status, error and error.partition(": ")[0]
     await db.fetch(
         """
-        INSERT INTO $_thread (session, changed_at, run, status, next_nodes, error)
-        SELECT id, now(), :run, :status, :next_nodes, :error
+        INSERT INTO $_thread AS old (session, changed_at, run, status, next_nodes, error, early_ends)
+        SELECT id, now(), :run, :status, :next_nodes, :error, CAST(:early_end AS jsonb)
         FROM $_session JOIN $_scope USING (id) WHERE digest = :thread
         ON CONFLICT (session) DO UPDATE SET changed_at = now(), run = :run, write_sequence = NULL,
-            status = :status, next_nodes = :next_nodes, error = :error
+            status = :status, next_nodes = :next_nodes, error = :error, early_ends
+                = coalesce(old.early_ends || excluded.early_ends, old.early_ends, excluded.early_ends)
         """,
         thread=name_digest(namespace, thread),
         run=run and run.run_id,
         status=change.status,
         next_nodes=list(map(sql_safe, change.next_nodes)),
         error=error,
+        early_end=json.dumps([end]) if is_early_end else None,
     )
 
 

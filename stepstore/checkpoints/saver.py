@@ -136,9 +136,11 @@ class Checkpointer(RecordSaver):
         graph = self._graph_of_task(task)
         origin = Caller(group[0], graph, task.name, task.id, None, now, enter, group=group)
         origin.graph_run = fenced.fence.run if (fenced := self._fenced()) else None
+        graph_ns = configurable.get("checkpoint_ns", "").rpartition("|")[0]
+        origin.agent = self.author_of(graph_ns, task.config["metadata"]).agent
         meter, failed = self._ledger.meter(origin, [task.input], loop), True
         try:
-            with meter.running(), self._watching_tools(task):
+            with meter.running(), self._watching(task, meter.prompts):
                 yield
             failed = False
             meter.read_result([value for _, value in task.writes])
@@ -294,7 +296,7 @@ class Checkpointer(RecordSaver):
         return "graph"
 
     def _graph_of(self, node: str, task: Any) -> str | None:
-        return self._graph
+        return self._graph or self._root_graph_name
 
     async def _page(self, query: Query) -> "builtins.list[Saved]":
         refuse_in_workflow()

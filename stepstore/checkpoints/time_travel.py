@@ -1,5 +1,6 @@
-"""Finds the checkpoint that followed a step."""
+"""Reads the checkpoints before and after a step, without the graph that wrote them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from stepstore.checkpoints import repository
@@ -8,7 +9,18 @@ from stepstore.checkpoints.records import Query, Saved
 from stepstore.database import Database
 from stepstore.errors import NeedsGraphError, NotFoundError
 from stepstore.history.records import Step
-from stepstore.values.plain import typed_value
+from stepstore.values import sends
+from stepstore.values.plain import Typed, typed_value
+
+_START = "__start__"
+_INTERNAL = ("branch:", "join:", "__pregel", _START)
+
+
+class Unreduced(dict[str, Any]):
+    """A DeltaChannel between its snapshots: the last `snapshot`, if any, and the `updates` since.
+
+    Only the graph's reducer could make one value of those.
+    """
 
 
 async def config_after(database: Database, step: Step) -> dict[str, Any]:
@@ -22,28 +34,74 @@ async def config_after(database: Database, step: Step) -> dict[str, Any]:
 
 
 async def state_after(
-    database: Database, reader: ThreadReader, step: Step
+    database: Database, reader: ThreadReader, step: Step, *, unreduced: bool
 ) -> dict[str, Any] | None:
-    """Channels as they are stored."""
-    if checkpoint_id := await repository.checkpoint_after(database, step):
-        query = Query(step.session_id, step.checkpoint_ns, checkpoint_id, limit=1)
-        for saved in await reader.page(step.namespace, query):
-            _require_whole(saved, step)
-            hidden = ("branch:", "join:", "__pregel", "__start__")
-            return {
-                name: typed_value(value)
-                for name, value in saved.values.items()
-                if not name.startswith(hidden)
-            }
-    return None
-
-
-def _require_whole(saved: Saved, step: Step) -> None:
-    """Between its snapshots, a DeltaChannel that has been written has no stored value."""
-    counters = typed_value(saved.metadata).get("counters_since_delta_snapshot") or {}
-    written = typed_value(saved.head)["channel_versions"]
-    if missing := sorted(name for name in counters if name in written and name not in saved.values):
+    """Unless `unreduced` channels are welcome, it raises where there is one."""
+    saved = await _read(reader, step, await repository.checkpoint_after(database, step))
+    if saved and not unreduced and (missing := _between_snapshots(saved)):
         raise NeedsGraphError(
             f"After step {step.number}, only the graph's reducer can rebuild the DeltaChannel "
             f"{', '.join(map(repr, missing))}. Use graph.aget_state(await store.config_at(step))."
         )
+    return await _state(reader, step, saved) if saved else None
+
+
+async def given_to(reader: ThreadReader, step: Step) -> Any:
+    """The argument of the Send that started a step, or else the state that it started from.
+
+    None for an `update_state` and a task of the Functional API, whose arguments are not stored.
+    """
+    saved = None if step.kind == "update" else await _read(reader, step, step.checkpoint_id)
+    if saved is None:
+        return None
+    if step.task_path:
+        sent = saved.values.get(sends.CHANNEL) or ("null", b"")
+        is_packed = sent[0] == sends.LIST
+        packets = sends.load_list(sent[1], typed_value) if is_packed else typed_value(sent)
+        match (packets or [])[int(step.task_path.partition(".")[0]) :]:
+            case [[step.node, argument, *_], *_] if "." not in step.task_path:
+                return argument
+        return None
+    # Only an entrypoint runs from the checkpoint that holds the graph's input.
+    if _START in saved.values:
+        return typed_value(saved.values[_START])
+    return await _state(reader, step, saved)
+
+
+async def _read(reader: ThreadReader, step: Step, checkpoint_id: str | None) -> Saved | None:
+    query = Query(step.session_id, step.checkpoint_ns, checkpoint_id, limit=1)
+    return next(iter(await reader.page(step.namespace, query)), None) if checkpoint_id else None
+
+
+async def _state(reader: ThreadReader, step: Step, saved: Saved) -> dict[str, Any]:
+    state: dict[str, Any] = {}
+    if missing := _between_snapshots(saved):
+        query = Query(step.session_id, step.checkpoint_ns, saved.address.id, with_ancestors=True)
+        ancestors = (await reader.page(step.namespace, query))[1:]
+        state = {name: _unreduced(name, ancestors) for name in missing}
+    names = (name for name in saved.values if not name.startswith(_INTERNAL))
+    return state | {name: typed_value(saved.values[name]) for name in names}
+
+
+def _between_snapshots(saved: Saved) -> list[str]:
+    """The DeltaChannels that have been written to, and have no value in this checkpoint."""
+    counters = typed_value(saved.metadata).get("counters_since_delta_snapshot") or {}
+    written = typed_value(saved.head)["channel_versions"]
+    return sorted(name for name in counters if name in written and name not in saved.values)
+
+
+def _unreduced(channel: str, ancestors: Sequence[Saved]) -> Unreduced:
+    """`ancestors` come newest first."""
+    snapshot: dict[str, Any] = {}
+    updates: list[Any] = []
+    for saved in ancestors:
+        # LangGraph applies writes in the order of their tasks' paths. A task's first ones stand.
+        by_task: dict[tuple[str, str], list[Typed]] = {}
+        for task_id, path, writes in saved.writes:
+            if values := [value for name, value in writes if name == channel]:
+                by_task.setdefault((path, task_id), values)
+        updates[:0] = [typed_value(value) for task in sorted(by_task) for value in by_task[task]]
+        if channel in saved.values:
+            snapshot["snapshot"] = typed_value(saved.values[channel])
+            break
+    return Unreduced(snapshot, updates=updates)

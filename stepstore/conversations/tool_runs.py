@@ -51,8 +51,8 @@ def watching(runs: ToolRuns) -> Iterator[None]:
         yield
 
 
-def author_of(checkpoint_ns: str, metadata: Mapping[str, Any]) -> Author:
-    """For a graph that the calling code starts now."""
+def author_of(checkpoint_ns: str, metadata: Mapping[str, Any], graph_name: str | None) -> Author:
+    """For a graph that the calling code starts now, or is a node of."""
     if not (checkpoint_ns and (tool := _running_tool())):
         return Author(agent_in(checkpoint_ns))
     if agent_in(checkpoint_ns) != tool.metadata.get("langgraph_node"):
@@ -60,7 +60,7 @@ def author_of(checkpoint_ns: str, metadata: Mapping[str, Any]) -> Author:
     # A graph with no name of its own inherits that of the agent which has the tool.
     name = metadata.get(AGENT_NAME)
     is_own = isinstance(name, str) and name != tool.metadata.get(AGENT_NAME)
-    return Author(name if is_own else tool.name, tool.call_id)
+    return Author(name if is_own else graph_name or tool.name, tool.call_id)
 
 
 def _running_tool() -> ToolRun | None:

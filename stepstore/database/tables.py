@@ -43,8 +43,16 @@ VIEWS = (
     *("messages", "tool_calls", "inputs", "_final_message", "_mention"),
     *("_may_be_waiting", "_open_question"),
     *("graph_runs", "_graph_run_summary"),
+    *("_call_figures", "_node_run", "_scope_owner", "_may_have_failed_tool_call"),
 )
-FUNCTIONS = ("_buckets", "_folded", "_label_terms", "_name_buckets", "_word_buckets")
+FUNCTIONS = (
+    "_buckets",
+    "_failed_within",
+    "_folded",
+    "_label_terms",
+    "_name_buckets",
+    "_word_buckets",
+)
 
 metadata = MetaData(schema=SCHEMA)
 
@@ -329,12 +337,15 @@ attempt = _table(
     _required("changed_at", _Time, default="clock_timestamp()"),  # A trigger renews it.
     # When its graph loaded the thread. `leave_out_deleted_content` reads it, and stores null.
     Column("loaded_at", _Time),
+    Column("agent", Text),  # Its subgraph or subagent. Rows from before revision 0003 have none.
+    Column("details", Uuid, ForeignKey("_blob.id")),  # Its system prompts and its tools' names.
     PrimaryKeyConstraint("run", "key", "attempt"),
     _index("changed_at", postgresql_using="brin", postgresql_with={"autosummarize": "on"}),
     _index("session"),
     _index("started_at"),
     _index_if_set("input"),
     _index_if_set("result"),
+    _index_if_set("details"),
     Index(
         "_attempt_word_buckets_idx",
         text(f"{SCHEMA}._word_buckets(words)"),
@@ -411,6 +422,7 @@ tool_call = _table(
     Column("name", Text),
     Column("arguments", JSONB),
     PrimaryKeyConstraint("run", "key", "attempt", "number", "place"),
+    _index("run", "key", "attempt", where="failed"),
     ForeignKeyConstraint(
         ["run", "key", "attempt", "number"],
         ["_message.run", "_message.key", "_message.attempt", "_message.number"],
@@ -450,6 +462,7 @@ model_call = _table(
     Column("other_counts", JSONB),  # Such as audio tokens and web searches, for a later price.
     Column("tool_uses", BigInteger),  # Of the hosted tools that are billed. Null for none.
     Column("tool_list_cost", Numeric),  # Their share of the list cost, if they all have a price.
+    Column("agent", Text),
     _index("session", "run", "key"),
     _index_if_set("graph_run"),
     _index("called_at"),
@@ -638,6 +651,8 @@ thread = _table(
     _required("status", Text),
     _required("next_nodes", ARRAY(Text)),  # Those that a waiting or idle thread would run.
     Column("error", Text),
+    # Each time that a graph outside Temporal failed or was cancelled: [time, status, error's type].
+    Column("early_ends", JSONB),
     _index_if_set("run"),
     _index("session", where="status = 'waiting'"),
 )
@@ -721,6 +736,11 @@ memory_writer = _table(
     _index("writer"),
     _index_if_set("session"),
 )
+
+# web: the viewer.
+
+sign_out = _table("web", "_sign_out", _key("id", Uuid), _required("expires_at", _Time))
+"""A sign-in that has been ended, until its cookie would have expired by itself."""
 
 # retention: what Temporal holds, the lease and the log.
 

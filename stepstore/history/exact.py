@@ -1,5 +1,6 @@
 """A step's exact values, read from the blobs that its row pins."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 from uuid import UUID
 
@@ -9,6 +10,7 @@ from stepstore._util.concurrency import compute
 from stepstore.graph_runs.payloads import GraphPayload, TaskInput, TaskResult
 from stepstore.history.records import Step
 from stepstore.history_sink.agent_plugins import with_whole_prompt
+from stepstore.history_sink.details import StepDetails
 from stepstore.history_sink.nodes import member, outcome_of, received_by
 from stepstore.sessions.records import INPUT_KINDS
 from stepstore.storage_driver.codecs import Converters
@@ -23,7 +25,7 @@ class ExactValues:
         self._converters = converters
 
     async def input(self, step: Step) -> Any:
-        """What a `step` received. None unless it ran as an activity; see `store.state_at`."""
+        """What a `step` received. None unless it ran as an activity; see `store.input_at`."""
         value = await self.argument(step)
         if given := TaskInput.read(value):
             return await given.received(self._reader.contents)
@@ -61,6 +63,21 @@ class ExactValues:
     async def error(self, step: Step) -> str | None:
         """A `step`'s exact error text, also where SQL shows only its type."""
         return await self._error(step, step.error, step._location.result)
+
+    async def details(self, steps: Sequence[Step]) -> list[StepDetails]:
+        """The system prompts and the tools of each of some `steps`, read together."""
+        blobs = [step._location.details for step in steps]
+        contents = await self._reader.contents(set(filter(None, blobs)))
+        unpacked = {blob: StepDetails.unpack(content) for blob, content in contents.items()}
+        return [unpacked[blob] if blob else StepDetails() for blob in blobs]
+
+    async def preload(self, steps: Iterable[Step]) -> None:
+        """Fetch what some `steps` returned in one query, so that reading each finds it cached."""
+        blobs = (
+            (step.kind in INPUT_KINDS and step._location.input) or step._location.result
+            for step in steps
+        )
+        await self._reader.read_many(set(filter(None, blobs)), as_bases=False)
 
     async def readable(self, data: bytes) -> Any:
         """The `data` of a payload that `store.graphs` put in Temporal's history, as plain data."""

@@ -19,7 +19,7 @@ from stepstore.history.records import step_key
 from stepstore.history_sink.rows import AttemptKey, id_in_key
 from stepstore.sessions.records import SessionRef
 
-_PAGE = 200
+_PAGE = 100
 
 _Read = tuple[Mention, NewMessage]
 
@@ -64,7 +64,9 @@ class MessageReader:
             else:
                 found[index] = part_of(each.copy, each.place)
         for keys in chunks(list(elsewhere), _PAGE):
-            for row in await queries.stored_rows(self._database, self._session, keys):
+            rows = await queries.stored_rows(self._database, self._session, keys)
+            await self._exact.preload(rows)
+            for row in rows:
                 key = AttemptKey(row._location.run, row._location.key, row.attempt)
                 # Its content may have been deleted since the list was read.
                 if (value := await self._exact.delta(row)) is not None:

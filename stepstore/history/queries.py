@@ -1,25 +1,22 @@
-"""SQL that reads sessions, runs and steps for `store.history`."""
+"""SQL that reads a session's steps for `store.history`."""
 
-import json
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, TypeVar
 from uuid import UUID
 
 from stepstore._util.text import sql_safe
-from stepstore.conversations import words
+from stepstore.conversations.rows import agent_in
 from stepstore.database import Executor, Row
 from stepstore.history.records import (
     Attempt,
     Fork,
     Location,
-    Run,
-    Session,
     Step,
     step_key,
 )
 from stepstore.history_sink.rows import AttemptKey, id_in_key
-from stepstore.sessions.labels import Labels
 from stepstore.sessions.records import SessionRef
 from stepstore.storage_driver.repository import exact_name
 
@@ -65,53 +62,9 @@ SELECT a.*, 0 AS number, a.status AS shown_status, r.workflow, w.name, w.exact_n
     NULL AS tokens, NULL AS input_tokens, NULL AS output_tokens, NULL AS cost
 FROM $_attempt a JOIN $_run r ON r.id = a.run LEFT JOIN $_scope w ON w.id = r.workflow
 """
-_DETAILS = """(
-    SELECT left(shown_text, 200) FROM $_final_message
-    WHERE session = listed.id AND role = 'user' ORDER BY ended_at, number LIMIT 1
-) AS preview, (SELECT participants FROM $_session WHERE id = listed.id) AS participants"""
-# The page is picked first, so that only its sessions are summed up. `active_at` may be a minute
-# behind.
-_SESSIONS = """
-SELECT summed.* FROM (
-    SELECT id FROM $_session WHERE namespace = :namespace {picked}
-        AND active_at >= coalesce(CAST(:since AS timestamptz) - interval '1 minute', '-infinity')
-    ORDER BY active_at DESC, id DESC OFFSET :skip
-) page, LATERAL (SELECT * FROM $_session_summary WHERE id = page.id OFFSET 0) summed
-WHERE (CAST(:status AS text) IS NULL OR status = :status)
-    AND (CAST(:graph AS text) IS NULL OR :graph = ANY (graphs))
-    AND (failed_steps > 0 OR NOT :has_failed_step)
-    AND (:since IS NULL OR last_active_at >= :since)
-    AND (CAST(:until AS timestamptz) IS NULL OR started_at < :until)
-LIMIT :limit OFFSET :offset
-"""
-LABELLED = "SELECT id FROM $_session WHERE labels @> CAST(:labels AS jsonb)"
-_MAY_BE_WAITING = "SELECT session FROM $_may_be_waiting"
-# Each index holds only buckets, so the row itself then has to match.
-_FOUND = """
-WITH named AS (
-    SELECT id FROM (
-        SELECT * FROM $_scope WHERE length($_folded(:search)) < 3
-        UNION ALL SELECT * FROM $_scope
-        WHERE length($_folded(:search)) >= 3 AND $_name_buckets(name) @> $_name_buckets(:search)
-    ) likely WHERE namespace = :namespace AND strpos($_folded(name), $_folded(:search)) > 0
-), terms AS MATERIALIZED (
-    SELECT CAST(term AS int[]) FROM unnest(CAST(:terms AS text[])) term
-)
-SELECT id FROM named
-UNION SELECT served.session FROM named JOIN $_run r ON r.workflow = named.id,
-    LATERAL (SELECT session FROM $_session_run WHERE run = r.id OFFSET 0) served
-UNION SELECT id FROM $_session
-    WHERE labels <> '{}' AND $_buckets($_label_terms(labels)) @> $_buckets(ARRAY[$_folded(:search)])
-        AND $_folded(:search) = ANY ($_label_terms(labels))
-UNION SELECT session FROM terms, LATERAL (
-    SELECT DISTINCT session FROM $_attempt
-    WHERE words IS NOT NULL AND $_word_buckets(words) @> $_word_buckets(term) AND words @> term
-        AND (NOT rejected OR error IS NOT NULL)
-) said GROUP BY session HAVING count(*) = (SELECT count(*) FROM terms)
-"""
 
 
-def _build(kind: type[R], row: Row, **given: Any) -> R:
+def record_from(kind: type[R], row: Row, **given: Any) -> R:
     """A record from the columns that are named like its fields."""
     names: tuple[str, ...] = kind.__slots__  # type: ignore[attr-defined]
     return kind(*[given[name] if name in given else row[name] for name in names])
@@ -119,64 +72,6 @@ def _build(kind: type[R], row: Row, **given: Any) -> R:
 
 def _text(value: str | None) -> str | None:
     return sql_safe(value) if value else None
-
-
-async def sessions(
-    db: Executor,
-    namespace: str,
-    *,
-    search: str | None,
-    labels: Labels,
-    since: datetime | None,
-    until: datetime | None,
-    status: str | None,
-    graph: str | None,
-    has_failed_step: bool,
-    limit: int | None,
-    offset: int,
-) -> list[Session]:
-    search = _text(search and search.strip())
-    narrowing = (LABELLED, labels), (_FOUND, search), (_MAY_BE_WAITING, status == "waiting")
-    picks = [query for query, given in narrowing if given]
-    page = _SESSIONS.format(picked="".join(f" AND id = ANY (ARRAY({each}))" for each in picks))
-    filtered = bool(status or graph or since or until or has_failed_step)
-    rows = await db.fetch(
-        f"SELECT *, {_DETAILS} FROM ({page}) listed",
-        namespace=namespace,
-        search=search,
-        terms=[f"{{{','.join(map(str, term))}}}" for term in words.terms(search or "")],
-        labels=json.dumps(labels),
-        status=_text(status),
-        graph=_text(graph),
-        has_failed_step=has_failed_step,
-        since=since,
-        until=until,
-        limit=limit,
-        skip=0 if filtered else offset,
-        offset=offset if filtered else 0,
-    )
-    return [_build(Session, row, session_id=exact_name(row, "session_id")) for row in rows]
-
-
-async def session(db: Executor, ref: SessionRef) -> Session | None:
-    query = f"SELECT *, {_DETAILS} FROM $_session_summary listed WHERE id = :id"
-    row = await db.one(query, id=ref.id)
-    return _build(Session, row, session_id=ref.name) if row else None
-
-
-async def runs(db: Executor, session: SessionRef, limit: int, offset: int) -> list[Run]:
-    rows = await db.fetch(
-        """
-        SELECT v.* FROM $_session_run served,
-            LATERAL (SELECT * FROM $_run_summary WHERE id = served.run OFFSET 0) v
-        WHERE served.session = :session
-        ORDER BY v.started_at, v.closed_at LIMIT :limit OFFSET :offset
-        """,
-        session=session.id,
-        limit=limit,
-        offset=offset,
-    )
-    return [_build(Run, row, session_id=session.name) for row in rows]
 
 
 async def step_order(
@@ -211,7 +106,7 @@ async def steps(
 
 def _step(session: SessionRef, row: Row) -> Step:
     is_node = row["step"] is not None
-    return _build(
+    return record_from(
         Step,
         row,
         namespace=session.namespace,
@@ -222,22 +117,64 @@ def _step(session: SessionRef, row: Row) -> Step:
         status=row["shown_status"],
         task_path=row["path"] or "",
         checkpoint_ns=row["checkpoint_ns"] or "",
+        agent=row["agent"] or _unrecorded_agent(row["checkpoint_ns"]),
         checkpoint_id=row["checkpoint_id"] and str(row["checkpoint_id"]),
         inherited_from_run_id=row["inherited_from"] and str(row["inherited_from"]),
         _location=Location(
-            row["run"], row["key"], row["input"], row["result"], is_node, row["codec_context"]
+            row["run"],
+            row["key"],
+            row["input"],
+            row["result"],
+            is_node,
+            row["codec_context"],
+            row["details"],
         ),
     )
 
 
-async def attempts(db: Executor, step: Location) -> list[tuple[Attempt, UUID | None]]:
-    """Each attempt at a step, with its result's blob."""
+def _unrecorded_agent(checkpoint_ns: str | None) -> str | None:
+    """For steps from before release 0.3. A call without a thread has a namespace, and is no agent."""
+    return None if (checkpoint_ns or "").startswith("call:") else agent_in(checkpoint_ns)
+
+
+async def attempts(
+    db: Executor, steps: Sequence[Step]
+) -> dict[str, list[tuple[Attempt, UUID | None]]]:
+    """By `Step.key`: each attempt at the step, with its result's blob."""
     rows = await db.fetch(
-        "SELECT * FROM $_attempt_status WHERE run = :run AND key = :key ORDER BY attempt",
-        run=step.run,
-        key=step.key,
+        """
+        SELECT a.* FROM unnest(CAST(:runs AS uuid[]), CAST(:keys AS text[])) wanted (run, key),
+        LATERAL (
+            SELECT run, key, attempt, is_final, shown_status, started_at, ended_at, error, result
+            FROM $_attempt_status WHERE (run, key) = (wanted.run, wanted.key) OFFSET 0
+        ) a ORDER BY attempt
+        """,
+        runs=[step._location.run for step in steps],
+        keys=[step._location.key for step in steps],
     )
-    return [(_build(Attempt, row, status=row["shown_status"]), row["result"]) for row in rows]
+    found = defaultdict(list)
+    for row in rows:
+        attempt = record_from(Attempt, row, status=row["shown_status"])
+        found[step_key(row["run"], row["key"])].append((attempt, row["result"]))
+    return found
+
+
+async def failures(db: Executor, session: SessionRef, limit: int) -> list[Step]:
+    """As steps that have no number, in the order in which they ended."""
+    rows = await db.fetch(
+        """
+        SELECT run, key, attempt FROM $_attempt_status
+        WHERE session = :session AND status IN ('failed', 'timed_out', 'cancelled') AND is_final
+            AND inherited_from IS NULL AND CASE WHEN status = 'cancelled' THEN agent IS NULL
+                ELSE NOT $_failed_within(
+                    session, checkpoint_ns, checkpoint_id, node, path, started_at, ended_at) END
+        ORDER BY started_at DESC LIMIT :limit
+        """,
+        session=session.id,
+        limit=limit,
+    )
+    found = await stored_rows(db, session, [AttemptKey(*row) for row in rows]) if rows else []
+    return sorted(found, key=lambda step: step.ended_at or step.started_at)
 
 
 async def counts(db: Executor, session: SessionRef) -> tuple[int, int]:
@@ -250,8 +187,8 @@ async def counts(db: Executor, session: SessionRef) -> tuple[int, int]:
 
 
 async def open_questions(db: Executor, session: SessionRef) -> set[AttemptKey]:
-    # A later step of a parallel subgraph would pass for the answer. So a question also counts as
-    # open while its node is among the thread's next nodes.
+    # `_open_question` takes any later step for the answer, also one of a parallel subgraph. So a
+    # question also counts as open while its node is among the thread's next nodes.
     rows = await db.fetch(
         """
         SELECT run, key, attempt FROM $_open_question WHERE session = :id
@@ -302,9 +239,6 @@ async def storage(db: Executor, session: SessionRef) -> tuple[int, int]:
     return handed_over, stored
 
 
-# Conversations
-
-
 async def stored_rows(db: Executor, session: SessionRef, keys: Sequence[AttemptKey]) -> list[Step]:
     """Rows of any kind, inputs too, as steps that have no number."""
     rows = await db.fetch(
@@ -329,19 +263,3 @@ async def inputs(db: Executor, session: SessionRef) -> list[Step]:
         session=session.id,
     )
     return [_step(session, row) for row in rows]
-
-
-async def has_hidden_messages(db: Executor, namespace: str) -> bool:
-    """Judged by the latest sessions, since a reader cannot know the workers' `plain_delta`."""
-    return await db.exists(
-        """
-        SELECT WHERE coalesce((
-            SELECT bool_or(delta IS NULL AND words IS NULL)
-            FROM $_attempt JOIN $_message USING (run, key, attempt)
-            WHERE session = ANY (ARRAY(
-                SELECT id FROM $_session WHERE namespace = :namespace
-                ORDER BY active_at DESC LIMIT 10))
-        ), (SELECT has_codec FROM $_namespace WHERE name = :namespace))
-        """,
-        namespace=namespace,
-    )

@@ -15,10 +15,11 @@ from stepstore.database import LONG, Database
 from stepstore.errors import ConfigurationError, NotFoundError
 from stepstore.graph_runs.records import GraphRun
 from stepstore.graph_runs.repository import summaries
-from stepstore.history import change_queries, queries, total_queries
+from stepstore.history import change_queries, queries, session_queries, total_queries
 from stepstore.history.cursor import Cursor
 from stepstore.history.exact import ExactValues
 from stepstore.history.exact_messages import MessageReader
+from stepstore.history.page_reads import PageReads
 from stepstore.history.records import (
     Attempt,
     Changes,
@@ -27,6 +28,7 @@ from stepstore.history.records import (
     Run,
     Selection,
     Session,
+    SessionFilter,
     Stats,
     Step,
     step_key,
@@ -78,6 +80,7 @@ class History(ExactValues):
         status: str | None = None,
         graph: str | None = None,
         has_failed_step: bool = False,
+        has_failed_tool_call: bool = False,
         limit: int | None = 50,
         offset: int = 0,
     ) -> list[Session]:
@@ -91,25 +94,33 @@ class History(ExactValues):
             status: Only sessions with this status.
             graph: Only sessions in which this graph ran.
             has_failed_step: Only sessions in which a step failed or timed out.
+            has_failed_tool_call: Only sessions in which a tool call was answered with an error.
         """
-        return await queries.sessions(
-            self._database,
-            self._namespace_or_default(namespace),
-            search=search,
-            labels=checked(labels or {}),
-            since=_moment(since),
-            until=_moment(until),
-            status=status,
-            graph=graph,
-            has_failed_step=has_failed_step,
-            limit=limit,
-            offset=offset,
+        wanted = self._filter(
+            namespace,
+            search,
+            labels,
+            since,
+            until,
+            status,
+            graph,
+            has_failed_step,
+            has_failed_tool_call,
         )
+        return await session_queries.sessions(self._database, wanted, limit, offset)
+
+    async def matching(self, **filters: Any) -> Sequence[int]:
+        """Internal ids of all the sessions that pass the `filters` of `sessions`.
+
+        `stats` and `costs` take the result as `among`.
+        """
+        database = self._database.with_timeout(LONG)
+        return await session_queries.matching(database, self._filter(**filters))
 
     async def searches_messages(self, *, namespace: str | None = None) -> bool:
         """False where content is encoded, so that `search` covers only ids and labels."""
         namespace = self._namespace_or_default(namespace)
-        return not await queries.has_hidden_messages(self._database, namespace)
+        return not await session_queries.has_hidden_messages(self._database, namespace)
 
     async def awaits_backfill(self, *, namespace: str | None = None) -> bool:
         """True while `search` misses the words of sessions from before an upgrade."""
@@ -146,6 +157,8 @@ class History(ExactValues):
             kind: Only those of this kind, "input" or "resume".
         """
         rows = await queries.inputs(self._database, await self._find(session_id, namespace))
+        rows = [row for row in rows if kind in (None, row.kind)]
+        await self.preload(rows)
         return [
             Input(
                 cast(Any, row.kind),
@@ -155,13 +168,12 @@ class History(ExactValues):
                 row.checkpoint_id,
             )
             for row in rows
-            if kind in (None, row.kind)
         ]
 
     async def questions(self, session_id: object, *, namespace: str | None = None) -> list[Step]:
         """The interrupted steps that still wait for an answer. `interrupts` gives what each asked."""
         session = await self._find(session_id, namespace)
-        summary = await queries.session(self._database, session)
+        summary = await session_queries.session(self._database, session)
         if not summary or summary.status != "waiting":
             return []
         unanswered = await queries.open_questions(self._database, session)
@@ -183,7 +195,7 @@ class History(ExactValues):
     async def session(self, session_id: object, *, namespace: str | None = None) -> Session:
         """One session."""
         ref = await self._find(session_id, namespace)
-        if found := await queries.session(self._database, ref):
+        if found := await session_queries.session(self._database, ref):
             return found
         raise unknown_session(session_id, ref.namespace)
 
@@ -205,7 +217,7 @@ class History(ExactValues):
     ) -> list[Run]:
         """The workflow runs that served a session, oldest first."""
         session = await self._find(session_id, namespace)
-        return await queries.runs(self._database, session, limit, offset)
+        return await session_queries.runs(self._database, session, limit, offset)
 
     async def graph_runs(
         self,
@@ -340,14 +352,16 @@ class History(ExactValues):
         labels: Mapping[str, Any] | None = None,
         since: Moment | None = None,
         until: Moment | None = None,
+        among: Sequence[int] | None = None,
     ) -> Stats:
         """Totals of nodes, tokens and storage.
 
         Args:
             since: Only steps and calls from then on, and the storage of sessions active since then.
             until: Only steps and calls before then.
+            among: Only these sessions, which `matching` has given.
         """
-        selection = self._selection(namespace, labels, since, until)
+        selection = self._selection(namespace, labels, since, until, among)
         return await total_queries.stats(self._database.with_timeout(LONG), selection)
 
     async def costs(
@@ -359,6 +373,7 @@ class History(ExactValues):
         labels: Mapping[str, Any] | None = None,
         since: Moment | None = None,
         until: Moment | None = None,
+        among: Sequence[int] | None = None,
         limit: int | None = None,
     ) -> list[dict[str, Any]]:
         """Sums of model calls, under the names that `token_usage` has.
@@ -366,10 +381,11 @@ class History(ExactValues):
         With a `limit`, the dearest come first. `cost` leaves out the `unpriced_calls`.
 
         Args:
-            by: Any of day, hour, session_id, graph, node, provider, model and service_tier.
+            by: Any of day, hour, session_id, graph, agent, node, provider, model and service_tier.
             label: Also sum by the value of this label, which each row then has as `label`.
             since: Only calls from then on. Those of removed sessions count at the start of their day.
             until: Only calls before then.
+            among: Only these sessions, which `matching` has given.
         """
         groups = [by] if isinstance(by, str) else list(by)
         known = total_queries.COST_GROUPS
@@ -377,7 +393,7 @@ class History(ExactValues):
             raise ConfigurationError(
                 f"Cannot sum costs by {unknown[0]!r}. Use any of: {', '.join(known)}."
             )
-        selection = self._selection(namespace, labels, since, until)
+        selection = self._selection(namespace, labels, since, until, among)
         return await total_queries.costs(
             self._database.with_timeout(LONG), selection, groups, label, limit
         )
@@ -390,8 +406,45 @@ class History(ExactValues):
         """Every attempt at a `step`, each with its exact error."""
         return [
             replace(attempt, error=await self._error(step, attempt.error, result))
-            for attempt, result in await queries.attempts(self._database, step._location)
+            for attempt, result in (await queries.attempts(self._database, [step]))[step.key]
         ]
+
+    async def attempts_by_step(self, steps: Sequence[Step]) -> dict[str, list[Attempt]]:
+        """The attempts at several `steps`, by `Step.key`. Their errors are the SQL copies."""
+        found = await queries.attempts(self._database, steps) if steps else {}
+        return {key: [attempt for attempt, _ in tried] for key, tried in found.items()}
+
+    async def currency(self) -> str | None:
+        """That of every cost. None until that of prices from release 0.1 has been stated."""
+        return await total_queries.currency(self._database)
+
+    async def page_reads(self, session_id: object, *, namespace: str | None = None) -> PageReads:
+        """The further reads that the viewer makes of a session. They may change in any release."""
+        return PageReads(self._database, self._reader, await self._find(session_id, namespace))
+
+    def _filter(
+        self,
+        namespace: str | None = None,
+        search: str | None = None,
+        labels: Mapping[str, Any] | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        status: str | None = None,
+        graph: str | None = None,
+        has_failed_step: bool = False,
+        has_failed_tool_call: bool = False,
+    ) -> SessionFilter:
+        return SessionFilter(
+            self._namespace_or_default(namespace),
+            search and search.strip(),
+            checked(labels or {}),
+            _moment(since),
+            _moment(until),
+            status,
+            graph,
+            has_failed_step,
+            has_failed_tool_call,
+        )
 
     def _selection(
         self,
@@ -399,9 +452,10 @@ class History(ExactValues):
         labels: Mapping[str, Any] | None,
         since: Moment | None,
         until: Moment | None,
+        among: Sequence[int] | None,
     ) -> Selection:
         namespace = self._namespace_or_default(namespace)
-        return Selection(namespace, checked(labels or {}), _moment(since), _moment(until))
+        return Selection(namespace, checked(labels or {}), _moment(since), _moment(until), among)
 
     async def _find(self, session_id: object, namespace: str | None) -> SessionRef:
         namespace = self._namespace_or_default(namespace)

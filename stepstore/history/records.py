@@ -1,6 +1,6 @@
 """What `store.history` returns. A field means what the SQL column of its name does."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, Literal
@@ -37,6 +37,28 @@ class Session:
     next_nodes: list[str]
     """Those that it waits to run, if one of stepstore's savers has recorded them."""
     participants: list[dict[str, str]]
+    tokens: int
+    """The input and output tokens of its model calls."""
+    cost: float | None
+    """That of the calls which have a price. None if none has."""
+    unpriced_calls: int
+    failed_tool_calls: int
+    """How many of its `tool_calls` have the status `error`."""
+
+
+@dataclass(frozen=True, slots=True)
+class SessionFilter:
+    """The arguments of `History.sessions`, which explains them."""
+
+    namespace: str
+    search: str | None
+    labels: dict[str, str]
+    since: datetime | None
+    until: datetime | None
+    status: str | None
+    graph: str | None
+    has_failed_step: bool
+    has_failed_tool_call: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +101,7 @@ class Location:
     result: UUID | None
     is_node: bool
     codec_context: dict[str, Any] | None
+    details: UUID | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +137,7 @@ class Step:
     output_tokens: int | None
     cost: float | None
     """None also if one of the calls has no price."""
+    agent: str | None
     _location: Location = field(repr=False, compare=False)
 
     @property
@@ -176,6 +200,8 @@ class Stats:
     """The ten sessions that take the most space."""
     currency: str | None
     """That of every cost. None until that of prices from release 0.1 has been stated."""
+    failed_tool_calls: list[dict[str, Any]]
+    """The `failures` of each tool's `name` and `agent`, the most first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,3 +212,42 @@ class Selection:
     labels: dict[str, str]
     since: datetime | None
     until: datetime | None
+    among: Sequence[int] | None
+    """The ids of the sessions, or None for any."""
+
+
+@dataclass(frozen=True, slots=True)
+class Spend:
+    """What some model calls used. `cost` leaves out the `unpriced_calls`."""
+
+    tokens: int = 0
+    cost: float | None = None
+    unpriced_calls: int = 0
+
+    def __add__(self, other: "Spend") -> "Spend":
+        costs = [cost for cost in (self.cost, other.cost) if cost is not None]
+        unpriced = self.unpriced_calls + other.unpriced_calls
+        return Spend(self.tokens + other.tokens, sum(costs) if costs else None, unpriced)
+
+    def __bool__(self) -> bool:
+        return bool(self.tokens or self.cost or self.unpriced_calls)
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """A user's message and all that followed, up to the user's next one."""
+
+    number: int
+    position: int
+    """That of its first message."""
+    started_at: datetime
+    spend: Spend
+
+
+@dataclass(frozen=True, slots=True)
+class EarlyEnd:
+    """A call of a graph outside Temporal that failed or was cancelled."""
+
+    ended_at: datetime
+    status: Literal["failed", "cancelled"]
+    error_type: str | None

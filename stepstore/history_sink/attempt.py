@@ -21,6 +21,7 @@ from stepstore.errors import ErasedError, UnavailableError
 from stepstore.history_sink import repository, rows
 from stepstore.history_sink.agent_plugins import named_after_model, requested_model
 from stepstore.history_sink.content import ActivityContent, NewContent, describe_error
+from stepstore.history_sink.details import StepDetails
 from stepstore.history_sink.nodes import Node, is_graph_node
 from stepstore.history_sink.recorded_input import RecordedInput
 from stepstore.sessions.records import RunContext, RunRef, StepStatus
@@ -99,6 +100,7 @@ class RunningAttempt:
             self.run_context,
             requested_model(self._step),
             graph_run=self._step.graph_run,
+            agent=self._step.agent,
         )
         self.meter = ledger.meter(origin, (), self.loop)
 
@@ -165,6 +167,7 @@ class RunningAttempt:
             if fill:
                 await fill(content)
                 await content.set_tool_runs(self.tool_runs)
+            await content.set_details(StepDetails.observed(self.meter.prompts, self.tool_runs))
             work = UnitOfWork()
             repository.report_attempt(work, row)
             self._ledger.add(work, [self.meter], context)

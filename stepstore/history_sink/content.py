@@ -15,6 +15,7 @@ from stepstore.conversations.tool_runs import ToolRuns, edited_calls
 from stepstore.database import UnitOfWork
 from stepstore.history_sink import repository
 from stepstore.history_sink.copy_policy import contained
+from stepstore.history_sink.details import StepDetails
 from stepstore.history_sink.nodes import Node, outcome_of
 from stepstore.history_sink.recorded_input import RecordedInput
 from stepstore.history_sink.recorder import Recorder, add_durations, input_key, input_row
@@ -52,7 +53,7 @@ class ActivityContent:
         self._recorder = recorder
         self._recorded = RecordedInput()
         self._inputs: list[AttemptRow] = []
-        self._remember: Callable[[], None] | None = None
+        self._on_commit: list[Callable[[], None]] = []
         self._threshold = threshold
         self._row = row
         self._input_blobs: tuple[UUID, ...] = ()
@@ -66,8 +67,8 @@ class ActivityContent:
             work = work or UnitOfWork()
             repository.pin_input_values(work, self._row.input, self._input_blobs)
         await self._batch.commit(await self._with_inputs(work))
-        if self._remember:
-            self._remember()
+        for callback in self._on_commit:
+            callback()
 
     async def set_input(self, given: Payload | UUID, node: Node | None) -> None:
         self._input_blobs = node.input_blobs if node else ()
@@ -81,9 +82,10 @@ class ActivityContent:
             return
         # Only a run's first state is all new, and so may be much work.
         size = LARGE + 1 if recorded.opens else 0
-        state, self._remember = await self._recorder.row_for_state(
+        state, remember = await self._recorder.row_for_state(
             row, self._session, recorded.node_input.state, size, opens=recorded.opens
         )
+        self._on_commit.append(remember)
         if state:
             state.input, state.codec_context = row.input, row.codec_context
             self._inputs.append(state)
@@ -123,6 +125,10 @@ class ActivityContent:
                 row.input, _ = await self._add(json_payload(calls))
                 row.codec_context = self._row.codec_context
                 self._inputs.append(row)
+
+    async def set_details(self, details: StepDetails) -> None:
+        remember = await self._recorder.details.add(self._batch, self._row, self._session, details)
+        self._on_commit.append(remember)
 
     async def set_error(self, kind: str, message: str) -> None:
         if not await self._recorder.policy.copy_error(

@@ -161,7 +161,7 @@ class Rebuilder:
         origin = Caller(
             self._namespace, step.graph, step.name, row.key, row.attempt, lambda: at, None, model
         )
-        origin.graph_run = step.graph_run
+        origin.graph_run, origin.agent = step.graph_run, step.agent
         meter = Meter(origin, [given.node_input.state], lambda _: None)
         value = payload_value(result, values)
         meter.read_result(outcome_of(value)[1] if is_graph_node(step) else value)

@@ -13,6 +13,7 @@ from stepstore.conversations.tool_runs import ToolRuns
 from stepstore.conversations.unrecorded import UnrecordedMessages
 from stepstore.database import Database, UnitOfWork
 from stepstore.history_sink.copy_policy import CopyPolicy, contained
+from stepstore.history_sink.details import DetailsWriter
 from stepstore.history_sink.rows import AttemptRow, distinct_key
 from stepstore.sessions import repository as sessions
 from stepstore.sessions.labels import LabelKeys, Labels
@@ -26,6 +27,7 @@ class Recorder:
     def __init__(self, database: Database, policy: CopyPolicy, label_keys: LabelKeys) -> None:
         self.policy = policy
         self.label_keys = label_keys
+        self.details = DetailsWriter(database)
         self._database = database
         self._unrecorded = UnrecordedMessages(database)
 
@@ -125,7 +127,7 @@ def input_row(at: AttemptRow, kind: InputKind) -> AttemptRow:
     """A row that is no step, for what was given at the start of `at`."""
     row = AttemptRow(at.run, at.key, 1, at.session, kind, "completed", at.started_at, at.started_at)
     place = ("graph", "step", "path", "checkpoint_ns", "checkpoint_id")
-    kept = (*place, "write_sequence", "graph_run", "loaded_at", "author")
+    kept = (*place, "write_sequence", "graph_run", "loaded_at", "agent", "author")
     return replace(row, **{name: getattr(at, name) for name in kept})
 
 

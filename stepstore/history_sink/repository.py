@@ -232,7 +232,7 @@ async def undo_graph_steps(
 async def clear_content(db: Executor, session_id: int) -> None:
     """Timings, counts and the types of errors stay."""
     cleared = {"delta": null(), "delta_complete": False, "input": None, "result": None}
-    cleared |= {"words": None}
+    cleared |= {"words": None, "details": None}
     steps = update(attempt).where(attempt.c.session == session_id)
     await db.fetch(steps.values(error=func.split_part(attempt.c.error, ": ", 1), **cleared))
     await conversations.delete_messages(db, session_id)

@@ -38,6 +38,8 @@ class AttemptRow:
     write_sequence: int | None = None
     graph_run: UUID | None = None
     loaded_at: datetime | None = None
+    agent: str | None = None
+    details: UUID | None = None
     # These two go to the tables of `conversations`.
     author: Author = field(default_factory=Author)
     messages: list[MessageRow] = field(default_factory=list)
@@ -48,8 +50,8 @@ class AttemptRow:
         self.checkpoint_ns = node.checkpoint_ns and sql_safe(node.checkpoint_ns)
         self.step, self.path, self.checkpoint_id = node.step, node.path, node.checkpoint_id
         self.graph_run = node.graph_run or self.graph_run
-        agent = node.agent and sql_safe(node.agent)
-        self.author = Author(agent, node.tool_call_id, node.is_task)
+        self.agent = node.agent and sql_safe(node.agent)
+        self.author = Author(self.agent, node.tool_call_id, node.is_task)
         return self
 
 

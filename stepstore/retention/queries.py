@@ -63,7 +63,7 @@ async def lock_unused_scopes(connection: Connection) -> list[int]:
 
 # prune
 
-_HAS_CONTENT = f"({HAS_COPY} OR input IS NOT NULL OR result IS NOT NULL)"
+_HAS_CONTENT = f"({HAS_COPY} OR num_nonnulls(input, result, details) > 0)"
 _SESSION_HAS_CONTENT = f"""(
     EXISTS (SELECT FROM $_attempt WHERE session = s.id AND {_HAS_CONTENT} OFFSET 0)
     OR EXISTS (SELECT FROM $_run WHERE session = s.id AND error LIKE '%: %' OFFSET 0)

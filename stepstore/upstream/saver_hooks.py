@@ -141,7 +141,7 @@ def _pass_on_types() -> None:
             return apply_allowlist(graph, saver)
         if graph not in known:
             known[graph] = types_of(graph)
-        return saver.with_allowlist(known[graph])
+        return saver.with_allowlist(known[graph], graph.name)
 
     graph_class._apply_checkpointer_allowlist = with_types
 

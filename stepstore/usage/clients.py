@@ -20,6 +20,7 @@ from stepstore.usage.fields import fields_of, first_at, items_at, values_at
 from stepstore.usage.hosted_tools import blocks_of
 from stepstore.usage.meter import Call, Meter, current_meter
 from stepstore.usage.records import Usage
+from stepstore.usage.system_prompts import system_prompt
 from stepstore.usage.usage import has_counts, is_from_cache, read_usage, response_id
 
 logger = logging.getLogger("stepstore")
@@ -105,9 +106,13 @@ def _on_http_data(provider: str, data: Any, http: Any) -> None:
             return
         if not (body.get("model") or has_counts(body)):
             return
-        if not body.get("model"):  # OpenAI's images and compactions name none.
+        # LangChain's callback has the prompt already, and without parsing the whole request.
+        if not (body.get("model") and meter.langchain_runs):
             with suppress(Exception):  # An upload is no JSON, and cannot be read again.
-                request["model"] = json.loads(http.request.content)["model"]
+                sent = json.loads(http.request.content)
+                request["model"] = sent.get("model")  # OpenAI's images and compactions name none.
+                if not meter.langchain_runs:
+                    meter.add_prompt(system_prompt(sent))
         response = http.extensions["stepstore"] = _Response(meter, request)
     last_chunk = is_chunk and data.get("usage") and not data.get("choices")
     done = bool(last_chunk or kind in _LAST_EVENTS or not in_stream)
@@ -137,6 +142,7 @@ class _Run:
     earlier_calls: int
     model_class: str
     request: Mapping[str, Any]
+    agent: str | None
 
 
 class _Callbacks:
@@ -168,7 +174,10 @@ class _Callbacks:
             # LangChain drops Gemini's count of audio tokens, which have a rate of their own.
             "has_audio": "google" in str(provider) and _has_audio(prompts[0]),
         }
-        meter.langchain_runs[run_id] = _Run(meter, len(meter.calls), name, request)
+        in_step = first_at(details, "metadata.langgraph_node") == meter.origin.node
+        agent = None if in_step else first_at(details, "metadata.lc_agent_name")
+        meter.langchain_runs[run_id] = _Run(meter, len(meter.calls), name, request, agent)
+        meter.add_prompt(system_prompt({"messages": prompts[0]}))
 
     on_chat_model_start = on_llm_start
 
@@ -220,13 +229,13 @@ def _count(run: _Run, reply: Mapping[str, Any]) -> None:
     if is_from_cache(reply):
         return
     if call := _reported(run, reply, own):
-        call.id, call.done = id or call.id, True
+        call.id, call.done, call.agent = id or call.id, True, run.agent
         call.by_langchain = call.by_langchain or run.model_class
         if not (theirs := call.passes[0]).counts:
             call.passes = [replace(theirs, counts=own.counts), *others]
         meter.changed(call)
     elif _is_billed(reply):
-        meter.add([own, *others], id=id, by_langchain=run.model_class)
+        meter.add([own, *others], id=id, by_langchain=run.model_class, agent=run.agent)
 
 
 def _reported(run: _Run, reply: Mapping[str, Any], usage: Usage) -> Call | None:

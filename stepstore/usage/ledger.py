@@ -64,7 +64,7 @@ class Ledger:
         calls = [(meter, call) for meter in meters for call in meter.unsaved()]
         if not (calls and prices_are_loaded()):
             return
-        states = [(call.passes, meter.failed) for meter, call in calls]
+        states = [(call.passes, call.agent, meter.failed) for meter, call in calls]
         rows = [
             row
             for meter, call in calls

@@ -17,6 +17,8 @@ from stepstore.usage.usage import is_from_cache, read_usage, response_id
 
 logger = logging.getLogger("stepstore")
 
+_MOST_PROMPTS = 20  # A node may loop over thousands of items, with a prompt for each.
+
 
 @dataclass(slots=True)
 class Caller:
@@ -36,6 +38,7 @@ class Caller:
     group: object = None
     """Calls are written along with any statement of this group."""
     graph_run: UUID | None = None
+    agent: str | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -53,6 +56,8 @@ class Call:
     """False while its stream is open."""
     by_langchain: str | None = None
     """The class of the LangChain model that has reported it."""
+    agent: str | None = None
+    """Set if a named agent made it that runs within the step, and has no steps of its own."""
     mark: int | None = None
     """A keyed digest of `id`, fixed when its rows are first written."""
     nonce: int = field(default_factory=lambda: 1 + secrets.randbelow(2**30))
@@ -68,6 +73,8 @@ class Meter:
     ) -> None:
         self.origin = origin
         self.calls: list[Call] = []
+        self.prompts: list[str] = []
+        """Each system prompt that a model was given, once, also if its call then failed."""
         self.failed: bool | None = None
         """None until the attempt has ended."""
         self.outer = current_meter.get()
@@ -101,6 +108,10 @@ class Meter:
         self.calls.append(call)
         self.changed(call)
         return call
+
+    def add_prompt(self, text: str) -> None:
+        if text and text not in self.prompts and len(self.prompts) < _MOST_PROMPTS:
+            self.prompts.append(text)
 
     def changed(self, call: Call) -> None:
         self.know(call.id, call.passes[0])
@@ -150,7 +161,7 @@ class Meter:
 
     def unsaved(self) -> list[Call]:
         ready = (call for call in list(self.calls) if call.done or self.failed is not None)
-        return [call for call in ready if call.saved != (call.passes, self.failed)]
+        return [call for call in ready if call.saved != (call.passes, call.agent, self.failed)]
 
 
 def _may_sum_up(model: str | None, counted: set[str | None]) -> bool:

@@ -56,6 +56,7 @@ class ModelCallRow:
     key: str | None
     attempt: int | None
     graph: str | None
+    agent: str | None
     node: str | None
     called_at: datetime
     failed: bool | None

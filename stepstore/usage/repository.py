@@ -16,7 +16,7 @@ from stepstore.usage.records import COUNTS, REBUILT, ListPrice, ModelCallRow, Un
 _CALL_NAMES = [field.name for field in fields(ModelCallRow)]
 _CALL_COLUMNS = ", ".join(_CALL_NAMES)
 _TOTALED = ("list_cost", "tool_uses", "tool_list_cost", *COUNTS)
-_LATER_KNOWN = ("node", "model", "provider", "service_tier", "other_counts", *_TOTALED)
+_LATER_KNOWN = ("agent", "node", "model", "provider", "service_tier", "other_counts", *_TOTALED)
 
 
 def add_model_calls(work: UnitOfWork, rows: Iterable[ModelCallRow]) -> None:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import replace
 from decimal import Decimal
+from typing import Any
 
 from stepstore._util.text import sql_safe, to_bytes
 from stepstore.sessions.records import RunContext
@@ -39,6 +40,7 @@ def rows_of(
             key=origin.key,
             attempt=origin.attempt,
             graph=origin.graph and sql_safe(origin.graph),
+            agent=sql_safe(call.agent or origin.agent or "") or None,
             node=sql_safe(origin.node),
             called_at=call.at,
             failed=meter.failed,
@@ -58,9 +60,8 @@ def rows_of(
 def _without_ids(row: ModelCallRow, namespace: str) -> ModelCallRow:
     """For a call that is written after its session was removed."""
     day = row.called_at.replace(hour=0, minute=0, second=0, microsecond=0)
-    return replace(
-        row, namespace=namespace, called_at=day, key=None, attempt=None, graph=None, node=None
-    )
+    ids: dict[str, Any] = dict.fromkeys(("key", "attempt", "graph", "agent", "node"))
+    return replace(row, namespace=namespace, called_at=day, **ids)
 
 
 def _mark(meter: Meter, call: Call, context: RunContext | None) -> int:

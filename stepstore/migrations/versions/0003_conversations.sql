@@ -180,7 +180,7 @@ BEGIN
         a.run, a.input, a.result, a.checkpoint_id, a.inherited_from, a.session, a.started_at,
         a.ended_at, a.attempt, a.pass, a.step, a.write_sequence, a.rejected, a.delta_complete, a.key,
         a.kind, a.status, a.graph, a.node, a.path, a.checkpoint_ns, a.error, a.codec_context, a.usage,
-        a.delta, a.graph_run, a.words
+        a.delta, a.graph_run, a.words, a.agent, a.details
     FROM _attempt a JOIN _run r ON r.id = a.run
     WHERE a.kind NOT IN ('input', 'resume', 'carried');
     FOREACH statement IN ARRAY statements LOOP
@@ -343,6 +343,7 @@ BEGIN
         NEW.words = NULL;
         NEW.input = NULL;
         NEW.result = NULL;
+        NEW.details = NULL;
         NEW.error = split_part(NEW.error, ': ', 1);
         NEW.status = replace(NEW.status, 'interrupted', 'cancelled');
     END IF;

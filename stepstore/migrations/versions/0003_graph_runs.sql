@@ -91,6 +91,7 @@ ALTER TABLE _stream DROP counts, ALTER run DROP NOT NULL;
 CREATE OR REPLACE VIEW _pin AS
 SELECT input AS blob, session FROM _attempt WHERE input IS NOT NULL
 UNION ALL SELECT result, session FROM _attempt WHERE result IS NOT NULL
+UNION ALL SELECT details, session FROM _attempt WHERE details IS NOT NULL
 UNION ALL SELECT v.blob, a.session FROM _input_value v JOIN _attempt a ON a.input = v.input
 UNION ALL SELECT b.blob, s.session FROM _stream_batch b JOIN _stream s ON s.id = b.stream
 UNION ALL SELECT input, session FROM _graph_run WHERE input IS NOT NULL
@@ -150,11 +151,12 @@ SELECT s.namespace, s.name AS session_id, w.name AS workflow_id,
     a.attempt, a.shown_status AS status, a.started_at, a.ended_at,
     a.ended_at - a.started_at AS duration, a.delta, a.delta_complete, a.error,
     a.inherited_from::text AS inherited_from_run_id,
-    (SELECT name FROM _graph_run WHERE id = a.graph_run) AS graph_run_id
+    (SELECT name FROM _graph_run WHERE id = a.graph_run) AS graph_run_id, a.agent
 FROM _attempt_status a
 JOIN _scope s ON s.id = a.session
 LEFT JOIN _scope w ON w.id = a.workflow
 WHERE a.is_final;
+COMMENT ON COLUMN steps.agent IS 'The subgraph or subagent that it belongs to. Null for the root graph.';
 COMMENT ON COLUMN steps.graph_run_id IS 'The call of a graph that it belongs to. Null outside store.graphs.';
 
 CREATE OR REPLACE VIEW model_calls AS
@@ -168,12 +170,13 @@ SELECT s.namespace, s.name AS session_id, w.name AS workflow_id,
     coalesce(c.cache_write_tokens, 0) AS cache_write_tokens, c.output_tokens,
     coalesce(c.output_reasoning_tokens, 0) AS reasoning_tokens,
     c.input_tokens + c.output_tokens AS total_tokens, trim_scale(c.cost) AS cost, c.lost, own.labels,
-    (SELECT name FROM _graph_run WHERE id = c.graph_run) AS graph_run_id
+    (SELECT name FROM _graph_run WHERE id = c.graph_run) AS graph_run_id, c.agent
 FROM _priced_call c
 LEFT JOIN _session own ON own.id = c.session
 JOIN _scope s ON s.id = c.session
 LEFT JOIN _run r ON r.id = c.run
 LEFT JOIN _scope w ON w.id = r.workflow;
+COMMENT ON COLUMN model_calls.agent IS 'The subgraph or subagent that made it. Null for the root graph.';
 COMMENT ON COLUMN model_calls.graph_run_id IS 'The call of a graph that it belongs to. Null outside store.graphs.';
 
 -- A graph run that is queued, or that no worker has taken, now counts as open.
@@ -209,7 +212,8 @@ FROM _session own JOIN _scope s ON s.id = own.id LEFT JOIN _thread t ON t.sessio
 LATERAL (SELECT ARRAY(SELECT run FROM _session_run WHERE session = s.id) AS runs OFFSET 0) served,
 LATERAL (
     SELECT count(*) AS steps,
-        count(*) FILTER (WHERE status IN ('failed', 'timed_out')) AS failed_steps,
+        count(*) FILTER (WHERE status IN ('failed', 'timed_out') AND NOT _failed_within(
+            session, checkpoint_ns, checkpoint_id, node, path, started_at, ended_at)) AS failed_steps,
         bool_or(status = 'interrupted') AS interrupted, bool_or(status = 'running') AS running,
         array_agg(DISTINCT graph) FILTER (WHERE graph IS NOT NULL) AS graphs,
         min(started_at) AS first_at, max(coalesce(ended_at, started_at)) AS last_at

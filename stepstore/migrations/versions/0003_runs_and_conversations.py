@@ -8,6 +8,7 @@ revision = "0003"
 down_revision = "0002"
 
 _PARTS = (
+    "agents",
     "graph_runs",
     "usage",
     "conversations",
@@ -15,6 +16,8 @@ _PARTS = (
     "participants",
     "changes",
     "memories",
+    "totals",
+    "viewer",
     "grants",
 )
 
