@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import astuple, dataclass
 from datetime import timedelta
+from importlib import metadata
 from typing import Literal
 
 from packaging.specifiers import SpecifierSet
@@ -27,7 +28,7 @@ from stepstore.storage_driver.probe_repository import write_and_delete_blob
 from stepstore.storage_driver.repository import get_scope
 from stepstore.storage_driver.s3 import S3Bodies
 from stepstore.storage_driver.scopes import Scopes
-from stepstore.upstream import langgraph, plugin_hooks, saver_hooks, temporal
+from stepstore.upstream import table
 
 _OLDEST_POSTGRES = 14
 
@@ -210,15 +211,13 @@ class Doctor:
         return "encodes, and decodes what is stored"
 
     async def _versions(self) -> str:
-        installed = {name: found for name, found in upstream.installed_versions().items() if found}
-        for name, version in installed.items():
-            wanted = upstream.SUPPORTED[name]
-            if not SpecifierSet(wanted).contains(version, prereleases=True):
+        installed = {name: metadata.version(name) for name in table.SUPPORTED}
+        for name, wanted in table.SUPPORTED.items():
+            if not SpecifierSet(wanted).contains(version := installed[name], prereleases=True):
                 raise ConfigurationError(f"{name} is {version}. Run: pip install '{name}{wanted}'")
-        for_graphs = (langgraph, saver_hooks, plugin_hooks) if "langgraph" in installed else ()
-        for module in (temporal, *for_graphs):
-            for names in module.PRIVATE_NAMES.values():
-                upstream.require(names)
+        for feature in table.FEATURES:
+            if not feature.is_optional:
+                upstream.require(feature)
         return ", ".join(f"{name} {version}" for name, version in installed.items())
 
     async def _lag(self) -> str:

@@ -46,6 +46,11 @@ def outer_copy(value: Any, levels: int) -> Any:
     return [outer_copy(item, levels - 1) for item in value]
 
 
+def state_copy(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Enough of a copy that a node which appends to a list of its state does not change it."""
+    return {key: outer_copy(value, 1) for key, value in state.items()}
+
+
 def with_own_last_messages(state: Any) -> Any:
     """A state with copies of each list's last messages, which a reviewer may edit in place."""
     if type(state) is list:

@@ -1,9 +1,10 @@
-"""What both checkpointers do alike: turn LangGraph's objects into records, and back."""
+"""What all our savers do alike: turn LangGraph's objects into records, and back."""
 
 import asyncio
 import copy
+import secrets
 import threading
-from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -27,9 +28,21 @@ from langgraph.checkpoint.base import (
 
 from stepstore._util.text import escape_id
 from stepstore.checkpoints import inputs, statuses
+from stepstore.checkpoints.commit_queue import Pending
 from stepstore.checkpoints.id_order import IdOrder
-from stepstore.checkpoints.records import Address, Put, Query, RootGraph, Saved, StepNote, Writes
+from stepstore.checkpoints.invocation import Invocation
+from stepstore.checkpoints.records import (
+    Address,
+    Change,
+    Put,
+    Query,
+    RootGraph,
+    Saved,
+    StepNote,
+    Writes,
+)
 from stepstore.conversations import tool_runs
+from stepstore.conversations.node_input import NodeInput
 from stepstore.conversations.rows import Author
 from stepstore.conversations.tool_runs import ToolRuns
 from stepstore.errors import NotFoundError
@@ -38,16 +51,17 @@ from stepstore.history_sink.nodes import Node, as_uuid, entrypoint_of, is_task, 
 from stepstore.history_sink.rows import distinct_key
 from stepstore.sessions.labels import LabelKeys
 from stepstore.sessions.records import StepKind
-from stepstore.upstream import saver_hooks
+from stepstore.upstream.channels import ERROR, INTERRUPT, NULL_TASK_ID, SENDS, START, is_trigger
+from stepstore.upstream.langgraph import types_of
+from stepstore.upstream.observer import QUEUED_KEY, GraphObserver, LoopView
 from stepstore.values import sends
 from stepstore.values.plain import Typed, typed_value
 from stepstore.values.serializer import AllowedTypes, StrictSerializer
 
 T = TypeVar("T")
 
-_ERROR, _INTERRUPT, _START = "__error__", "__interrupt__", "__start__"
 _UNNAMED = "LangGraph"
-_INPUT_TASK = "00000000-0000-0000-0000-000000000000"
+"""The name of a graph that was compiled without one."""
 # Workflows replay the order that follows from this number, so changing it takes a new load format.
 _MOST_QUEUED_PUTS = 8
 
@@ -80,10 +94,9 @@ def ancestors_needed(metadata: Mapping[str, Any]) -> int:
     return max((supersteps + 1 for _, supersteps in counters.values()), default=0)
 
 
-class RecordSaver(BaseCheckpointSaver[str]):
-    """A subclass supplies `_get`, `_page`, `_write`, `_now`, `_kind_of` and `_graph_of`."""
+class RecordSaver(GraphObserver[Invocation], BaseCheckpointSaver[str]):
+    """A subclass supplies the methods that raise NotImplementedError here."""
 
-    wants_graph_types = True
     private: tuple[str, str] | None = None
     """For a graph's call without a thread: its session, and a checkpoint namespace of its own."""
     registered_name: str | None = None
@@ -91,16 +104,14 @@ class RecordSaver(BaseCheckpointSaver[str]):
     only_labels: LabelKeys | None = None
     """If set, metadata takes only these from `configurable`, whose other keys may be secrets."""
 
-    @property
-    def records_inputs(self) -> bool:
-        return True
-
     def __init__(self, allowed_types: AllowedTypes) -> None:
         super().__init__(serde=StrictSerializer(allowed_types))
-        self._serves_graph = False
+        self._served: Any = None
+        """The graph whose method is calling it. None when a user calls it directly."""
         self._graph_name: str | None = None
-        """The name that its graph was compiled with. A subgraph gets a copy of the saver."""
         self._root_graph_name: str | None = None
+        self._updated: Sequence[tuple[Any, NodeInput]] = ()
+        """The tasks of an update_state with the state before them, until its put takes them."""
         self._threads: LRUCache[str, _ThreadState] = LRUCache(10_000)
         self._step_began: LRUCache[tuple[str, str], datetime] = LRUCache(10_000)
         self._unwritten: WeakValueDictionary[Address, Put] = WeakValueDictionary()
@@ -122,12 +133,11 @@ class RecordSaver(BaseCheckpointSaver[str]):
         with _cache_lock:
             self._step_began[thread, ns] = self._now()
 
-    def author_of(self, checkpoint_ns: str, metadata: Mapping[str, Any]) -> Author:
-        """LangGraph's loop asks this, through a patch, when it starts."""
+    def _author_of(self, checkpoint_ns: str, metadata: Mapping[str, Any]) -> Author:
         own_ns = self.private[1] if self.private else ""
         return tool_runs.author_of(checkpoint_ns.removeprefix(own_ns), metadata, self._graph_name)
 
-    def loaded_at(self, config: RunnableConfig) -> datetime:
+    def _loaded_at(self, thread: str) -> datetime:
         """When the state was read that a root graph is now starting from."""
         return self._now()
 
@@ -156,10 +166,6 @@ class RecordSaver(BaseCheckpointSaver[str]):
         runs = {id: run for runs, _ in taken for id, run in runs.items()}
         return runs, [text for _, prompts in taken for text in prompts]
 
-    def id_order(self, thread: str) -> IdOrder | None:
-        """LangGraph's new ids for this thread pass through it."""
-        return self._thread(thread).ids
-
     async def _get(self, query: Query) -> list[Saved]:
         """The checkpoint that a query names, and if asked its ancestors."""
         return await self._page(query)
@@ -167,7 +173,11 @@ class RecordSaver(BaseCheckpointSaver[str]):
     async def _page(self, query: Query) -> list[Saved]:
         raise NotImplementedError
 
-    async def _write(self, change: Put | Writes) -> None:
+    def _accept(self, pending: Pending) -> None:
+        """LangGraph has queued a change. It calls `_write` once those before it are written."""
+        raise NotImplementedError
+
+    async def _write(self, pending: Pending) -> None:
         raise NotImplementedError
 
     def _now(self) -> datetime:
@@ -183,18 +193,59 @@ class RecordSaver(BaseCheckpointSaver[str]):
     def _graph_of_task(self, task: Any) -> str | None:
         return self.registered_name or entrypoint_of(task.path) or self._graph_of(task.name, task)
 
-    def with_allowlist(
-        self, extra_allowlist: Collection[tuple[str, ...]], name: str = _UNNAMED
-    ) -> Self:
-        """LangGraph calls this with a graph's types and `name`, and gives the graph the result."""
+    # GraphObserver's methods
+
+    def for_graph(self, graph: Any) -> Self:
+        clone = self.with_allowlist(types_of(graph))
+        clone._served, clone._graph_name = graph, None if graph.name == _UNNAMED else graph.name
+        if self._served is None:  # A subgraph's saver is a copy of its parent's.
+            clone._root_graph_name = clone._graph_name
+        return clone
+
+    def on_update(self, tasks: Sequence[Any], state: dict[str, Any], appended: list[str]) -> None:
+        self._updated = [(task, NodeInput(state, appended)) for task in tasks]
+
+    def on_loaded(self, loop: LoopView) -> Invocation:
+        thread = self.thread_of(loop.config)[0]
+        if not loop.ns:
+            loop.loaded_at = self._loaded_at(thread)
+        return Invocation(loop, thread, self._author_of(loop.ns, loop.config["metadata"]))
+
+    def on_superstep(self, invocation: Invocation) -> int | None:
+        invocation.note_state()
+        return _MOST_QUEUED_PUTS
+
+    def ordered_id(self, config: RunnableConfig, new_id: str) -> str:
+        return self._thread(self.thread_of(config)[0]).ids.in_order(new_id)
+
+    def on_queued_put(self, invocation: Invocation | None, *arguments: Any) -> Pending | None:
+        return self._queued(invocation, partial(self._put_of, invocation, *arguments))
+
+    def on_queued_writes(self, invocation: Invocation | None, *arguments: Any) -> Pending | None:
+        return self._queued(invocation, partial(self._writes_of, invocation, *arguments))
+
+    def _queued(
+        self, invocation: Invocation | None, serialize: Callable[[], Change]
+    ) -> Pending | None:
+        try:
+            pending = Pending(serialize(), invocation, was_queued=True)
+        except Exception:
+            if invocation:
+                invocation.lost_a_write = True
+            raise
+        self._accept(pending)
+        return pending
+
+    # BaseCheckpointSaver's methods
+
+    def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> Self:
         clone = copy.copy(self)
         assert isinstance(self.serde, StrictSerializer)
         clone.serde = self.serde.with_msgpack_allowlist(extra_allowlist)
-        clone._graph_name = None if name == _UNNAMED else name
-        if not self._serves_graph:
-            clone._root_graph_name = clone._graph_name
-        clone._serves_graph = True
         return clone
+
+    def get_next_version(self, current: str | None, channel: None) -> str:
+        return next_version(current, secrets.token_hex(4))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         thread, ns = self.thread_of(config)
@@ -204,7 +255,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
         if not ns:
             self._thread(thread).was_empty = not found
         # Given None, a graph would quietly start the thread again from nothing.
-        if checkpoint_id and not found and not ns and self._serves_graph:
+        if checkpoint_id and not found and not ns and self._served is not None:
             raise NotFoundError(
                 f"Thread {escape_id(thread)} has no checkpoint {escape_id(checkpoint_id)}. Take an "
                 "id from aget_state_history, or leave checkpoint_id out to use the latest."
@@ -275,14 +326,15 @@ class RecordSaver(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        put = saver_hooks.queued_change.get()
-        if not (isinstance(put, Put) and put.address.id == checkpoint["id"]):
-            put = self._put_of(config, checkpoint, metadata, new_versions)
+        pending = _queued_in(config) or Pending(
+            self._direct_put(config, checkpoint, metadata, new_versions)
+        )
+        address = pending.change.address
         try:
-            await self._write(put)
+            await self._write(pending)
         finally:
-            self._unwritten.pop(put.address, None)
-        return config_of(put.address)
+            self._unwritten.pop(address, None)
+        return config_of(address)
 
     async def aput_writes(
         self,
@@ -291,25 +343,32 @@ class RecordSaver(BaseCheckpointSaver[str]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        change = saver_hooks.queued_change.get()
-        if not (isinstance(change, Writes) and change.task[0] == task_id):
-            change = self._writes_of(config, writes, task_id, task_path)
-        await self._write(change)
+        direct = partial(self._writes_of, None, None, False, config, writes, task_id, task_path)
+        await self._write(_queued_in(config) or Pending(direct()))
 
-    def most_queued_puts(self) -> int | None:
-        """How many checkpoints a graph may be ahead of the store."""
-        return _MOST_QUEUED_PUTS
+    # From LangGraph's objects to records, and back
 
-    def freeze_put(self, *arguments: Any) -> Put | None:
-        """Serialize the arguments of an `aput` that LangGraph has only queued."""
-        return self._put_of(*arguments)
-
-    def freeze_writes(self, *arguments: Any) -> Writes | None:
-        """Serialize the arguments of an `aput_writes` that LangGraph has only queued."""
-        return self._writes_of(*arguments)
+    def _direct_put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> Put:
+        """A put that no loop has queued: that of an update_state, or a user's own."""
+        if self._served is None:
+            return self._put_of(None, config, checkpoint, metadata, new_versions)
+        checkpoint["id"] = self.ordered_id(config, checkpoint["id"])
+        put = self._put_of(None, config, checkpoint, metadata, new_versions)
+        if metadata.get("source") == "update":
+            put.steps = self._update_steps(put, metadata.get("step"))
+        if metadata.get("source") != "fork" and not config["configurable"].get("checkpoint_ns"):
+            put.status = statuses.at_update(self._served, checkpoint)
+        return put
 
     def _put_of(
         self,
+        invocation: Invocation | None,
         config: RunnableConfig,
         checkpoint: Checkpoint,
         metadata: CheckpointMetadata,
@@ -321,12 +380,12 @@ class RecordSaver(BaseCheckpointSaver[str]):
         dump = self.serde.dumps_typed
 
         def serialized(name: str) -> Typed | None:
-            if name == sends.CHANNEL and isinstance(values.get(name), list):
+            if name == SENDS and isinstance(values.get(name), list):
                 return sends.dump_list(values[name], dump)
             return dump(values[name]) if name in values else None
 
         # A trigger whose node a deploy has removed keeps its version, but must lose its value.
-        triggers = filter(statuses.is_trigger, checkpoint["channel_versions"])
+        triggers = filter(is_trigger, checkpoint["channel_versions"])
         changed = [*new_versions, *(name for name in triggers if name not in values)]
         put = Put(
             address,
@@ -340,19 +399,17 @@ class RecordSaver(BaseCheckpointSaver[str]):
             ancestors_needed=ancestors_needed(metadata),
             metadata_run=str(metadata["run_id"]) if metadata.get("run_id") else None,
         )
-        put.status = statuses.at_checkpoint(checkpoint, metadata.get("source"))
-        if metadata.get("source") == "update":
-            put.steps = self._update_steps(put, metadata.get("step"))
-        run, at = saver_hooks.current_writer().run, put.written_at
-        put.root = _root_of(config, run)
-        put.inputs = inputs.run_notes(address, at, run, dump)
-        if run and run.at_exit:
+        put.root, at = _root_of(config, invocation), put.written_at
+        if invocation:
+            put.status = statuses.at_checkpoint(invocation, checkpoint, metadata.get("source"))
+            put.inputs = inputs.command_notes(address, at, invocation, dump)
+        if invocation and invocation.loop.saves_only_at_exit:
             runs, _ = self._take_observed(address)
-            notes = inputs.exit_notes(address, at, run, dump)
+            notes = inputs.exit_notes(address, at, invocation, dump)
             put.inputs += [replace(note, tool_runs=runs) for note in notes]
         if metadata.get("source") == "input":
-            put.inputs += inputs.input_notes(address, at, put.changed.get(_START), run)
-        put.config = {"configurable": config["configurable"], "metadata": config.get("metadata")}
+            put.inputs += inputs.input_notes(address, at, put.changed.get(START), invocation)
+        put.config = _with_labels(config)
         self._unwritten[address] = put
         self._begin_step(address.thread, address.ns)
         return put
@@ -369,6 +426,9 @@ class RecordSaver(BaseCheckpointSaver[str]):
 
     def _writes_of(
         self,
+        invocation: Invocation | None,
+        task: Any,
+        is_from_cache: bool,
         config: RunnableConfig,
         writes: Sequence[tuple[str, Any]],
         task_id: str,
@@ -376,28 +436,25 @@ class RecordSaver(BaseCheckpointSaver[str]):
     ) -> Writes:
         address = Address(*self.thread_of(config), config["configurable"]["checkpoint_id"])
         dump = self.serde.dumps_typed
-        sent = iter(sends.shrink(dump(value) for name, value in writes if name == sends.CHANNEL))
+        sent = iter(sends.shrink(dump(value) for name, value in writes if name == SENDS))
         serialized = [
-            (name, next(sent) if name == sends.CHANNEL else dump(value)) for name, value in writes
+            (name, next(sent) if name == SENDS else dump(value)) for name, value in writes
         ]
-        step = self._task_step(address, task_id, dict(writes), serialized)
-        change = Writes(address, (task_id, task_path, serialized), step)
-        run = saver_hooks.current_writer().run
-        change.root = _root_of(config, run)
-        change.inputs = inputs.run_notes(
-            address, step.started_at if step else self._now(), run, dump
+        change = Writes(
+            address, (task_id, task_path, serialized), root=_root_of(config, invocation)
         )
-        if step:
-            step.node_input = inputs.input_of_run(run)
-            step.tool_runs, step.system_prompts = self._take_observed(address, task_id)
+        by_name = dict(writes)
+        if task and task.name != START:
+            kind: StepKind | None = "cached" if is_from_cache else self._kind_of(task_id)
+            change.step = kind and self._task_step(change, invocation, task, kind, by_name)
+        if invocation:
+            at = change.step.started_at if change.step else self._now()
+            change.inputs = inputs.command_notes(address, at, invocation, dump)
+            change.status = statuses.at_writes(invocation, task and task.name, INTERRUPT in by_name)
         if change.inputs:  # A resume may end at another interrupt, and make no checkpoint.
-            change.config = {
-                "configurable": config["configurable"],
-                "metadata": config.get("metadata"),
-            }
-        change.status = statuses.at_writes(task_id, [name for name, _ in writes])
+            change.config = _with_labels(config)
         # A Command on an empty thread goes to an id that is never stored, and continues nothing.
-        if not (task_id == _INPUT_TASK and self._thread(address.thread).was_empty):
+        if not (task_id == NULL_TASK_ID and self._thread(address.thread).was_empty):
             change.continues = partial(self._last_stored, address)
         return change
 
@@ -410,23 +467,17 @@ class RecordSaver(BaseCheckpointSaver[str]):
 
     def _task_step(
         self,
-        address: Address,
-        task_id: str,
+        change: Writes,
+        invocation: Invocation | None,
+        task: Any,
+        kind: StepKind,
         writes: Mapping[str, Any],
-        serialized: list[tuple[str, Typed]],
-    ) -> StepNote | None:
-        writer = saver_hooks.current_writer()
-        task, from_cache = writer.task, writer.is_from_cache
-        if task is None or task.id != task_id or task.name == _START:
-            return None
-        kind: StepKind | None = "cached" if from_cache else self._kind_of(task_id)
-        if not kind:
-            return None
-        now = self._now()
+    ) -> StepNote:
+        address, now = change.address, self._now()
         # A task starts when its checkpoint is made or, on a resume, loaded.
         with _cache_lock:
             started_at = min(now, self._step_began.get((address.thread, address.ns), now))
-        author = inputs.author_of(address, writer.run)
+        author = inputs.author_of(address, invocation)
         node = Node(
             graph=self._graph_of_task(task),
             name=task.name,
@@ -438,18 +489,20 @@ class RecordSaver(BaseCheckpointSaver[str]):
             tool_call_id=author.tool_call_id,
             is_task=is_task(task.path),
         )
-        note = StepNote(task_id, kind, node, "completed", started_at, now, serialized)
-        if isinstance(error := writes.get(_ERROR), BaseException):
+        note = StepNote(task.id, kind, node, "completed", started_at, now, change.task[2])
+        note.tool_runs, note.system_prompts = self._take_observed(address, task.id)
+        if invocation:
+            note.node_input = invocation.node_input
+        if isinstance(error := writes.get(ERROR), BaseException):
             note.status = "cancelled" if isinstance(error, asyncio.CancelledError) else "failed"
             note.error = describe_error(error)
-        elif _INTERRUPT in writes:
+        elif INTERRUPT in writes:
             # As with activities, asking and going on with the answer are two steps.
-            note.status, note.key = "interrupted", distinct_key(task_id, now.timestamp())
+            note.status, note.key = "interrupted", distinct_key(task.id, now.timestamp())
         return note
 
     def _update_steps(self, put: Put, step: int | None) -> list[StepNote]:
-        writer = saver_hooks.current_writer()
-        tasks, writer.updates = writer.updates, ()
+        tasks, self._updated = self._updated, ()
         return [
             StepNote(
                 key=f"{put.address.id}.{index}",
@@ -466,15 +519,14 @@ class RecordSaver(BaseCheckpointSaver[str]):
                 started_at=put.written_at,
                 ended_at=put.written_at,
                 writes=[(name, self.serde.dumps_typed(value)) for name, value in task.writes],
-                node_input=inputs.input_of_run(before),
+                node_input=before,
             )
             for index, (task, before) in enumerate(tasks)
         ]
 
     def _revive(self, saved: Saved) -> CheckpointTuple:
         load = self.serde.loads_typed
-        if order := self.id_order(saved.address.thread):
-            order.follow(saved.newest_id)
+        self._thread(saved.address.thread).ids.follow(saved.newest_id)
         checkpoint = load(saved.head)
         checkpoint["channel_values"] = {
             name: sends.load_list(value[1], load) if value[0] == sends.LIST else load(value)
@@ -491,15 +543,25 @@ class RecordSaver(BaseCheckpointSaver[str]):
 
     def _loaded(self, writes: Sequence[tuple[str, Typed]]) -> Sequence[tuple[str, Any]]:
         load = self.serde.loads_typed
-        sent = sends.load_each([value for name, value in writes if name == sends.CHANNEL], load)
-        return [
-            (name, next(sent) if name == sends.CHANNEL else load(value)) for name, value in writes
-        ]
+        sent = sends.load_each([value for name, value in writes if name == SENDS], load)
+        return [(name, next(sent) if name == SENDS else load(value)) for name, value in writes]
 
 
-def _root_of(config: RunnableConfig, run: saver_hooks.GraphRun | None) -> RootGraph:
+def _queued_in(config: Mapping[str, Any]) -> Pending | None:
+    queued: Pending | Exception | None = config.get(QUEUED_KEY)
+    if isinstance(queued, Exception):
+        raise queued
+    return queued
+
+
+def _with_labels(config: RunnableConfig) -> dict[str, Any]:
+    """The parts of a config that may have labels."""
+    return {"configurable": config["configurable"], "metadata": config.get("metadata")}
+
+
+def _root_of(config: RunnableConfig, invocation: Invocation | None) -> RootGraph:
     checkpoints = config["configurable"].get("checkpoint_map") or {}
-    return RootGraph(checkpoints.get(""), run.loaded_at if run else None)
+    return RootGraph(checkpoints.get(""), invocation.loaded_at if invocation else None)
 
 
 def _merged(

@@ -24,7 +24,7 @@ from stepstore.errors import ErasedError, StepstoreError, TooLargeError, Unavail
 from stepstore.history_sink.attempt import current_attempt
 from stepstore.sessions.records import RunContext
 from stepstore.storage_driver.handoff import seconds_left
-from stepstore.upstream.langgraph import READER_KEY, SAVER_KEY
+from stepstore.upstream import keys
 from stepstore.values.plain import Typed
 
 logger = logging.getLogger("stepstore")
@@ -191,8 +191,8 @@ def current_calls() -> StepCalls | None:
     # One activity may run a whole graph, in which each task is a step.
     key = attempt.key if attempt else "", config.get("checkpoint_ns") or ""
     thread = None if config.get("thread_id") is None else str(config["thread_id"])
-    task = get_runtime().execution_info if READER_KEY in config else None
-    saver = config.get(SAVER_KEY)
+    task = get_runtime().execution_info if keys.READ in config else None
+    saver = config.get(keys.CHECKPOINTER)
     if task and thread is not None and isinstance(saver, Checkpointer):
         records, loop, context = (
             saver.calls,
@@ -206,7 +206,7 @@ def current_calls() -> StepCalls | None:
     records = cast(CallRecords, records)
     if task is None:
         return StepCalls(records, loop, context, _execution(attempt), key, None, None)
-    execution = _execution(config[READER_KEY], task.node_attempt)
+    execution = _execution(config[keys.READ], task.node_attempt)
     return StepCalls(records, loop, context, execution, key, task.task_id, checkpoint)
 
 

@@ -2,9 +2,9 @@
 
 import asyncio
 from contextlib import suppress
-from typing import Any
 
 from stepstore.checkpoints import repository
+from stepstore.checkpoints.invocation import Invocation
 from stepstore.database import Database
 from stepstore.errors import StepstoreError
 
@@ -13,9 +13,10 @@ _SECONDS = 60.0
 
 
 def start(
-    run: Any, database: Database, namespace: str, thread: str, loop: asyncio.AbstractEventLoop
+    invocation: Invocation, database: Database, namespace: str, loop: asyncio.AbstractEventLoop
 ) -> None:
-    """For a `run` of LangGraph's loop, on any thread."""
+    """It may be called on any thread."""
+    thread = invocation.thread
 
     async def repeat() -> None:
         while True:
@@ -23,10 +24,10 @@ def start(
             with suppress(StepstoreError):
                 await repository.confirm_running(database, namespace, thread)
 
-    run.stepstore_keep_alive = asyncio.run_coroutine_threadsafe(repeat(), loop)
+    invocation.keep_alive = asyncio.run_coroutine_threadsafe(repeat(), loop)
 
 
-def stop(run: Any) -> None:
-    if started := getattr(run, "stepstore_keep_alive", None):
+def stop(invocation: Invocation) -> None:
+    if invocation.keep_alive:
         with suppress(RuntimeError):  # An abandoned stream may outlive the event loop.
-            started.cancel()
+            invocation.keep_alive.cancel()

@@ -1,6 +1,5 @@
 """Checkpoints in serialized form, as they pass between the savers and the database."""
 
-from asyncio import Future
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -16,7 +15,6 @@ from stepstore.conversations.tool_runs import ToolRuns
 from stepstore.errors import StepstoreError
 from stepstore.history_sink.nodes import Node, as_uuid
 from stepstore.sessions.records import InputKind, RunRef, StepKind, StepStatus
-from stepstore.upstream.saver_hooks import GraphRun
 from stepstore.values.plain import Typed
 
 Version = str | int | float
@@ -188,17 +186,6 @@ class RootGraph:
     loaded_at: datetime | None = None
 
 
-@dataclass(slots=True)
-class Ticket:
-    """A change's place in a commit."""
-
-    commit: "Future[None]"
-    run: GraphRun | None
-    """Set if the change was taken as soon as that run queued it."""
-    is_awaited: bool = False
-    error: Exception | None = None
-
-
 @dataclass(slots=True, weakref_slot=True)
 class Put:
     address: Address
@@ -219,7 +206,6 @@ class Put:
     """Its `metadata` and `configurable`, which may have labels."""
     status: StatusChange | None = None
     root: RootGraph = RootGraph()
-    ticket: Ticket | None = None
 
 
 @dataclass(slots=True)
@@ -233,11 +219,13 @@ class Writes:
     config: Mapping[str, Any] = field(default_factory=dict)
     status: StatusChange | None = None
     root: RootGraph = RootGraph()
-    ticket: Ticket | None = None
     repeats_result: bool = False
     """An activity's result holds the same bytes, and may be stored already."""
     is_only_a_step: bool = False
     """Its step is recorded, but it is no pending write of any checkpoint."""
+
+
+Change = Put | Writes
 
 
 @dataclass(slots=True)

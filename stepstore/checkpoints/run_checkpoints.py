@@ -2,8 +2,6 @@
 
 import asyncio
 import weakref
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from datetime import timedelta
 from itertools import groupby
 from typing import Any, NoReturn
@@ -26,12 +24,13 @@ from stepstore.checkpoints.activity import ACTIVITY, ATTEMPT, HANDOVER, Operatio
 from stepstore.checkpoints.fence import SupersededError
 from stepstore.checkpoints.memory import ThreadMemory
 from stepstore.checkpoints.own_runs import ThreadInUseError
-from stepstore.checkpoints.records import Put, Query, Saved, Writes, unpack_saved
+from stepstore.checkpoints.records import Change, Query, Saved, unpack_saved
 from stepstore.checkpoints.stable_ids import StableIds
+from stepstore.checkpoints.write_queue import WriteQueue
 from stepstore.errors import StepstoreError
 from stepstore.history_sink.nodes import node_of
 from stepstore.sessions.records import StepKind
-from stepstore.upstream import plugin_hooks, require
+from stepstore.upstream import plugin_hooks
 from stepstore.upstream import temporal as upstream
 from stepstore.values.plain import json_payload
 
@@ -80,9 +79,9 @@ class RunCheckpoints(WorkflowOutboundInterceptor):
         self._info = next.info()
         self.workflow_id = self._info.workflow_id
         self._number = 0
-        self._turn = asyncio.Lock()
-        self._queued: list[Put | Writes] = []
-        self._flush: asyncio.Task[None] | None = None
+        # A condition is checked once every other task has blocked, so a superstep's writes and
+        # its checkpoint share one activity.
+        self._queue = WriteQueue(self._commit, lambda: workflow.wait_condition(lambda: True))
         _runs[id(self._info)] = self
 
     @property
@@ -108,7 +107,7 @@ class RunCheckpoints(WorkflowOutboundInterceptor):
         """Wait for the writes of a stream that was left early. True if there were any."""
 
         def is_idle() -> bool:
-            return not (self._flush or self._turn.locked())
+            return not (self._queue.open_commit or self._queue.turn.locked())
 
         if not self.in_use:
             return False
@@ -118,17 +117,14 @@ class RunCheckpoints(WorkflowOutboundInterceptor):
         await workflow.wait_condition(is_idle)
         return True
 
-    async def write(self, change: Put | Writes) -> None:
-        self._queued.append(change)
-        if self._flush is None:
-            self._flush = asyncio.create_task(self._write_queued())
-        await asyncio.shield(self._flush)
+    async def write(self, change: Change) -> None:
+        await asyncio.shield(self._queue.add(change))
 
     async def read(self, query: Query, *, memory: bool) -> list[Saved]:
         """Other runs' checkpoints take `memory`, or one of them having been asked for by id."""
-        if self._flush:
-            await asyncio.shield(self._flush)
-        async with self._turn:
+        if self._queue.open_commit:
+            await asyncio.shield(self._queue.open_commit)
+        async with self._queue.turn:
             chosen = memory or query.id or query.thread in self._named_threads
             only_own = not (chosen or self.began_on_first_release)
             version, found = unpack_saved(await self._perform(query, only_own=only_own))
@@ -140,23 +136,12 @@ class RunCheckpoints(WorkflowOutboundInterceptor):
             self._named_threads.add(query.thread)
         return found
 
-    @asynccontextmanager
-    async def _next_turn(self) -> AsyncIterator[None]:
-        """Operations run one at a time."""
-        async with self._turn:
-            # Conditions are checked once every other task has blocked, so a superstep's writes
-            # and its checkpoint share one activity.
-            await workflow.wait_condition(lambda: True)
-            yield
+    async def _commit(self, group: list[Change]) -> None:
+        group.sort(key=lambda change: change.address.thread)
+        for _, changes in groupby(group, key=lambda change: change.address.thread):
+            await self._perform(list(changes))
 
-    async def _write_queued(self) -> None:
-        async with self._next_turn():
-            queued, self._queued, self._flush = self._queued, [], None
-            by_thread = sorted(queued, key=lambda change: change.address.thread)
-            for _, changes in groupby(by_thread, key=lambda change: change.address.thread):
-                await self._perform(list(changes))
-
-    async def _perform(self, work: Query | list[Put | Writes], only_own: bool = False) -> bytes:
+    async def _perform(self, work: Query | list[Change], only_own: bool = False) -> bytes:
         self._number += 1
         operation = Operation(self._info, work, only_own)
         operations[self._info.run_id, self._number] = operation
@@ -227,5 +212,4 @@ def _note_cache_hit(task_id: str) -> None:
 def prepare_langgraph() -> None:
     """Patch LangGraph for WorkflowSaver. This may be called inside a workflow's sandbox."""
     with workflow.unsafe.imports_passed_through():
-        require(upstream.PRIVATE_NAMES["workflow saver"])
         plugin_hooks.prepare_workflows(_random_id, _checkpoint_id, _note_cache_hit)

@@ -3,7 +3,6 @@
 import asyncio
 import builtins
 import logging
-import secrets
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -27,14 +26,16 @@ from stepstore._util.settings import require_list
 from stepstore._util.text import escape_id
 from stepstore.checkpoints import deleting, keep_alive, repository, statuses
 from stepstore.checkpoints.attempt_fence import FencedAttempt, fenced_attempt
-from stepstore.checkpoints.base import RecordSaver, next_version
+from stepstore.checkpoints.base import RecordSaver
 from stepstore.checkpoints.call_records import CallRecords
-from stepstore.checkpoints.commit_queue import Change, CommitQueue, Destination
+from stepstore.checkpoints.commit_queue import CommitQueue, Destination, Pending
 from stepstore.checkpoints.copying import changes_of
+from stepstore.checkpoints.graph_changes import check_resumable
 from stepstore.checkpoints.inputs import stored_state_notes
+from stepstore.checkpoints.invocation import Invocation
 from stepstore.checkpoints.outside import refuse_in_workflow, running_loop, wait_from_thread
 from stepstore.checkpoints.reader import ThreadReader
-from stepstore.checkpoints.records import Put, Query, Saved, StatusChange, Writes, time_of
+from stepstore.checkpoints.records import Change, Query, Saved, StatusChange, time_of
 from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import Database
 from stepstore.errors import ConfigurationError, RefusedError, StepstoreError
@@ -43,7 +44,7 @@ from stepstore.sessions.records import RunContext, RunRef, StepKind
 from stepstore.sessions.registry import SessionRegistry
 from stepstore.sessions.repository import copy_labels
 from stepstore.storage_driver.handoff import seconds_left
-from stepstore.upstream import saver_hooks
+from stepstore.upstream.observer import LoopView, observe_graphs
 from stepstore.usage.ledger import Ledger
 from stepstore.usage.meter import Caller
 from stepstore.values.serializer import AllowedTypes
@@ -52,11 +53,12 @@ T = TypeVar("T")
 logger = logging.getLogger("stepstore")
 
 _STATUS_SECONDS = 2.0
-_C = TypeVar("_C", Put, Writes)
 
 
 class Checkpointer(RecordSaver):
     """A LangGraph checkpointer. Get it from `store.checkpointer()`."""
+
+    watches_tasks = True
 
     def __init__(
         self,
@@ -71,7 +73,7 @@ class Checkpointer(RecordSaver):
         graph: str | None,
         allowed_types: AllowedTypes,
     ) -> None:
-        saver_hooks.prepare_savers()
+        observe_graphs()
         super().__init__(allowed_types)
         self.calls: CallStore = calls
         self.clock: Callable[[], datetime] = partial(datetime.now, UTC)
@@ -101,24 +103,10 @@ class Checkpointer(RecordSaver):
             at=now,
         )
 
-    def freeze_put(self, *arguments: Any) -> Put:
-        return self._take_early(partial(self._put_of, *arguments))
-
-    def freeze_writes(self, *arguments: Any) -> Writes:
-        return self._take_early(partial(self._writes_of, *arguments))
-
-    def _take_early(self, serialize: Callable[[], _C]) -> _C:
-        """LangGraph would hand over each queued put only once the last is written."""
-        run, loop = saver_hooks.current_writer().run, running_loop()
-        if not (run and loop and loop is self._loop()) or run.lost_a_write:
-            return serialize()
-        try:
-            change = serialize()
-        except Exception:
-            run.lost_a_write = True
-            raise
-        self._commits.add(self._destination(change), change, run)
-        return change
+    def on_loaded(self, loop: LoopView) -> Invocation:
+        if fenced_attempt.get():  # A node under `store.graphs` is calling this graph.
+            check_resumable(loop)
+        return super().on_loaded(loop)
 
     @contextmanager
     def around_task(self, task: Any) -> Iterator[None]:
@@ -137,7 +125,7 @@ class Checkpointer(RecordSaver):
         origin = Caller(group[0], graph, task.name, task.id, None, now, enter, group=group)
         origin.graph_run = fenced.fence.run if (fenced := self._fenced()) else None
         graph_ns = configurable.get("checkpoint_ns", "").rpartition("|")[0]
-        origin.agent = self.author_of(graph_ns, task.config["metadata"]).agent
+        origin.agent = self._author_of(graph_ns, task.config["metadata"]).agent
         meter, failed = self._ledger.meter(origin, [task.input], loop), True
         try:
             with meter.running(), self._watching(task, meter.prompts):
@@ -151,9 +139,6 @@ class Checkpointer(RecordSaver):
             raise
         finally:
             meter.end(failed=failed)
-
-    def get_next_version(self, current: str | None, channel: None) -> str:
-        return next_version(current, secrets.token_hex(4))
 
     async def adelete_thread(self, thread_id: str) -> None:
         """Delete a thread's checkpoints and its steps' content. Timings and counts stay."""
@@ -248,38 +233,37 @@ class Checkpointer(RecordSaver):
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         self._wait(self.acopy_thread(source_thread_id, target_thread_id))
 
-    # LangGraph's loop calls these four, through a patch. They write only what no checkpoint will:
-    # a resume that brings no value, and an end by an error or a cancellation.
+    # These four write only the statuses that no checkpoint will: that of a resume which brings no
+    # value, and that of an end by an error or a cancellation.
 
-    async def agraph_started(self, loop: Any) -> None:
-        await self._set_status(loop, statuses.at_start(loop))
-        self._keep_alive(loop)
+    async def aon_started(self, invocation: Invocation) -> None:
+        await self._set_status(invocation, statuses.at_start(invocation))
+        self._keep_alive(invocation)
 
-    async def agraph_ended(self, loop: Any, error: BaseException | None) -> None:
-        keep_alive.stop(loop)
-        await self._set_status(loop, statuses.at_end(loop, error))
+    async def aon_ended(self, invocation: Invocation, error: BaseException | None) -> None:
+        keep_alive.stop(invocation)
+        await self._set_status(invocation, statuses.at_end(invocation, error))
 
-    def graph_started(self, loop: Any) -> None:
-        if change := statuses.at_start(loop):
-            self._wait(self._set_status(loop, change))
-        self._keep_alive(loop)
+    def on_started(self, invocation: Invocation) -> None:
+        if change := statuses.at_start(invocation):
+            self._wait(self._set_status(invocation, change))
+        self._keep_alive(invocation)
 
-    def graph_ended(self, loop: Any, error: BaseException | None) -> None:
-        keep_alive.stop(loop)
-        if change := statuses.at_end(loop, error):
+    def on_ended(self, invocation: Invocation, error: BaseException | None) -> None:
+        keep_alive.stop(invocation)
+        if change := statuses.at_end(invocation, error):
             with suppress(ConfigurationError):  # An abandoned stream is closed on any thread.
-                self._wait(self._set_status(loop, change))
+                self._wait(self._set_status(invocation, change))
 
-    def _keep_alive(self, loop: Any) -> None:
+    def _keep_alive(self, invocation: Invocation) -> None:
         # Of a graph in an activity, Temporal tells whether it is still at work.
-        if not self._calling_run() and (events := self._loop() or running_loop()):
-            thread = self.thread_of(loop.checkpoint_config)[0]
-            keep_alive.start(loop, self._database, self._namespace(), thread, events)
+        if not self._calling_run() and (loop := self._loop() or running_loop()):
+            keep_alive.start(invocation, self._database, self._namespace(), loop)
 
-    async def _set_status(self, loop: Any, change: StatusChange | None) -> None:
+    async def _set_status(self, invocation: Invocation, change: StatusChange | None) -> None:
         if change is None:
             return
-        where = self._namespace(), self.thread_of(loop.checkpoint_config)[0], self._calling_run()
+        where = self._namespace(), invocation.thread, self._calling_run()
         try:
             async with asyncio.timeout(_STATUS_SECONDS):
                 write = partial(self._writer.set_status, *where, change)
@@ -327,8 +311,14 @@ class Checkpointer(RecordSaver):
         fence = fenced.fence if (fenced := self._fenced()) else None
         return self._namespace(), change.address.thread, self._calling_run(), fence
 
-    async def _write(self, change: Change) -> None:
-        await self._commits.write(self._destination(change), change)
+    def _accept(self, pending: Pending) -> None:
+        """Start on it now, so that the puts of quick supersteps can share a commit."""
+        invocation, loop = pending.invocation, running_loop()
+        if invocation and not invocation.lost_a_write and loop and loop is self._loop():
+            self._commits.add(self._destination(pending.change), pending)
+
+    async def _write(self, pending: Pending) -> None:
+        await self._commits.write(self._destination(pending.change), pending)
 
     async def _commit(self, destination: Destination, changes: Sequence[Change]) -> None:
         namespace, _, run, attempt = destination

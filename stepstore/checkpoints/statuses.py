@@ -8,58 +8,57 @@ import asyncio
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from stepstore.checkpoints.invocation import Invocation
 from stepstore.checkpoints.records import Put, RunStatuses, StatusChange, ThreadStatus, Writes
 from stepstore.history_sink.content import describe_error
-from stepstore.upstream import langgraph as upstream
-from stepstore.upstream import saver_hooks
+from stepstore.upstream.channels import ERROR, INTERRUPT, SENDS, TO_NODE, is_trigger
+from stepstore.upstream.langgraph import is_interrupt
+from stepstore.upstream.observer import next_nodes_in
 from stepstore.values.plain import Typed, typed_value
 
-_ERROR, _INTERRUPT, _START = "__error__", "__interrupt__", "__start__"
 
-
-def at_checkpoint(checkpoint: Mapping[str, Any], source: object) -> StatusChange | None:
-    """What the checkpoint that LangGraph is now putting means for its thread."""
-    writer = saver_hooks.current_writer()
-    if writer.channels is None:
-        return None
-    next_nodes = writer.next_nodes(checkpoint)
-    if (loop := writer.loop) is None:
-        # An update_state. A thread that waited goes on waiting if the same node is still next.
-        status: ThreadStatus = "idle" if next_nodes else "completed"
-        return None if writer.is_subgraph else RunStatuses().change(status, next_nodes)
-    # An input or a fork comes before the run, except with durability="exit".
-    has_run = source == "loop" or loop.durability == "exit"
-    stops = bool(next_nodes) and has_run and _at_breakpoint(loop, next_nodes)
-    if writer.is_subgraph:
+def at_checkpoint(
+    invocation: Invocation, checkpoint: Mapping[str, Any], source: object
+) -> StatusChange | None:
+    """What the checkpoint that a loop is now putting means for its thread."""
+    loop = invocation.loop
+    next_nodes = loop.next_nodes(checkpoint)
+    # An input or a fork comes before any node has run, except with durability="exit".
+    has_run = source == "loop" or loop.saves_only_at_exit
+    stops = bool(next_nodes) and has_run and loop.stops_at_breakpoint(next_nodes)
+    if loop.ns:
         # The root graph writes nothing when a subgraph stops at a breakpoint.
-        parent = loop.checkpoint_ns[0].partition(":")[0]
+        parent = loop.ns.partition("|")[0].partition(":")[0]
         return RunStatuses().change("waiting", [parent]) if stops else None
     # With durability="exit", the one checkpoint comes after its interrupts.
-    if stops or (has_run and _asks(c for _, c, _ in loop.checkpoint_pending_writes)):
-        return _run_of(loop).change("waiting", next_nodes)
-    return _run_of(loop).change("running" if next_nodes else "completed")
+    if stops or (has_run and any(name == INTERRUPT for _, name, _ in loop.pending_writes)):
+        return invocation.statuses.change("waiting", next_nodes)
+    return invocation.statuses.change("running" if next_nodes else "completed")
 
 
-def at_writes(task_id: str, channels: Collection[str]) -> StatusChange | None:
-    """The same for a task's writes."""
-    writer = saver_hooks.current_writer()
-    if writer.loop is None or writer.is_subgraph:
+def at_update(graph: Any, checkpoint: Mapping[str, Any]) -> StatusChange | None:
+    """The same for an update_state. A thread goes on waiting if the same node is still next."""
+    next_nodes = next_nodes_in(graph, checkpoint)
+    return RunStatuses().change("idle" if next_nodes else "completed", next_nodes)
+
+
+def at_writes(invocation: Invocation, node: str | None, asks: bool) -> StatusChange | None:
+    """The same for a node's writes, or with None for those of a Command."""
+    if invocation.loop.ns:
         return None
-    run = _run_of(writer.loop)
-    if _asks(channels) and (task := writer.loop.tasks.get(task_id)):
-        return run.change("waiting", {*run.next_nodes, task.name})
-    return at_start(writer.loop)
+    if asks and node:
+        return invocation.statuses.change("waiting", {*invocation.statuses.next_nodes, node})
+    return at_start(invocation)
 
 
-def at_start(loop: Any) -> StatusChange | None:
-    run = _run_of(loop)
-    return None if run.status else run.change("running")
+def at_start(invocation: Invocation) -> StatusChange | None:
+    return None if invocation.statuses.status else invocation.statuses.change("running")
 
 
-def at_end(loop: Any, error: BaseException | None) -> StatusChange | None:
+def at_end(invocation: Invocation, error: BaseException | None) -> StatusChange | None:
     """How a root graph has ended, unless its last write said so already."""
-    run = _run_of(loop)
-    if upstream.is_interrupt(error):
+    run, loop = invocation.statuses, invocation.loop
+    if is_interrupt(error):
         names = run.next_nodes or {task.name for task in loop.tasks.values()}
         # A breakpoint after the last node leaves nothing to resume.
         return run.change("waiting" if names else "completed", names)
@@ -67,10 +66,10 @@ def at_end(loop: Any, error: BaseException | None) -> StatusChange | None:
         return run.change("failed", error=describe_error(error))
     if isinstance(error, asyncio.CancelledError | GeneratorExit | KeyboardInterrupt | SystemExit):
         return run.change("cancelled") if run.status == "running" else None
-    if loop.status == "out_of_steps":
+    if loop.is_out_of_steps:
         message = f"The recursion limit of {loop.config['recursion_limit']} was reached."
         return run.change("failed", error=("GraphRecursionError", message))
-    return run.change("completed" if loop.status == "done" else "idle")
+    return run.change("completed" if loop.is_done else "idle")
 
 
 def newest(changes: Sequence[Put | Writes]) -> StatusChange | None:
@@ -90,9 +89,9 @@ def of_stored(
     Of `values`, only those that `is_trigger` picks are read. `written` has each task's channels.
     """
     channels = set().union(*dict(written).values())
-    if _asks(channels):
+    if INTERRUPT in channels:
         return "waiting"
-    if _ERROR in channels:
+    if ERROR in channels:
         return "failed"
     if not any(_is_due(name, value) for name, value in values.items() if is_trigger(name)):
         return "completed"
@@ -100,37 +99,12 @@ def of_stored(
     return "waiting" if any(typed_value(head).get("versions_seen", {}).values()) else "idle"
 
 
-def is_trigger(channel: str) -> bool:
-    return channel == upstream.SENDS_CHANNEL or channel.startswith(("branch:", "join:"))
-
-
 def _is_due(channel: str, stored: Typed) -> bool:
-    if channel.startswith("branch:"):
+    if channel.startswith(TO_NODE):
         return True
     value = typed_value(stored)
-    if channel == upstream.SENDS_CHANNEL or not value:
+    if channel == SENDS or not value:
         return bool(value)
     # The channel `join:a+b:c` holds the names of the nodes that have arrived.
     arrived = value[0] if isinstance(value[-1], bool) else value  # A deferred node's has a flag.
     return len("+".join(arrived)) == len(channel.split(":")[1])
-
-
-def _asks(channels: Iterable[str]) -> bool:
-    return _INTERRUPT in channels
-
-
-def _at_breakpoint(loop: Any, next_nodes: Collection[str]) -> bool:
-    def among(breakpoints: Any, nodes: Iterable[str]) -> bool:
-        return any(node != _START and (breakpoints == "*" or node in breakpoints) for node in nodes)
-
-    if loop.durability == "exit":
-        return loop.status in ("interrupt_before", "interrupt_after")
-    ran = (task.name for task in loop.tasks.values())
-    return among(loop.interrupt_before or (), next_nodes) or among(loop.interrupt_after or (), ran)
-
-
-def _run_of(loop: Any) -> RunStatuses:
-    if not hasattr(loop, "stepstore_statuses"):
-        loop.stepstore_statuses = RunStatuses()
-    run: RunStatuses = loop.stepstore_statuses
-    return run

@@ -1,7 +1,7 @@
 """`WorkflowSaver`: the checkpointer for use inside a workflow."""
 
 import builtins
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any, NoReturn, cast
@@ -19,7 +19,9 @@ from langgraph.checkpoint.memory import InMemorySaver
 from temporalio import workflow
 
 from stepstore.checkpoints.base import RecordSaver, next_version
-from stepstore.checkpoints.records import Put, Query, Saved, Writes
+from stepstore.checkpoints.commit_queue import Pending
+from stepstore.checkpoints.invocation import Invocation
+from stepstore.checkpoints.records import Change, Put, Query, Saved
 from stepstore.checkpoints.run_checkpoints import RunCheckpoints, current_run, prepare_langgraph
 from stepstore.errors import ConfigurationError
 from stepstore.sessions.records import StepKind
@@ -43,7 +45,6 @@ class WorkflowSaver(RecordSaver):
         if workflow.in_workflow():
             _run()
         super().__init__(allowed_types)
-        self._serves_graph = True
         self._continues_threads = memory
         self._in_memory = InMemorySaver()
 
@@ -57,30 +58,30 @@ class WorkflowSaver(RecordSaver):
     def records_inputs(self) -> bool:
         return _run().in_use
 
-    def id_order(self, thread: str) -> None:
+    def ordered_id(self, config: RunnableConfig, new_id: str) -> str:
         """A workflow draws its ids in order already, from `StableIds`."""
+        return new_id
 
-    def loaded_at(self, config: RunnableConfig) -> datetime:
+    def on_superstep(self, invocation: Invocation) -> int | None:
+        most_queued, run = super().on_superstep(invocation), _run()
+        return most_queued if run.in_use and not run.began_on_first_release else None
+
+    def _loaded_at(self, thread: str) -> datetime:
         """A run keeps a thread in memory, so a later call of its graph starts from an old read."""
-        return _run().memory.loaded_at.get(self.thread_of(config)[0]) or self._now()
+        return _run().memory.loaded_at.get(thread) or self._now()
 
-    def most_queued_puts(self) -> int | None:
-        return None if _run().began_on_first_release else super().most_queued_puts()
+    def _queued(
+        self, invocation: Invocation | None, serialize: Callable[[], Change]
+    ) -> Pending | None:
+        return super()._queued(invocation, serialize) if _run().in_use else None
 
-    def freeze_put(self, *arguments: Any) -> Put | None:
-        run = _run()
-        if not run.in_use:
-            return None
-        put = self._put_of(*arguments)
-        parent = replace(put.address, id=put.parent_id or "")
-        if parent not in self._unwritten and not run.memory.holds(parent):
-            # The new head cannot take its other values from the old one.
-            rest = {name: put.unchanged(name) for name in put.versions if name not in put.changed}
-            put.unchanged = rest.get
-        return put
-
-    def freeze_writes(self, *arguments: Any) -> Writes | None:
-        return self._writes_of(*arguments) if _run().in_use else None
+    def _accept(self, pending: Pending) -> None:
+        if isinstance(put := pending.change, Put):
+            parent = replace(put.address, id=put.parent_id or "")
+            if parent not in self._unwritten and not _run().memory.holds(parent):
+                # The new head cannot take its other values from the old one.
+                unchanged = (name for name in put.versions if name not in put.changed)
+                put.unchanged = {name: put.unchanged(name) for name in unchanged}.get
 
     def get_next_version(self, current: str | None, channel: None) -> str:
         return next_version(current, f"{workflow.time_ns() // 1000:x}")
@@ -162,10 +163,10 @@ class WorkflowSaver(RecordSaver):
     async def _page(self, query: Query) -> builtins.list[Saved]:
         return await _run().read(query, memory=self._continues_threads)
 
-    async def _write(self, change: Put | Writes) -> None:
+    async def _write(self, pending: Pending) -> None:
         run = _run()
-        run.memory.apply(change)
-        await run.write(change)
+        run.memory.apply(pending.change)
+        await run.write(pending.change)
 
 
 def _run() -> RunCheckpoints:

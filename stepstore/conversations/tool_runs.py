@@ -13,11 +13,11 @@ from importlib import import_module
 from typing import Any
 from uuid import UUID
 
+from stepstore._util.concurrency import setting
 from stepstore._util.json_text import to_json
 from stepstore._util.states import equal, outer_copy
 from stepstore.conversations.node_input import NodeInput
 from stepstore.conversations.rows import Author, agent_in
-from stepstore.upstream.langgraph import setting
 
 AGENT_NAME = "lc_agent_name"
 """The key in a config's metadata under which LangChain names an agent."""

@@ -23,8 +23,8 @@ from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.graphs.takeover.search import taking_over
 from stepstore.graphs.workflow.interceptor import WorkflowInterceptor
 from stepstore.graphs.workflow.remote_workflow import GraphWorkflow, UpgradingGraphWorkflow
-from stepstore.upstream import pregel
 from stepstore.upstream import temporal as upstream
+from stepstore.upstream.observer import observe_graphs
 
 # Temporal's own cancellation comes in the answer to a heartbeat, and the SDK would send few.
 _SDK_THROTTLE, _THROTTLE = timedelta(seconds=60), timedelta(seconds=2)
@@ -45,7 +45,7 @@ class GraphsPlugin(worker.Plugin):
         storage: GraphStorage,
         with_checkpoints: Callable[[Any], Any],
     ) -> None:
-        pregel.install()
+        observe_graphs()
         self._graphs = graphs
         self._storage = storage
         self._with_checkpoints = with_checkpoints

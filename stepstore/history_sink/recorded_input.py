@@ -15,6 +15,7 @@ from stepstore.history_sink.nodes import Node, is_graph_node, member, received_b
 from stepstore.sessions.labels import LabelKeys, Labels, as_label
 from stepstore.storage_driver.reader import BlobReader
 from stepstore.upstream import langgraph as upstream
+from stepstore.upstream.keys import LOADED_AT
 from stepstore.values.plain import join_arguments, payload_value
 
 
@@ -37,7 +38,7 @@ def add_note(argument: Any, keys: LabelKeys) -> None:
     if task and isinstance(config, dict):
         labels = keys.of_config(task.config)
         config[NOTE] = {"labels": labels, "appended": task.appended, "saver": task.has_saver}
-        if loaded_at := task.config.get("configurable", {}).get(upstream.LOADED_AT_KEY):
+        if loaded_at := task.config.get("configurable", {}).get(LOADED_AT):
             config[NOTE]["loaded_at"] = loaded_at.isoformat()
 
 

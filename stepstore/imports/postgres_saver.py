@@ -31,7 +31,7 @@ from stepstore.sessions.repository import get_namespace
 from stepstore.storage_driver.codecs import CODEC_SETTING
 from stepstore.storage_driver.repository import bytes_in_s3
 from stepstore.storage_driver.writer import check_size
-from stepstore.upstream.langgraph import SENDS_CHANNEL
+from stepstore.upstream.channels import SENDS
 from stepstore.values.plain import typed_value
 from stepstore.values.serializer import StrictSerializer
 
@@ -185,10 +185,8 @@ def _step(saved: Saved, task: TaskWrites, at: datetime) -> StepNote | None:
     name = index = None
     if pulled := re.fullmatch("~__pregel_pull, (.*)", path):
         name = pulled[1]
-    elif (
-        sent := re.fullmatch(r"~__pregel_push, (\d+), \w+", path)
-    ) and SENDS_CHANNEL in saved.values:
-        sends = typed_value(saved.values[SENDS_CHANNEL])
+    elif (sent := re.fullmatch(r"~__pregel_push, (\d+), \w+", path)) and SENDS in saved.values:
+        sends = typed_value(saved.values[SENDS])
         name, index = sends[int(sent[1])][0], f"{int(sent[1]):06d}"
     if name in (None, "__start__"):
         return None

@@ -22,7 +22,7 @@ from sqlalchemy import (
 from stepstore.checkpoints.records import Address, Saved
 from stepstore.database import Connection, Executor, Row
 from stepstore.database.tables import SCHEMA
-from stepstore.upstream.langgraph import SENDS_CHANNEL
+from stepstore.upstream.channels import SENDS
 from stepstore.values.plain import FIELDS_FORMAT, Typed
 
 TABLE_NAMES = "^checkpoint(s|_blobs|_writes)$"
@@ -119,11 +119,11 @@ async def read(
         # Older checkpoints left their Sends among the parent's writes.
         earlier = await writes_of(parent_id)
         earlier.sort(key=lambda row: (row["task_path"], row["task_id"], row["idx"]))
-        if sends := [convert(_typed(row)) for row in earlier if row["channel"] == SENDS_CHANNEL]:
+        if sends := [convert(_typed(row)) for row in earlier if row["channel"] == SENDS]:
             kind = FIELDS_FORMAT if FIELDS_FORMAT in dict(sends) else "msgpack"
             items = b"".join(data for _, data in sends)
-            values[SENDS_CHANNEL] = kind, b"\xdd" + len(sends).to_bytes(4) + items
-            versions[SENDS_CHANNEL] = max(versions.values())
+            values[SENDS] = kind, b"\xdd" + len(sends).to_bytes(4) + items
+            versions[SENDS] = max(versions.values())
     tasks: dict[tuple[str, str], list[tuple[str, Typed]]] = defaultdict(list)
     for row in await writes_of(address.id):
         tasks[row["task_id"], row["task_path"]].append((row["channel"], convert(_typed(row))))

@@ -7,6 +7,7 @@ from stepstore.checkpoints.records import Document
 from stepstore.database import Database
 from stepstore.retention import queries
 from stepstore.storage_driver.reader import BlobReader
+from stepstore.upstream.channels import is_trigger
 from stepstore.values.plain import unpack_value, unpack_writes
 
 
@@ -24,6 +25,6 @@ async def is_waiting(database: Database, reader: BlobReader, session: int) -> bo
     triggers = {
         name: unpack_value(await reader.read(value)) if isinstance(value, UUID) else value
         for name, (_, value) in document.channels.items()
-        if value and statuses.is_trigger(name) and not head.cut_short
+        if value and is_trigger(name) and not head.cut_short
     }
     return statuses.of_stored(document.head, triggers, written) == "waiting"

@@ -10,33 +10,26 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import cache, partial, wraps
 from importlib import import_module
-from threading import Lock
 from types import SimpleNamespace
 from typing import Any
+
+from stepstore.errors import ConfigurationError
+from stepstore.upstream import patch, table
 
 logger = logging.getLogger("stepstore")
 
 PLACEHOLDER_ID = "__fake_id__"
 """The OpenAI Agents SDK gives this id to the items and streams of a Chat Completions model."""
-_PATCHED = {
-    "langchain_core.callbacks.manager": "langchain_core.tracers.context:register_configure_hook",
-    "openai._base_client": "openai._base_client:BaseClient._process_response_data",
-    "anthropic._base_client": "anthropic._base_client:BaseClient._process_response_data",
-    "botocore.client": "botocore.client:BaseClient._make_api_call",
-    "aiobotocore.client": "aiobotocore.client:AioBaseClient._make_api_call",
-}
-"""By the module whose import makes each matter."""
-PRIVATE_NAMES = {
-    "model calls": (
-        *(name for name in _PATCHED.values() if "Aio" not in name),  # That one overrides the other.
-        "botocore.eventstream:EventStream._parse_event",
-    ),
-}
 
 OnConverse = Callable[[str, Mapping[str, Any]], Callable[[Any], None] | None]
 
-_unpatched = set(_PATCHED)
-_lock = Lock()
+_unpatched = {
+    "openai._base_client": table.OPENAI,
+    "anthropic._base_client": table.ANTHROPIC,
+    "botocore.client": table.BOTOCORE,
+    "aiobotocore.client": table.AIOBOTOCORE,
+}
+"""By the module whose import makes each matter."""
 
 
 def watch(
@@ -47,28 +40,30 @@ def watch(
     patch_clients: bool,
 ) -> None:
     """LangChain's hook is public and replaces nothing, so it is registered in any case."""
-    for name in [name for name in tuple(_unpatched) if name in sys.modules]:
-        if not (patch_clients or name.startswith("langchain_core")):
-            continue
-        module_name, _, path = _PATCHED[name].partition(":")
-        module = import_module(module_name)  # Waits for a thread that is still importing it.
-        class_name, _, attribute = path.rpartition(".")
-        owner = getattr(module, class_name, None) if class_name else module
-        with _lock:
-            if name not in _unpatched:
-                continue
-            original = getattr(owner, attribute, None)
-            if original is None:
-                logger.warning("%s is gone, so tokens may be missed. Upgrade stepstore.", path)
-            elif attribute == "register_configure_hook":
-                # It asks for a ContextVar, but only ever calls `get`.
-                original(SimpleNamespace(get=langchain_handler), inheritable=True)
-            elif attribute == "_process_response_data":
-                on_data = partial(on_http_data, name.partition(".")[0])
-                setattr(owner, attribute, _showing_data(original, on_data))
-            else:
-                setattr(owner, attribute, _then(original, partial(_show_converse, on_converse)))
-            _unpatched.remove(name)
+    if "langchain_core.callbacks.manager" in sys.modules:
+        _add_to_every_run(langchain_handler)
+
+    def replacement(provider: str, attribute: str, original: Any) -> Any:
+        if attribute == "_process_response_data":
+            return _showing_data(original, partial(on_http_data, provider))
+        return _then(original, partial(_show_converse, on_converse))
+
+    for name, feature in list(_unpatched.items()) if patch_clients else ():
+        if name in sys.modules:
+            import_module(name)  # Waits for a thread that is still importing it.
+            try:
+                patch(feature, partial(replacement, name.partition(".")[0]))
+            except ConfigurationError:
+                logger.warning("%s has changed, so tokens may be missed. Upgrade stepstore.", name)
+            _unpatched.pop(name, None)
+
+
+@cache
+def _add_to_every_run(handler: Callable[[], Any]) -> None:
+    register = import_module("langchain_core.tracers.context").register_configure_hook
+    register(
+        SimpleNamespace(get=handler), inheritable=True
+    )  # Of a ContextVar, it only calls `get`.
 
 
 @cache
@@ -78,7 +73,6 @@ def handler_class(methods: type) -> type:
 
 
 def _showing_data(process: Callable[..., Any], on_data: Callable[[Any, Any], None]) -> Any:
-    @wraps(process)
     def show_and_process(client: Any, *args: Any, **kwargs: Any) -> Any:
         on_data(kwargs.get("data"), kwargs.get("response"))
         return process(client, *args, **kwargs)

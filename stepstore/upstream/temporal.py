@@ -10,37 +10,6 @@ from temporalio.api.common.v1 import Payload
 from temporalio.bridge.proto import ActivityHeartbeat
 from temporalio.converter import ExternalStorage
 
-PRIVATE_NAMES = {
-    # Without these, a step's input is serialized again and stored as a diff.
-    "input blobs": (
-        "temporalio.converter:ExternalStorage._retrieve_payload_sequence",
-        "temporalio.converter._extstore:_REFERENCE_MARKER_KEY",
-    ),
-    "graphs": (
-        "temporalio.worker:Worker()._bridge_worker",
-        "temporalio.bridge.worker:Worker.record_activity_heartbeat",
-        "temporalio.activity:_Context.current",
-        "temporalio.activity:Info._workflow_task",
-        "temporalio.workflow:_Runtime.current",
-    ),
-    # Without these, synchronous nodes share the few threads of the event loop's own executor.
-    "more threads": (
-        "asyncio:BaseEventLoop()._default_executor",
-        "concurrent.futures.thread:ThreadPoolExecutor()._thread_name_prefix",
-    ),
-    # Without these, a large state can set off Temporal's deadlock detector.
-    "longer activations": (
-        "temporalio.worker:Worker()._workflow_worker",
-        "temporalio.worker._workflow:_WorkflowWorker()._deadlock_timeout_seconds",
-    ),
-    "workflow saver": (
-        "temporalio.activity:Info._workflow_task",
-        "temporalio.workflow:_Runtime.current",
-        "temporalio.workflow:_Runtime.workflow_is_failure_exception",
-        "temporalio.worker._workflow_instance:_WorkflowInstanceImpl()._current_activation_error",
-    ),
-}
-
 REFERENCE_MARKER = "__temporal_external_storage_reference"
 """The metadata key of a reference that has passed through the codec."""
 LEGACY_REFERENCE_ENCODING = b"json/external-storage-reference"

@@ -12,10 +12,8 @@ from typing import Any
 import ormsgpack
 
 from stepstore.storage_driver import chains, diff
-from stepstore.upstream.langgraph import SENDS_CHANNEL
 from stepstore.values.plain import Typed
 
-CHANNEL = SENDS_CHANNEL
 LIST = "sends-1"
 _DIFFERENCE = "send-difference-1"
 

@@ -10,14 +10,15 @@ from langgraph.types import Command, GraphOutput, Interrupt
 from stepstore._util.text import name_digest
 from stepstore.graphs.config import normalized, thread_of
 from stepstore.graphs.values import Values
-from stepstore.upstream import pregel
+from stepstore.upstream import keys
+from stepstore.upstream.channels import INTERRUPT
 
 _OF_THE_PARENT = ("thread_id", "checkpoint_id", "checkpoint_ns", "checkpoint_map", "run_id")
 
 
 def is_from_node(config: Any) -> bool:
     configurable = config.get("configurable") if isinstance(config, Mapping) else None
-    return isinstance(configurable, Mapping) and pregel.TASK_ID in configurable
+    return isinstance(configurable, Mapping) and keys.TASK_ID in configurable
 
 
 def detached(config: Any, values: Values) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def detached(config: Any, values: Values) -> dict[str, Any]:
             key: value
             for key, value in section.items()
             if key not in _OF_THE_PARENT
-            and not str(key).startswith((pregel.PRIVATE_KEY, "langgraph_"))
+            and not str(key).startswith((keys.PREFIX, "langgraph_"))
             and values.can_dump(value)
             and not values.left_out(value)
         }
@@ -55,25 +56,25 @@ class ParentTask:
     def of(cls, config: Any) -> Self | None:
         """None if the node has named another thread, which then stands by itself."""
         configurable = config["configurable"]
-        thread, own = thread_of(config), configurable[pregel.RUNTIME].execution_info.thread_id
+        thread, own = thread_of(config), configurable[keys.RUNTIME].execution_info.thread_id
         if thread != (None if own is None else str(own)):
             return None
-        nth = configurable[pregel.SCRATCHPAD].subgraph_counter()
-        place = name_digest(configurable[pregel.TASK_ID], str(nth)).hex
+        nth = configurable[keys.SCRATCHPAD].subgraph_counter()
+        place = name_digest(configurable[keys.TASK_ID], str(nth)).hex
         return cls(configurable, thread, f"{thread or 'stepstore-call'}/{place}")
 
     def context(self, values: Values) -> Any:
-        context = self.configurable[pregel.RUNTIME].context
+        context = self.configurable[keys.RUNTIME].context
         return context if values.can_dump(context) and not values.left_out(context) else None
 
     def resume(self, waiting: tuple[Interrupt, ...]) -> Command[Any] | None:
         """What to go on with after an earlier call has paused. Pauses again without an answer."""
         if not waiting:
             return None
-        by_id = self.configurable.get(pregel.RESUME_MAP) or {}
+        by_id = self.configurable.get(keys.RESUME_MAP) or {}
         if answers := {each.id: by_id[each.id] for each in waiting if each.id in by_id}:
             return Command(resume=answers)
-        if (answer := self.configurable[pregel.SCRATCHPAD].get_null_resume(True)) is not None:
+        if (answer := self.configurable[keys.SCRATCHPAD].get_null_resume(True)) is not None:
             return Command(resume=answer)
         return pause(waiting)
 
@@ -81,7 +82,7 @@ class ParentTask:
 def interrupts_in(output: Any) -> tuple[Interrupt, ...]:
     if isinstance(output, GraphOutput):
         return output.interrupts
-    return tuple(output.get(pregel.INTERRUPT, ())) if isinstance(output, dict) else ()
+    return tuple(output.get(INTERRUPT, ())) if isinstance(output, dict) else ()
 
 
 def pause(interrupts: tuple[Interrupt, ...]) -> NoReturn:

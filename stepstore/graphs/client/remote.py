@@ -27,7 +27,7 @@ from stepstore.graphs.stream_shape import modes_of, streamed_for
 from stepstore.graphs.takeover.old_workflow import OldWorkflow
 from stepstore.graphs.values import Values
 from stepstore.streams.reader import StreamReader
-from stepstore.upstream import pregel
+from stepstore.upstream.channels import INTERRUPT
 from stepstore.values.serializer import AllowedTypes, StrictSerializer
 
 Modes = str | Sequence[str]
@@ -241,7 +241,7 @@ class RemoteGraph(GraphMethods):
         if not snapshot.interrupts:
             return snapshot.values
         values = snapshot.values if isinstance(snapshot.values, dict) else {}
-        return {**values, pregel.INTERRUPT: list(snapshot.interrupts)}
+        return {**values, INTERRUPT: list(snapshot.interrupts)}
 
     async def _update(self, config: Any, values: Any, options: Mapping[str, Any]) -> Any:
         call = await self._call("update_state", values, config, {**options, "stream_mode": ()})

@@ -1,5 +1,5 @@
 """The worker's side of a run: LangGraph's loop, and the activities of its nodes."""
 
-from stepstore.upstream import langgraph, require, temporal
+from stepstore.upstream import require, table
 
-require([*langgraph.PRIVATE_NAMES["graphs"], *temporal.PRIVATE_NAMES["graphs"]])
+require(table.GRAPHS)

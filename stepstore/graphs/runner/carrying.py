@@ -5,19 +5,23 @@ A run's row and its plans in Temporal's history hold this, so it is a stored for
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from langgraph.channels.untracked_value import UntrackedValue
 from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.types import Send
 
+from stepstore.checkpoints import graph_changes
 from stepstore.errors import StepstoreError
-from stepstore.graphs.runner import graph_changes
 from stepstore.graphs.runner.channels import value_of
 from stepstore.graphs.runner.superstep import Superstep
 from stepstore.graphs.values import Values
-from stepstore.upstream import pregel
+from stepstore.upstream import keys, pregel
+from stepstore.upstream.channels import ERROR, NULL_TASK_ID, RESUME, SENDS
 from stepstore.values.plain import Typed
+
+if TYPE_CHECKING:
+    from stepstore.graphs.runner.loop import RunLoop
 
 Carried = dict[str, Any]
 
@@ -25,19 +29,19 @@ _PLAIN = (
     *("started_at", "began", "replays", "failures", "deadlines", "pausing", "attempts", "reissued"),
 )
 """The fields of a Superstep that are carried as they are."""
-_NULL_RESUME = (pregel.NULL_TASK_ID, pregel.RESUME)
-_FLAGS = (pregel.RESUMING, pregel.RESUME_MAP)
+_NULL_RESUME = (NULL_TASK_ID, RESUME)
+_FLAGS = (keys.RESUMING, keys.RESUME_MAP)
 
 
-def carry(loop: Any) -> Carried | None:
+def carry(loop: "RunLoop") -> Carried | None:
     """None for a subgraph that saves nothing and holds live objects. It would start again."""
-    values: Values = loop.run.graph.values
+    values = loop.run.graph.values
     step, configurable = loop.superstep, loop.config["configurable"]
     untracked = {name for name, spec in loop.specs.items() if isinstance(spec, UntrackedValue)}
-    replay = configurable.get(pregel.REPLAY_STATE)
+    replay = configurable.get(keys.REPLAY_STATE)
     carried = {
         "checkpoint_id": loop.checkpoint["id"],
-        "stop": loop.stop,
+        "stop": loop.last_step,
         **{name: getattr(step, name) for name in _PLAIN},
         "flags": {key: configurable[key] for key in _FLAGS if key in configurable},
         "replay": replay and (replay.checkpoint_id, sorted(pregel.visited_by(replay))),
@@ -51,46 +55,44 @@ def carry(loop: Any) -> Carried | None:
         "sent": _each(_untracked_in_sends(loop, untracked), lambda part: _whole(values, part)),
         "writes": _each(_unstored_writes(loop, untracked), lambda writes: _whole(values, writes)),
     }
-    if step.replays or loop.checkpointer is None:
+    if step.replays or not loop.has_saver:
         pads = {
-            key: task.config["configurable"][pregel.SCRATCHPAD] for key, task in loop.tasks.items()
+            key: task.config["configurable"][keys.SCRATCHPAD] for key, task in loop.tasks.items()
         }
         carried["answers"] = {key: pad.resume for key, pad in pads.items() if pad.resume}
-    if loop.checkpointer is None:
+    if not loop.has_saver:
         if _unstored_values(loop, untracked).keys() - untracked - carried["values"].keys():
             return None
         checkpoint = {**loop.checkpoint, "channel_values": {}}
-        carried["unsaved"] = checkpoint, loop.checkpoint_metadata, loop.step
+        carried["unsaved"] = checkpoint, loop.metadata, loop.step
     # An empty field would cost bytes in each plan.
-    carried = {key: value for key, value in carried.items() if value} | {"stop": loop.stop}
+    carried = {key: value for key, value in carried.items() if value} | {"stop": loop.last_step}
     return carried if (resume := untaken_resume(loop)) is None else carried | {"resume": resume}
 
 
-def restore(loop: Any, carried: Carried, proceed: Callable[[], None]) -> None:
+def restore(loop: "RunLoop", carried: Carried, proceed: Callable[[], None]) -> None:
     """For a loop that has loaded the carried checkpoint. `proceed` is LangGraph's own start."""
-    values: Values = loop.run.graph.values
+    values = loop.run.graph.values
     kept = {name: values.load(typed) for name, typed in carried.get("values", {}).items()}
     if unsaved := carried.get("unsaved"):
-        loop.checkpoint, loop.checkpoint_metadata, loop.step = unsaved
-        loop.checkpoint["channel_values"] = dict(kept)
-        loop.checkpoint_id_saved = loop.checkpoint["id"]
-    loop.config["configurable"][pregel.RESUMING] = True
+        checkpoint, metadata, step = unsaved
+        loop.replace_checkpoint(checkpoint | {"channel_values": dict(kept)}, metadata, step)
+    loop.config["configurable"][keys.RESUMING] = True
     graph_changes.check_resumable(loop)
-    loop.resume_in_place(proceed)
-    loop.stop = carried["stop"]
+    loop.resume_in_place(proceed, carried["stop"])
     loop.forced_snapshots.update(carried.get("snapshots", ()))
     for name in kept.keys() & loop.channels.keys():
         loop.values.set(name, kept[name])
     loop.values.mutated_by_nodes.update(carried.get("mutated_by_nodes", ()))
     for index, typed in carried.get("sent", {}).items():
-        loop.channels[pregel.TASKS].get()[index].arg.update(values.load(typed))
+        loop.channels[SENDS].get()[index].arg.update(values.load(typed))
 
     configurable = loop.config["configurable"]
-    configurable.pop(pregel.RESUMING)
+    configurable.pop(keys.RESUMING)
     configurable |= carried.get("flags", {})
     if replay := carried.get("replay"):
-        is_shared = pregel.TASK_ID in configurable and configurable.get(pregel.REPLAY_STATE)
-        configurable[pregel.REPLAY_STATE] = is_shared or pregel.replay_state(*replay)
+        is_shared = keys.TASK_ID in configurable and configurable.get(keys.REPLAY_STATE)
+        configurable[keys.REPLAY_STATE] = is_shared or pregel.replay_state(*replay)
 
     step = loop.superstep = Superstep(**{name: carried[name] for name in _PLAIN if name in carried})
     step.is_reloaded = True
@@ -105,50 +107,48 @@ def restore(loop: Any, carried: Carried, proceed: Callable[[], None]) -> None:
     step.reloaded = set(step.ended)
     if carried.get("has_values"):
         # Its caller missed the earlier chunks, and it may be that no node writes again.
-        loop.last_values = loop.read_output()
-        if loop.is_nested:
-            loop.own_stream((loop.checkpoint_ns, "values", loop.last_values))
+        loop.repeat_last_values()
 
 
-def restore_tasks(loop: Any, carried: Carried) -> None:
+def restore_tasks(loop: "RunLoop", carried: Carried) -> None:
     """The rest, once the loop has made its tasks again."""
     loop.keep_finished_handlers()
     if "answers" in carried:
         for task_id in carried["answers"].keys() & loop.tasks.keys():
-            pad = loop.tasks[task_id].config["configurable"][pregel.SCRATCHPAD]
+            pad = loop.tasks[task_id].config["configurable"][keys.SCRATCHPAD]
             pad.resume[:] = carried["answers"][task_id]
 
 
-def _restore_writes(loop: Any, carried: Carried, values: Values) -> None:
+def _restore_writes(loop: "RunLoop", carried: Carried, values: Values) -> None:
     step, own = loop.superstep, carried.get("writes", {})
     writes = [
-        (task_id, name, step.handled.get(task_id, value) if name == pregel.ERROR else value)
-        for task_id, name, value in loop.checkpoint_pending_writes
-        if task_id not in own and (task_id == pregel.NULL_TASK_ID or not step.replays)
+        (task_id, name, step.handled.get(task_id, value) if name == ERROR else value)
+        for task_id, name, value in loop.pending_writes
+        if task_id not in own and (task_id == NULL_TASK_ID or not step.replays)
     ]
     writes = [write for write in writes if write[:2] != _NULL_RESUME]
     writes += [(key, *write) for key, typed in own.items() for write in values.load(typed)]
     if "resume" in carried:
         writes.append((*_NULL_RESUME, carried["resume"]))
-    loop.checkpoint_pending_writes = writes
+    loop.replace_pending_writes(writes)
     loop.written_tasks.update(own)
 
 
-def untaken_resume(loop: Any) -> Any:
+def untaken_resume(loop: "RunLoop") -> Any:
     """The value of a `Command(resume=...)` that names no interrupt, until one has taken it."""
-    return next((w[2] for w in loop.checkpoint_pending_writes if w[:2] == _NULL_RESUME), None)
+    return next((w[2] for w in loop.pending_writes if w[:2] == _NULL_RESUME), None)
 
 
-def _unstored_values(loop: Any, untracked: set[str]) -> dict[str, Any]:
-    saves = loop.checkpointer is not None
+def _unstored_values(loop: "RunLoop", untracked: set[str]) -> dict[str, Any]:
+    saves = loop.has_saver
     names = (n for n in loop.channels if not saves or n in untracked or loop.values.is_mutated(n))
     found = {name: value_of(loop.channels[name]) for name in names}
     return {name: value for name, value in found.items() if value is not pregel.MISSING}
 
 
-def _untracked_in_sends(loop: Any, untracked: set[str]) -> dict[int, dict[str, Any]]:
+def _untracked_in_sends(loop: "RunLoop", untracked: set[str]) -> dict[int, dict[str, Any]]:
     """LangGraph also takes those out of a Send's argument before it stores that."""
-    channel = loop.channels.get(pregel.TASKS)
+    channel = loop.channels.get(SENDS)
     sends = channel.get() if untracked and channel and channel.is_available() else ()
     parts = ((at, _untracked_part(send, untracked)) for at, send in enumerate(sends))
     return {at: part for at, part in parts if part}
@@ -159,11 +159,11 @@ def _untracked_part(send: Any, untracked: set[str]) -> dict[str, Any]:
     return {name: argument[name] for name in untracked & argument.keys()}
 
 
-def _unstored_writes(loop: Any, untracked: set[str]) -> dict[str, list[tuple[str, Any]]]:
+def _unstored_writes(loop: "RunLoop", untracked: set[str]) -> dict[str, list[tuple[str, Any]]]:
     """All the pending writes of each task of which the store has only some, or other ones."""
-    writes, saves = loop.checkpoint_pending_writes, loop.checkpointer is not None
+    writes, saves = loop.pending_writes, loop.has_saver
     if loop.superstep.replays or not saves:
-        tasks = loop.written_tasks - {pregel.NULL_TASK_ID}
+        tasks = loop.written_tasks - {NULL_TASK_ID}
     elif untracked:
         tasks = {w[0] for w in writes if w[1] in untracked or _untracked_part(w[2], untracked)}
     else:

@@ -28,6 +28,7 @@ from stepstore.graphs.runner import options
 from stepstore.graphs.runner.options import Options
 from stepstore.graphs.values import Values
 from stepstore.upstream import pregel
+from stepstore.upstream.channels import PREVIOUS, SENDS
 from stepstore.upstream.langgraph import types_of
 from stepstore.values.serializer import AllowedTypes, StrictSerializer
 
@@ -58,7 +59,7 @@ class Level:
 
     @property
     def is_entrypoint(self) -> bool:
-        return self.graph.channels.keys() == {START, END, pregel.PREVIOUS, pregel.TASKS}
+        return self.graph.channels.keys() == {START, END, PREVIOUS, SENDS}
 
 
 @dataclass(eq=False)

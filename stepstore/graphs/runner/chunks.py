@@ -21,6 +21,7 @@ from stepstore.graphs.stream_shape import WITH_ERRORS, with_error
 from stepstore.graphs.values import Values
 from stepstore.streams.records import PackedChunk
 from stepstore.upstream import pregel
+from stepstore.upstream.channels import INTERRUPT
 
 _BEFORE_A_WRITE = 0.005
 """A node often ends right after a chunk, which then goes with its checkpoint."""
@@ -64,7 +65,7 @@ class Chunks:
             self.message_ids[data[0].id] = None
             if attempt := self._attempt_of(data[1].get("langgraph_checkpoint_ns", "")):
                 data = data[0], {**data[1], "stepstore_attempt": attempt}
-        elif mode in ("updates", "values") and isinstance(data, dict) and pregel.INTERRUPT in data:
+        elif mode in ("updates", "values") and isinstance(data, dict) and INTERRUPT in data:
             self.has_question = True
         try:
             self._queued.append(self._pack(ns, mode, data))

@@ -22,7 +22,8 @@ from stepstore.graphs.runner.node import known_configurable, known_metadata
 from stepstore.graphs.workflow.contract import Activity, Result
 from stepstore.history_sink.events import STOPPED
 from stepstore.history_sink.nodes import path_text
-from stepstore.upstream import pregel
+from stepstore.upstream import keys, pregel
+from stepstore.upstream.channels import RETURN, SENDS
 from stepstore.values import sends
 from stepstore.values.plain import pack_value
 
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 
 NO_SUCH_NODE = "NotFoundError"
 """The type of the failure from a worker that lacks an activity, as the SDK names it."""
-_PASSED_ON = (pregel.RESUMING, pregel.RESUME_MAP, pregel.DURABILITY)
+_PASSED_ON = (keys.RESUMING, keys.RESUME_MAP, keys.DURABILITY, keys.LOADED_AT)
 _LONGEST_SUMMARY = 200
 _LARGEST_INLINE = 1024
 _ENVELOPE = 1024
@@ -88,7 +89,7 @@ class Activities:
         """Like `run`, for an activity of another workflow. A Functional API task gives its value."""
         self._run.saver.in_activities.add(task.id)
         self._apply(loop, task, TaskResult.unpack(result))
-        return dict(task.writes).get(pregel.RETURN)
+        return dict(task.writes).get(RETURN)
 
     def deliver(self, results: dict[str, Result]) -> list[Result]:
         """Takes those that a task waits for out of `results`."""
@@ -148,7 +149,7 @@ class Activities:
             is_blob = isinstance(each.stored, UUID)
             given.channels[each.name] = each.stored.bytes if is_blob else each.stored  # type: ignore[union-attr,assignment]
         given.store = await run.storage.bodies.store_id() if given.blobs else None
-        if task.path[0] == pregel.PULL and len(task.path) == 2 and not waiting.only_routes:
+        if pregel.reads_state(task) and not waiting.only_routes:
             given.reads = target.node.channels
         else:
             given.argument = self._values.dump(task.input, what)
@@ -164,7 +165,7 @@ class Activities:
     async def _store(self, loop: "RunLoop", shared: list[SharedValue]) -> None:
         """A value that its checkpoint holds is not serialized again."""
         storage, row = self._run.storage, self._run.row
-        document = loop.checkpointer and await storage.threads.document(row.namespace, loop.address)
+        document = loop.has_saver and await storage.threads.document(row.namespace, loop.address)
         batch, found = storage.writer.batch(), []
         for each in shared:
             version, stored = (document and document.channels.get(each.name)) or (None, None)
@@ -184,8 +185,8 @@ class Activities:
         run, loop, target, task = self._run, waiting.loop, waiting.target, waiting.task
         config: Any = task.config
         configurable = config["configurable"]
-        runtime, failure = configurable[pregel.RUNTIME], configurable.get(pregel.NODE_ERROR)
-        replay = configurable.get(pregel.REPLAY_STATE)
+        runtime, failure = configurable[keys.RUNTIME], configurable.get(keys.NODE_ERROR)
+        replay = configurable.get(keys.REPLAY_STATE)
         own = _not_in(configurable, known_configurable(target, run.call))
         metadata = _not_in(config["metadata"], known_metadata(target, run.call))
         streamed = replace(run.row.streamed, modes=sorted(run.chunks.modes))
@@ -196,19 +197,19 @@ class Activities:
                 "configurable": {
                     key: value
                     for key, value in own.items()
-                    if not str(key).startswith(pregel.PRIVATE_KEY) or key in _PASSED_ON
+                    if not str(key).startswith(keys.PREFIX) or key in _PASSED_ON
                 },
             },
             "previous": runtime.previous,
             "run_id": runtime.execution_info.run_id,
             "drain": runtime.drain_reason,
             "resume": waiting.resume,
-            "resumed": configurable[pregel.SCRATCHPAD].resume,
-            "stop": loop.stop,
+            "resumed": configurable[keys.SCRATCHPAD].resume,
+            "stop": loop.last_step,
             "timeout": task.timeout,
             "loop_ns": loop.ns,
             "checkpoint_version": loop.checkpoint["v"],
-            "unsaved": loop.checkpointer is None,
+            "unsaved": not loop.has_saver,
             "may_have_run": not (loop.made_checkpoint or loop.superstep.replays),
             "is_reissued": task.id in loop.superstep.reissued or None,
             "private": run.row.own_ns,
@@ -230,16 +231,13 @@ class Activities:
         run.resume.settle(task, was_taken=bool(effects.get("took_resume")))
         run.note_streamed(effects.get("streamed", ()))
         if visited := effects.get("visited"):
-            pregel.visited_by(configurable[pregel.REPLAY_STATE]).update(visited)
+            pregel.visited_by(configurable[keys.REPLAY_STATE]).update(visited)
         if reason := effects.get("drain"):
-            configurable[pregel.RUNTIME].control.request_drain(reason)
-        sent = sends.load_each(
-            [each for name, each in result.writes if name == sends.CHANNEL], load
-        )
+            configurable[keys.RUNTIME].control.request_drain(reason)
+        sent = sends.load_each([each for name, each in result.writes if name == SENDS], load)
         task.writes.clear()
         task.writes.extend(
-            (name, next(sent) if name == sends.CHANNEL else load(value))
-            for name, value in result.writes
+            (name, next(sent) if name == SENDS else load(value)) for name, value in result.writes
         )
         for name, value in (result.mutated or {}).items():
             if name not in loop.channels:

@@ -10,7 +10,8 @@ from langgraph.types import PregelExecutableTask
 from stepstore.errors import NodeLostError
 from stepstore.graphs.runner import options
 from stepstore.graphs.runner.options import Options
-from stepstore.upstream import pregel
+from stepstore.upstream import keys, pregel
+from stepstore.upstream.loops import RunHere
 
 Invoke = Callable[[Any, Any], Awaitable[Any]]
 
@@ -33,11 +34,16 @@ def as_retry(task: PregelExecutableTask, config: Any) -> Any:
     """The config of a later try, in which a graph that an earlier one began goes on."""
     first = task.config["configurable"]
     again = {
-        pregel.SCRATCHPAD: pregel.with_new_counters(first[pregel.SCRATCHPAD]),
-        pregel.RESUMING: first.get(pregel.RESUMING, False),
-        pregel.RETRYING: True,
+        keys.SCRATCHPAD: pregel.with_new_counters(first[keys.SCRATCHPAD]),
+        keys.RESUMING: first.get(keys.RESUMING, False),
+        keys.RETRYING: True,
     }
     return config | {"configurable": config["configurable"] | again}
+
+
+def for_calls(given: Options, task: PregelExecutableTask, configurable: Any, run: RunHere) -> Any:
+    """A `keys.TASK_RUNNER` that limits each Functional API task."""
+    return run(limited(given, task) if pregel.is_call(task) else task, configurable)
 
 
 def limited(given: Options, task: PregelExecutableTask) -> PregelExecutableTask:

@@ -19,6 +19,7 @@ from langgraph.types import GraphOutput, PregelExecutableTask
 from stepstore._util.text import name_digest
 from stepstore.checkpoints.records import Writes
 from stepstore.errors import ConfigurationError, GraphChangedError, TooLargeError
+from stepstore.graph_runs.records import GraphRunStatus
 from stepstore.graphs.call import PrivatePart
 from stepstore.graphs.config import thread_of
 from stepstore.graphs.failures import only_exceptions
@@ -32,7 +33,8 @@ from stepstore.graphs.runner.run_writer import Outcome, RunState, RunWriter
 from stepstore.graphs.runner.saver import LoopSaver
 from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.history_sink.nodes import as_uuid
-from stepstore.upstream import pregel
+from stepstore.upstream import keys, pregel
+from stepstore.upstream.channels import ERROR, INTERRUPT
 
 Task = PregelExecutableTask
 
@@ -192,10 +194,9 @@ class LiveRun:
 
     # The loops call these.
 
-    @contextmanager
-    def hosting(self, level: Level, caller: tuple[RunLoop, str] | None) -> Iterator[None]:
-        with pregel.setting(pregel.loop_factory, partial(self._new_loop, level, caller)):
-            yield
+    def hosting(self, level: Level, caller: tuple[RunLoop, str] | None) -> dict[str, Any]:
+        """With this in its `configurable`, the graph of `level` gets a RunLoop."""
+        return {keys.LOOP_FACTORY: partial(self._new_loop, level, caller)}
 
     async def committed(self, loop: RunLoop, task: Task, *, counts: bool = False) -> None:
         """Wait for the next commit. If it `counts`, that also stores that the task starts."""
@@ -227,7 +228,7 @@ class LiveRun:
             self.saver.changes.append(step)
 
     def note_cancelled(self, loop: RunLoop, task: Task, error: BaseException) -> None:
-        if self._main.cancelling() and (step := self.step_of(loop, task, [(pregel.ERROR, error)])):
+        if self._main.cancelling() and (step := self.step_of(loop, task, [(ERROR, error)])):
             self._cancelled_steps.append(step)
 
     def note_streamed(self, message_ids: Iterable[str]) -> None:
@@ -269,7 +270,7 @@ class LiveRun:
         values = self.graph.values
         var_child_runnable_config.set(None)
         try:
-            with only_exceptions(), self.hosting(self.graph.root, None), tracing.under(self._trace):
+            with only_exceptions(), tracing.under(self._trace):
                 values.check_whole(self.call.left_out)
                 graph = copy.copy(self.graph.root.graph)
                 graph.checkpointer = self.saver
@@ -284,10 +285,8 @@ class LiveRun:
                 async for _ in graph.astream(input, self._config(), stream_mode=[], **options):
                     pass
             assert self._root
-            is_paused = self._root.status != "done"
-            return Outcome.of_value(
-                values, self._output(), "interrupted" if is_paused else "completed"
-            )
+            status: GraphRunStatus = "completed" if self._root.is_done else "interrupted"
+            return Outcome.of_value(values, self._output(), status)
         except Exception as error:
             return Outcome.of_error(values, error)
 
@@ -301,6 +300,7 @@ class LiveRun:
                 )
             config["configurable"].pop("thread_id", None)
         config["configurable"].setdefault("checkpoint_ns", "")
+        config["configurable"] |= self.hosting(self.graph.root, None)
         # A reloaded loop is traced as a child of the first, which has the run's id.
         config["run_id"] = None if self.state else self._run_id
         if self._trace:
@@ -333,12 +333,12 @@ class LiveRun:
         if "messages" in chunks.modes:
             self._handlers[0].seen |= self._streamed
         configurable = config["configurable"]
-        runtime = configurable[pregel.RUNTIME]
-        configurable[pregel.RUNTIME] = runtime.override(stream_writer=chunks.write_custom)
+        runtime = configurable[keys.RUNTIME]
+        configurable[keys.RUNTIME] = runtime.override(stream_writer=chunks.write_custom)
         config["run_id"] = self._run_id
         self._root = RunLoop(self, level, None, input, **options)
         if chunks.subgraphs:
-            self._root.config["configurable"][pregel.STREAM] = pregel.stream_of(
+            self._root.config["configurable"][keys.STREAM] = pregel.stream_of(
                 chunks.put, chunks.modes
             )
         return self._root
@@ -346,17 +346,14 @@ class LiveRun:
     def _output(self) -> Any:
         """What `ainvoke` gives."""
         assert self._root
-        graph, output, interrupts = (
-            self.graph.root.graph,
-            self._root.last_values,
-            self._root.interrupts,
-        )
-        output, keys = None if output is pregel.MISSING else output, graph.output_channels
-        if "output_keys" not in self.call.options and not isinstance(keys, str) and output:
-            output = {key: value for key, value in output.items() if key in keys}
+        graph, interrupts = self.graph.root.graph, self._root.interrupts
+        output = None if self._root.last_values is pregel.MISSING else self._root.last_values
+        names = graph.output_channels
+        if "output_keys" not in self.call.options and not isinstance(names, str) and output:
+            output = {key: value for key, value in output.items() if key in names}
         if self.row.streamed.version == "v2":
             value = pregel.as_part(graph, ((), "values", output))["data"]
             return GraphOutput(value, tuple(interrupts))
         if not interrupts:
             return output
-        return {**(output if isinstance(output, dict) else {}), pregel.INTERRUPT: interrupts}
+        return {**(output if isinstance(output, dict) else {}), INTERRUPT: interrupts}

@@ -1,7 +1,7 @@
 """Runs a node or a task in the loop's own process, with what an activity would have given it."""
 
 import asyncio
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -9,15 +9,19 @@ from typing import TYPE_CHECKING, Any
 from langgraph.errors import GraphBubbleUp
 from langgraph.types import PregelExecutableTask
 
+from stepstore._util.concurrency import setting
 from stepstore._util.text import name_digest
+from stepstore.checkpoints import graph_changes
 from stepstore.checkpoints.attempt_fence import FencedAttempt, fenced_attempt
 from stepstore.errors import FencedError, UnsendableError
 from stepstore.graph_runs import repository
 from stepstore.graph_runs.records import AttemptFence
 from stepstore.graphs.failures import only_exceptions
-from stepstore.graphs.runner import graph_changes, limits
+from stepstore.graphs.runner import limits
 from stepstore.graphs.runner.catalog import Target
-from stepstore.upstream import pregel
+from stepstore.upstream import keys, pregel
+from stepstore.upstream.channels import ERROR
+from stepstore.upstream.loops import RunHere
 
 if TYPE_CHECKING:
     from stepstore.graphs.runner.loop import RunLoop
@@ -38,25 +42,22 @@ class LocalTask:
         self._failure: Any = None
         """The step of its last try, which is stored only if another follows."""
 
-    async def run(self, configurable: dict[str, Any], run_here: pregel.RunHere) -> Any:
+    async def run(self, configurable: dict[str, Any], run_here: RunHere) -> Any:
         loop, run, task = self._loop, self._run, self._task
         attempts, is_whole = loop.superstep.attempts, run.activity_per == "run"
         if is_whole or self._target:
             # Its checkpoint is stored first, and with it the fact that this task may have begun.
             await run.committed(loop, task, counts=True)
         self._attempt = attempts.get(task.id, 1) - 1
-        if loop.checkpointer is not None:
-            task.config["configurable"][pregel.CHECKPOINTER] = run.node_saver
+        if loop.has_saver:
+            task.config["configurable"][keys.CHECKPOINTER] = run.node_saver
         tried = limits.with_proc(task, self._try)
         if is_whole and not (self._target and self._target.holds_tasks):
             tried = limits.limited(run.graph.settings.for_all, tried)
-        with ExitStack() as stack:
-            stack.enter_context(pregel.setting(pregel.loop_factory, None))
-            stack.enter_context(pregel.setting(pregel.before_start, graph_changes.check_resumable))
-            # The meter of each try is entered before `_try`, and asks which run this is.
-            stack.enter_context(pregel.setting(fenced_attempt, self._fenced(self._attempt + 1)))
-            # The local activity waits for a node that runs in it.
-            stack.enter_context(run.working(loop, task.id) if is_whole else nullcontext())
+        # The meter of each try is entered before `_try`, and asks which run this is.
+        fenced = setting(fenced_attempt, self._fenced(self._attempt + 1))
+        # The local activity waits for a node that runs in it.
+        with fenced, run.working(loop, task.id) if is_whole else nullcontext():
             try:
                 output = await run_here(tried, configurable)
             except asyncio.CancelledError as error:
@@ -81,14 +82,14 @@ class LocalTask:
         if self._failure and run.activity_per == "run":
             run.saver.changes.append(self._failure)
             await run.next_commit()  # A step's attempts are numbered by those stored before it.
-        metering = run.node_saver.around_task(task) if loop.checkpointer is None else nullcontext()
+        metering = run.node_saver.around_task(task) if not loop.has_saver else nullcontext()
         try:
-            with pregel.setting(fenced_attempt, fenced), metering, only_exceptions():
+            with setting(fenced_attempt, fenced), metering, only_exceptions():
                 output = await task.proc.ainvoke(input, config)
         except GraphBubbleUp:
             raise
         except (Exception, asyncio.CancelledError) as error:
-            self._failure = run.step_of(loop, task, [(pregel.ERROR, error)])
+            self._failure = run.step_of(loop, task, [(ERROR, error)])
             raise
         if refusal := run.chunks.refusal:
             run.chunks.refusal = None

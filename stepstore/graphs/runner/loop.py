@@ -8,23 +8,27 @@ process can make the same loop.
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, is_invalid_resume
 from langgraph.types import Interrupt, PregelExecutableTask
 
+from stepstore.checkpoints import graph_changes
 from stepstore.checkpoints.records import Address
-from stepstore.graphs.runner import carrying, graph_changes, options
+from stepstore.graphs.runner import carrying, options
 from stepstore.graphs.runner.catalog import Level, Target
 from stepstore.graphs.runner.chunks import held_message_ids
 from stepstore.graphs.runner.local_tasks import LocalTask
 from stepstore.graphs.runner.loop_values import LoopValues
 from stepstore.graphs.runner.superstep import Superstep
-from stepstore.upstream import pregel
+from stepstore.upstream import keys, pregel
+from stepstore.upstream.channels import ERROR
+from stepstore.upstream.hosted_loop import HostedLoop
+from stepstore.upstream.loops import RunHere
 
 if TYPE_CHECKING:
     from stepstore.graphs.runner.live_run import LiveRun
@@ -32,21 +36,18 @@ if TYPE_CHECKING:
 Task = PregelExecutableTask
 
 
-class RunLoop(pregel.HostedLoop):
+class RunLoop(HostedLoop):
     def __init__(
         self,
         run: "LiveRun",
         level: Level,
         caller: "tuple[RunLoop, str] | None",
-        *args: Any,
-        **kw: Any,
+        input: Any,
+        **options: Any,
     ) -> None:
         """`caller` is the loop and the task that run this graph as a subgraph."""
+        super().__init__(input, **options)
         self.run, self.level, self._caller = run, level, caller
-        self.own_stream = kw["stream"]
-        """That of its caller alone. `stream` also leads to the readers of the graphs around it."""
-        super().__init__(*args, **kw)
-        self.ns: str = self.config["configurable"].get("checkpoint_ns") or ""
         self.values = LoopValues(self, run.graph.values)
         self.superstep = Superstep(run.now())
         self.interrupts: list[Interrupt] = []
@@ -59,11 +60,6 @@ class RunLoop(pregel.HostedLoop):
         self._chunks_before = 0
         self._free_slots = self.config.get("max_concurrency")
         self._wanting_slots: deque[tuple[str, asyncio.Future[None]]] = deque()
-
-    @property
-    def made_checkpoint(self) -> bool:
-        """Whether the current checkpoint is new, so that nothing can have run from it before."""
-        return self.checkpoint["id"] != self.checkpoint_id_saved
 
     @property
     def address(self) -> Address:
@@ -81,9 +77,9 @@ class RunLoop(pregel.HostedLoop):
         if seconds := self.level.graph.step_timeout:
             yield self.superstep.began + seconds
 
-    # LangGraph's methods
+    # HostedLoop's methods
 
-    async def __aenter__(self) -> Self:
+    def address_to_load(self) -> dict[str, str]:
         saver, parent = self.run.saver, self._caller and self._caller[0]
         # LangGraph's own chunks name the thread, also for a call that has none.
         place = {"thread_id": saver.thread_of(self.config)[0]}
@@ -92,13 +88,9 @@ class RunLoop(pregel.HostedLoop):
         # With `checkpointer=True` a namespace has no task id, and lasts as long as the thread.
         elif parent and parent.made_checkpoint and self.level.graph.checkpointer is not True:
             saver.known_empty.add(saver.thread_of(self.config)[1])
-        configurable = self.checkpoint_config["configurable"] | place
-        self.checkpoint_config = self.checkpoint_config | {"configurable": configurable}
-        await super().__aenter__()
-        self.run.loops.append(self)
-        return self
+        return place
 
-    async def __aexit__(self, kind: Any, error: Any, traceback: Any) -> bool | None:
+    def on_exit(self, error: BaseException | None) -> None:
         self.run.loops.remove(self)
         self._unfinished.clear()
         self._note_change()
@@ -106,23 +98,23 @@ class RunLoop(pregel.HostedLoop):
             ended = (self.superstep.ended.get(task_id) for task_id in self.tasks)
             asked = (each.args[0] for each in ended if isinstance(each, GraphInterrupt))
             self.interrupts = [each for interrupts in asked for each in interrupts]
-        return await super().__aexit__(kind, error, traceback)
 
     def start(self, proceed: Callable[[], None]) -> None:
         if self._carried:
             self.is_muted = True
             carrying.restore(self, self._carried, proceed)
-            return
-        graph_changes.check_resumable(self)
-        for task_id, interrupts in self.pending_interrupts().items():
-            self.run.resume.asked[task_id] = {each.id for each in interrupts}
-        proceed()
-        self.superstep.replays = self.is_replaying
+        else:
+            graph_changes.check_resumable(self)
+            for task_id, interrupts in self.pending_interrupts().items():
+                self.run.resume.asked[task_id] = {each.id for each in interrupts}
+            proceed()
+            self.superstep.replays = self.is_replaying
+        self.run.loops.append(self)
 
-    def tick(self) -> bool:
+    def make_tasks(self, proceed: Callable[[], bool]) -> bool:
         self.run.is_dirty = True
         try:
-            has_tasks = super().tick()
+            has_tasks = proceed()
         except Exception as error:
             # LangGraph gives no chunk of a state from which it cannot make the next tasks.
             if not (self._caller or isinstance(error, GraphInterrupt)):
@@ -142,48 +134,40 @@ class RunLoop(pregel.HostedLoop):
             self.run.note_streamed(held_message_ids(self.channels))
         return has_tasks
 
-    async def amatch_cached_writes(self) -> Sequence[Task]:
-        matched = await super().amatch_cached_writes()
-        if not self._unfinished:  # This is also called for each task that a node calls.
+    def before_tasks(self) -> None:
+        if not self._unfinished:
             self._unfinished = {task.id for task in self.tasks.values() if not task.writes}
-        return matched
 
-    def after_tick(self) -> None:
+    def after_tasks(self) -> None:
         # A node that ended before a deploy may lead to one that is gone.
         graph_changes.check_writes(self, (w for task in self.tasks.values() for w in task.writes))
-        for task_id, *_ in self.checkpoint_pending_writes if self.run.resume.asked else ():
+        for task_id, *_ in self.pending_writes if self.run.resume.asked else ():
             self.run.resume.asked.pop(task_id, None)
         self.run.saver.in_activities.difference_update(self.tasks)
         self.superstep = Superstep(self.run.now())
         self.values.start_superstep()
         self._chunks_before = len(self.run.chunks)
-        super().after_tick()
 
-    async def aaccept_push(self, task: Any, write_idx: int, call: Any = None) -> Any:
-        pushed = await super().aaccept_push(task, write_idx, call)
-        if pushed and not pushed.writes:
-            self._unfinished.add(pushed.id)
-            self._calls.add(pushed.id)
-        return pushed
+    def on_call(self, task: Task) -> None:
+        self._unfinished.add(task.id)
+        self._calls.add(task.id)
 
-    async def aschedule_error_handler(self, failed_task: Task, error: BaseException) -> Task | None:
-        self.superstep.handled[failed_task.id] = error
-        handler = await super().aschedule_error_handler(failed_task, error)
+    def on_handled(self, failed: Task, error: BaseException, handler: Task | None) -> None:
+        self.superstep.handled[failed.id] = error
         if handler:
             self._unfinished.add(handler.id)
-        self._finish(failed_task.id)
-        return handler
+        self._finish(failed.id)
 
-    def put_writes(self, task_id: str, writes: Any, *, cached: bool = False) -> None:
+    def put_writes(self, task_id: str, writes: Any, proceed: Callable[[], None]) -> None:
         self.run.is_dirty = True
-        task = getattr(self, "tasks", {}).get(task_id)
+        task = self.tasks.get(task_id)
         if task_id not in self.superstep.reloaded:
-            super().put_writes(task_id, writes, cached=cached)
-            if task and writes and self.checkpointer is None:
+            proceed()
+            if task and writes and not self.has_saver:
                 self.run.add_step(self, task, writes)
         if task is None:
             return
-        error = next((value for name, value in writes if name == pregel.ERROR), None)
+        error = next((value for name, value in writes if name == ERROR), None)
         if error is None or pregel.is_call(task) or is_invalid_resume(error):
             self._finish(task_id)
         elif not self.nodes[task.name].error_handler_node:
@@ -192,7 +176,7 @@ class RunLoop(pregel.HostedLoop):
 
     # Running tasks
 
-    async def run_task(self, task: Task, configurable: Any, run_here: pregel.RunHere) -> Any:
+    async def run_task(self, task: Task, configurable: Any, run_here: RunHere) -> Any:
         try:
             if task.id in self.superstep.reloaded:
                 raise self.superstep.ended[task.id]
@@ -227,7 +211,7 @@ class RunLoop(pregel.HostedLoop):
         finally:
             self._set_waiting(task_id, False)
 
-    async def _in_slot(self, task: Task, configurable: Any, run_here: pregel.RunHere) -> Any:
+    async def _in_slot(self, task: Task, configurable: Any, run_here: RunHere) -> Any:
         if self._free_slots is None:
             return await self._run(task, configurable, run_here)
         if self._free_slots:
@@ -245,7 +229,7 @@ class RunLoop(pregel.HostedLoop):
             else:
                 self._free_slots += 1
 
-    async def _run(self, task: Task, configurable: Any, run_here: pregel.RunHere) -> Any:
+    async def _run(self, task: Task, configurable: Any, run_here: RunHere) -> Any:
         run = self.run
         if result := run.earlier_results.pop(task.id, None):
             return run.activities.apply_earlier(self, task, result)
@@ -269,7 +253,7 @@ class RunLoop(pregel.HostedLoop):
             self.superstep.routing.pop(task.id, None)
 
     async def _run_subgraph(
-        self, target: Target, task: Task, configurable: Any, run_here: pregel.RunHere
+        self, target: Target, task: Task, configurable: Any, run_here: RunHere
     ) -> Any:
         """Its retries and its timeout are kept here, where they outlast a reload."""
         step, commands = self.superstep, _Commands()
@@ -280,17 +264,17 @@ class RunLoop(pregel.HostedLoop):
             once = replace(once, proc=proc, writers=[commands])  # type: ignore[list-item]
         for _ in range(step.failures.get(task.id, 0)):
             # LangGraph gives each try a checkpoint namespace of its own.
-            task.config["configurable"][pregel.SCRATCHPAD].subgraph_counter()
+            task.config["configurable"][keys.SCRATCHPAD].subgraph_counter()
         while True:
             if task.id in step.failures:
-                configurable = {**configurable, pregel.RESUMING: True}
+                configurable = {**configurable, keys.RESUMING: True}
             await self._pause(task.id)
             assert target.inner
             if target.inner.graph.checkpointer is True:
                 await self.run.committed(self, task)  # It loads what it wrote before.
             try:
-                with self.run.hosting(target.inner, (self, task.id)):
-                    output = await run_here(self._with_time_left(once), configurable)
+                hosting = self.run.hosting(target.inner, (self, task.id))
+                output = await run_here(self._with_time_left(once), configurable | hosting)
                 return commands[0] if commands else output
             except GraphBubbleUp:
                 raise

@@ -4,16 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
 
-from langgraph.constants import START
-
 from stepstore.checkpoints.records import Version
 from stepstore.errors import ConfigurationError
 from stepstore.graphs.runner.channels import repeat_reads, value_of, with_value
 from stepstore.graphs.values import Values
-from stepstore.upstream import pregel
+from stepstore.upstream.channels import is_state
+from stepstore.upstream.hosted_loop import HostedLoop
 from stepstore.values.plain import Typed
-
-_TRIGGERS = ("branch:", "join:", pregel.TASKS)
 
 
 @dataclass(eq=False, slots=True)
@@ -28,7 +25,7 @@ class SharedValue:
 
 
 class LoopValues:
-    def __init__(self, loop: Any, values: Values) -> None:
+    def __init__(self, loop: HostedLoop, values: Values) -> None:
         self._loop = loop
         self._values = values
         self._shared: dict[str, SharedValue] = {}
@@ -44,12 +41,12 @@ class LoopValues:
         """The state for an activity whose node `reads` these channels."""
         shared = []
         for name, channel in self._loop.channels.items():
-            is_internal = name.startswith(_TRIGGERS) or name == START
-            if (is_internal and name != reads and name not in reads) or not channel.is_available():
+            is_wanted = is_state(name) or name == reads or name in reads
+            if not (is_wanted and channel.is_available()):
                 continue
             version, old = self.version(name), self._shared.get(name)
             if not old or old.version != version:
-                is_stored = bool(self._loop.checkpointer) and not self.is_mutated(name)
+                is_stored = self._loop.has_saver and not self.is_mutated(name)
                 self._shared[name] = SharedValue(name, value_of(channel), version, is_stored)
             shared.append(self._shared[name])
         return shared
@@ -72,14 +69,9 @@ class LoopValues:
             self.set(name, self._values.load(result))
 
     def set(self, name: str, value: Any) -> None:
-        loop = self._loop
-        loop.channels[name] = with_value(loop.channels[name], value)
+        self._loop.replace_channel(name, with_value(self._loop.channels[name], value))
         self._mutated[name] = self.version(name)
         self._shared.pop(name, None)
-        # In one process the change shows in this chunk too, which may become the graph's output.
-        has_keys = not isinstance(loop.output_keys, str) and isinstance(loop.last_values, dict)
-        if has_keys and name in loop.last_values:
-            loop.last_values[name] = loop.channels[name].get()
 
     def version(self, name: str) -> Any:
         return self._loop.checkpoint["channel_versions"].get(name)

@@ -15,20 +15,22 @@ from temporalio import activity
 
 from stepstore._util.concurrency import compute
 from stepstore._util.text import from_bytes
+from stepstore.checkpoints import graph_changes
 from stepstore.conversations.node_input import NodeInput
 from stepstore.errors import FencedError, UnsendableError
 from stepstore.graph_runs.payloads import TaskInput, TaskResult
 from stepstore.graph_runs.records import Streamed
 from stepstore.graphs.call import PrivatePart
 from stepstore.graphs.failures import only_exceptions
-from stepstore.graphs.runner import graph_changes, limits, tracing
+from stepstore.graphs.runner import limits, tracing
 from stepstore.graphs.runner.catalog import RegisteredGraph, Target
 from stepstore.graphs.runner.channels import ReceivedChannels
 from stepstore.graphs.runner.chunks import held_message_ids
 from stepstore.graphs.runner.node_stream import NodeStream, Store
 from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.history_sink.attempt import current_attempt
-from stepstore.upstream import pregel
+from stepstore.upstream import keys, pregel
+from stepstore.upstream.channels import ERROR, NO_WRITES, NULL_TASK_ID, SENDS
 from stepstore.upstream.langgraph import appended_to
 from stepstore.values import sends
 from stepstore.values.plain import Typed
@@ -87,10 +89,6 @@ class NodeRun:
             if self._is_retry:
                 task_ns = task.config["configurable"]["checkpoint_ns"]
                 self._chunks.note_retry(task.name, task_ns, self._info.attempt)
-            pregel.before_start.set(graph_changes.check_resumable)
-            if self._target.holds_tasks:
-                for_all = self._graph.settings.for_all
-                pregel.around_calls.set(partial(limits.limited, for_all))
             async with self._stream.flowing():
                 try:
                     with only_exceptions():
@@ -145,25 +143,27 @@ class NodeRun:
         path = config["metadata"]["langgraph_path"]
         is_sent = self._given.role == "node" and len(path) == 3 and path[-1] is False
         configurable |= {
-            pregel.TASK_ID: self._given.task_id,
-            pregel.SEND: self._writes.extend,
-            pregel.READ: pregel.reader(
+            keys.TASK_ID: self._given.task_id,
+            keys.SEND: self._writes.extend,
+            keys.READ: pregel.reader(
                 self._channels, self._managed, self._pad, self._writes, self._channels.fresh_reads
             ),
-            pregel.READ_STATE: self._state_for_sent_node if is_sent else None,
-            pregel.CHECKPOINTER: self._saver,
-            pregel.SCRATCHPAD: self._pad,
-            pregel.RUNTIME: self._runtime(config),
-            pregel.REPLAY_STATE: self._replay,
-            pregel.RETRYING: self._is_retry or "is_reissued" in setting,
+            keys.READ_STATE: self._state_for_sent_node if is_sent else None,
+            keys.CHECKPOINTER: self._saver,
+            keys.SCRATCHPAD: self._pad,
+            keys.RUNTIME: self._runtime(config),
+            keys.REPLAY_STATE: self._replay,
+            keys.RETRYING: self._is_retry or "is_reissued" in setting,
         }
+        if self._target.holds_tasks:
+            configurable[keys.TASK_RUNNER] = partial(limits.for_calls, self._graph.settings.for_all)
         if "failure" in setting:
             failed, error = setting["failure"]
             if not isinstance(error, str):
                 error = self._values.load_error(error)
-            configurable[pregel.NODE_ERROR] = NodeError(failed, error)
+            configurable[keys.NODE_ERROR] = NodeError(failed, error)
         if self._chunks.subgraphs:
-            configurable[pregel.STREAM] = pregel.stream_of(self._chunks.put, self._chunks.modes)
+            configurable[keys.STREAM] = pregel.stream_of(self._chunks.put, self._chunks.modes)
         config |= {"run_name": self._given.node, "callbacks": [*level.callbacks, *self._handlers()]}
         manager = pregel.callback_manager(config)
         if trace := setting.get("trace"):
@@ -233,7 +233,7 @@ class NodeRun:
             pending_writes=[
                 write
                 for write in (saved and saved.pending_writes) or ()
-                if write[0] != pregel.NULL_TASK_ID
+                if write[0] != NULL_TASK_ID
             ],
             channels=self._channels,
             managed=self._managed,
@@ -245,7 +245,7 @@ class NodeRun:
 
     def _result(self, raised: Exception | None) -> TaskResult:
         node, dump, specs = self._given.node, self._values.dump, self._target.level.graph.channels
-        own = (write for write in self._writes if write[0] not in (pregel.ERROR, pregel.NO_WRITES))
+        own = (write for write in self._writes if write[0] not in (ERROR, NO_WRITES))
         writes = list(graph_changes.leading_somewhere(self._target.level.graph.nodes, specs, own))
         # Ids that are drawn here are in history, and so in the step's row.
         # A message that LangGraph rejects is no failure of the node: the loop raises that.
@@ -253,12 +253,12 @@ class NodeRun:
             pregel.ensure_message_ids(specs, writes)
 
         def packed(name: str, value: Any) -> Typed:
-            part = "A Send" if name == sends.CHANNEL else f"The key {name!r}"
+            part = "A Send" if name == SENDS else f"The key {name!r}"
             return dump(value, f"{part} from the node {node!r}")
 
-        sent = iter(sends.shrink(packed(*write) for write in writes if write[0] == sends.CHANNEL))
+        sent = iter(sends.shrink(packed(*write) for write in writes if write[0] == SENDS))
         result = TaskResult(
-            [(k, next(sent) if k == sends.CHANNEL else packed(k, value)) for k, value in writes]
+            [(k, next(sent) if k == SENDS else packed(k, value)) for k, value in writes]
         )
         if isinstance(raised, GraphInterrupt):
             result.interrupts = dump(raised.args[0], f"The interrupt of the node {node!r}")
@@ -298,12 +298,12 @@ class _Attempt:
         self._info = info
 
     async def ainvoke(self, input: Any, config: Any) -> Any:
-        runtime = config["configurable"][pregel.RUNTIME]
+        runtime = config["configurable"][keys.RUNTIME]
         counted = replace(
             runtime.execution_info,
             node_attempt=self._info.attempt,
             node_first_attempt_time=self._info.scheduled_time.timestamp(),
         )
-        patch = {pregel.RUNTIME: runtime.override(execution_info=counted)}
+        patch = {keys.RUNTIME: runtime.override(execution_info=counted)}
         config = config | {"configurable": config["configurable"] | patch}
         return await self._runnable.ainvoke(input, config)

@@ -6,11 +6,10 @@ A subgraph finds that out only once it is called, and the run has stored its `Co
 from dataclasses import replace
 
 from stepstore.checkpoints import repository
-from stepstore.checkpoints.records import TaskWrites, Writes
+from stepstore.checkpoints.records import Change, TaskWrites, Writes
 from stepstore.graph_runs.records import RunRow
-from stepstore.graphs.runner.saver import Change
 from stepstore.graphs.runner.storage import GraphStorage
-from stepstore.upstream import pregel
+from stepstore.upstream.channels import ERROR, NULL_TASK_ID
 from stepstore.values.plain import unpack_writes
 
 
@@ -30,4 +29,4 @@ async def take_back(storage: GraphStorage, row: RunRow, last: list[Change]) -> l
 
 def _is_progress(task: TaskWrites) -> bool:
     task_id, _, writes = task
-    return task_id != pregel.NULL_TASK_ID and any(name != pregel.ERROR for name, _ in writes)
+    return task_id != NULL_TASK_ID and any(name != ERROR for name, _ in writes)

@@ -5,7 +5,7 @@ from typing import Any
 
 from langgraph.types import PregelExecutableTask
 
-from stepstore.upstream import pregel
+from stepstore.upstream import keys
 
 
 class ResumeValue:
@@ -39,7 +39,7 @@ class ResumeValue:
 
     def settle(self, task: PregelExecutableTask, was_taken: bool) -> None:
         if was_taken:
-            task.config["configurable"][pregel.SCRATCHPAD].get_null_resume(True)
+            task.config["configurable"][keys.SCRATCHPAD].get_null_resume(True)
         if self._lent_to == task.id:
             self._lent_to = None
         if answered := self.asked.pop(task.id, None):

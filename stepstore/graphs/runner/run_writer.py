@@ -10,14 +10,13 @@ from uuid import UUID, uuid4
 import ormsgpack
 
 from stepstore._util.text import name_digest
-from stepstore.checkpoints.records import Put, Writes, sequence_of_plan
+from stepstore.checkpoints.records import Change, Put, Writes, sequence_of_plan
 from stepstore.database import UnitOfWork
 from stepstore.errors import ErasedError, FencedError, StepstoreError, TooLargeError
 from stepstore.graph_runs import repository
 from stepstore.graph_runs.payloads import Answer
 from stepstore.graph_runs.records import Ending, GraphRunStatus, Progress, RunRow
 from stepstore.graphs.runner.catalog import ActivityPer
-from stepstore.graphs.runner.saver import Change
 from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.graphs.values import Values
 from stepstore.history_sink.content import describe_error

@@ -1,28 +1,22 @@
 """The checkpointer of a run's own loops."""
 
 import builtins
-import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Self
 
-from stepstore.checkpoints.base import RecordSaver, next_version
-from stepstore.checkpoints.records import Put, Query, Saved, Writes
+from stepstore.checkpoints.base import RecordSaver
+from stepstore.checkpoints.commit_queue import Pending
+from stepstore.checkpoints.invocation import Invocation
+from stepstore.checkpoints.records import Change, Put, Query, Saved, Writes
 from stepstore.errors import ConfigurationError, UnsendableError
 from stepstore.graphs.runner.catalog import RegisteredGraph
 from stepstore.sessions.labels import LabelKeys
 from stepstore.sessions.records import StepKind
-from stepstore.upstream import saver_hooks
-from stepstore.upstream.langgraph import setting
-
-Change = Put | Writes
-C = TypeVar("C", Put, Writes)
 
 
 class LoopSaver(RecordSaver):
     """It only collects changes. The run commits them when all its loops stand still."""
-
-    wants_graph_types = False
 
     def __init__(
         self,
@@ -33,7 +27,7 @@ class LoopSaver(RecordSaver):
         kind: StepKind,
     ) -> None:
         super().__init__(())
-        self.serde, self._serves_graph = graph.values.serde, True
+        self.serde = graph.values.serde
         self.registered_name, self.only_labels = graph.name, label_keys
         self.changes: list[Change] = []
         self.refusal: UnsendableError | None = None
@@ -53,55 +47,58 @@ class LoopSaver(RecordSaver):
 
     def step_of(self, config: Any, task: Any, writes: Sequence[tuple[str, Any]]) -> Writes | None:
         """The step of a task whose writes no checkpoint keeps."""
-        with setting(saver_hooks.checkpoint_writer, saver_hooks.CheckpointWriter(task=task)):
-            change = self._writes_of(config, writes, task.id)
+        change = self._writes_of(None, task, False, config, writes, task.id)
         change.is_only_a_step = True
         return change if change.step else None
 
     def note_step_start(self, config: Any, at: datetime) -> None:
         self._step_began[self.thread_of(config)] = at
 
-    def most_queued_puts(self) -> None:
-        return None
+    def for_graph(self, graph: Any) -> Self:
+        """It knows all the types already, and the run's loops must share its `changes`."""
+        self._served = graph
+        return self
 
-    def freeze_put(self, *arguments: Any) -> Put:
-        return self._collect(self._put_of(*arguments))
+    def on_superstep(self, invocation: Invocation) -> None:
+        invocation.note_state()
 
-    def freeze_writes(self, *arguments: Any) -> Writes:
-        return self._collect(self._writes_of(*arguments))
-
-    def get_next_version(self, current: str | None, channel: None) -> str:
-        return next_version(current, secrets.token_hex(4))
-
-    def _put_of(self, config: Any, checkpoint: Any, metadata: Any, new_versions: Any) -> Put:
+    def _put_of(
+        self, invocation: Invocation | None, config: Any, checkpoint: Any, *rest: Any
+    ) -> Put:
         try:
-            put = super()._put_of(config, checkpoint, metadata, new_versions)
+            put = super()._put_of(invocation, config, checkpoint, *rest)
         except TypeError as error:
             self._refuse(checkpoint["channel_values"], "The graph's state", error)
         self.known_empty.discard(put.address.ns)
         return put
 
-    def _writes_of(self, config: Any, writes: Any, task_id: str, task_path: str = "") -> Writes:
+    def _writes_of(
+        self,
+        invocation: Invocation | None,
+        task: Any,
+        is_from_cache: bool,
+        config: Any,
+        writes: Any,
+        *rest: Any,
+    ) -> Writes:
         try:
-            change = super()._writes_of(config, writes, task_id, task_path)
+            change = super()._writes_of(invocation, task, is_from_cache, config, writes, *rest)
         except TypeError as error:
-            name = getattr(saver_hooks.current_writer().task, "name", None)
-            self._refuse(dict(writes), f"The update of the node {name!r}", error)
-        change.repeats_result = task_id in self.in_activities
+            self._refuse(dict(writes), f"The update of the node {task and task.name!r}", error)
+        change.repeats_result = change.task[0] in self.in_activities
         return change
 
     def _refuse(self, value: Any, what: str, error: Exception) -> NoReturn:
         self.refusal = self.refusal or self._values.refusal(value, what, error)
         raise self.refusal from error
 
-    def _collect(self, change: C) -> C:
+    def _accept(self, pending: Pending) -> None:
         if not self.refusal:
-            self.changes.append(change)
-        return change
+            self.changes.append(pending.change)
 
-    async def _write(self, change: Change) -> None:
-        if change is not saver_hooks.queued_change.get() and not self.refusal:
-            self.changes.append(change)
+    async def _write(self, pending: Pending) -> None:
+        if not pending.was_queued:
+            self._accept(pending)
 
     async def _page(self, query: Query) -> builtins.list[Saved]:
         return [] if query.ns in self.known_empty else await self._read(query)

@@ -12,11 +12,12 @@ import ormsgpack
 from stepstore.checkpoints.records import Saved, TaskWrites
 from stepstore.graphs.takeover import opaque
 from stepstore.graphs.takeover.old_workflow import OldHistory, OldTask
-from stepstore.upstream import pregel
+from stepstore.upstream import keys
+from stepstore.upstream.channels import ERROR, INTERRUPT, NULL_TASK_ID, RESUME
 from stepstore.values.plain import Typed, typed_value
 from stepstore.values.serializer import StrictSerializer
 
-_UNFINISHED = {pregel.INTERRUPT, pregel.RESUME, pregel.ERROR}
+_UNFINISHED = {INTERRUPT, RESUME, ERROR}
 _DEFAULT_RECURSION_LIMIT = 10_000
 
 
@@ -59,9 +60,7 @@ class Position:
             "reissued": begun,
             "has_values": True,
             "ended": {
-                task_id: ("asked", None)
-                for task_id, _, writes in own
-                if pregel.INTERRUPT in dict(writes)
+                task_id: ("asked", None) for task_id, _, writes in own if INTERRUPT in dict(writes)
             },
             **self._inherited,
         }
@@ -135,9 +134,9 @@ class Position:
             for calls in self.own_writes.values()
             for task_id, _, writes in calls
             for name, value in writes
-            if name == pregel.RESUME
+            if name == RESUME
         ]
-        is_untaken = resumes and all(task_id == pregel.NULL_TASK_ID for task_id, _ in resumes)
+        is_untaken = resumes and all(task_id == NULL_TASK_ID for task_id, _ in resumes)
         return opaque.load(resumes[0][1]) if is_untaken else None
 
     @cached_property
@@ -150,14 +149,13 @@ class Position:
         """What the root graph tells all its subgraphs."""
         for each in reversed(self.history.tasks):
             if each.setting:
-                given, keys = (
-                    each.setting["config"]["configurable"],
-                    (pregel.RESUMING, pregel.RESUME_MAP),
-                )
-                flags = {key: given[key] for key in keys if key in given}
+                given = each.setting["config"]["configurable"]
+                flags = {
+                    key: given[key] for key in (keys.RESUMING, keys.RESUME_MAP) if key in given
+                }
                 return {"flags": flags, "replay": each.setting.get("replay")}
         root = self._continued.get("", {})
-        return {"flags": {pregel.RESUMING: root.get("resuming")}, "replay": root.get("replay")}
+        return {"flags": {keys.RESUMING: root.get("resuming")}, "replay": root.get("replay")}
 
     @cached_property
     def _tasks(self) -> defaultdict[str, list[OldTask]]:
@@ -205,7 +203,7 @@ def _finished(calls: Sequence[TaskWrites]) -> dict[str, str]:
     return {
         task_id: path
         for task_id, path, writes in calls
-        if not (names := dict(writes).keys()) <= _UNFINISHED and pregel.ERROR not in names
+        if not (names := dict(writes).keys()) <= _UNFINISHED and ERROR not in names
     }
 
 
@@ -216,7 +214,7 @@ def _questions(head: Saved) -> dict[str, set[str]]:
         task_id: {each.get("id") for each in typed_value(value)}
         for task_id, _, writes in head.writes
         for name, value in writes
-        if name == pregel.INTERRUPT and task_id not in finished
+        if name == INTERRUPT and task_id not in finished
     }
 
 

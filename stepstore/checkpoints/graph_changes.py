@@ -7,27 +7,24 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from stepstore.errors import GraphChangedError
-from stepstore.upstream import pregel
-
-_TO_NODE, _JOIN = "branch:to:", "join:"
-
-Write = tuple[str, Any]
+from stepstore.upstream.channels import JOIN, NULL_TASK_ID, SENDS, TO_NODE
+from stepstore.upstream.observer import LoopView, Write
 
 
-def check_resumable(loop: Any) -> None:
+def check_resumable(loop: LoopView) -> None:
     """For a loop that has loaded its checkpoint, and has written nothing yet."""
-    if not pregel.would_resume(loop):
+    if not loop.would_resume:
         return
     values = loop.checkpoint["channel_values"]
     updated = loop.checkpoint.get("updated_channels")
     stored = [(name, value) for name, value in values.items() if _is_due(name, value, updated)]
-    stored += [(pregel.TASKS, send) for send in values.get(pregel.TASKS) or ()]
-    pending = loop.checkpoint_pending_writes
+    stored += [(SENDS, send) for send in values.get(SENDS) or ()]
+    pending = loop.pending_writes
     check_writes(loop, stored)
-    check_writes(loop, (write[1:] for write in pending if write[0] != pregel.NULL_TASK_ID))
+    check_writes(loop, (write[1:] for write in pending if write[0] != NULL_TASK_ID))
 
 
-def check_writes(loop: Any, writes: Iterable[Write]) -> None:
+def check_writes(loop: LoopView, writes: Iterable[Write]) -> None:
     for write in writes:
         if missing := _missing(loop.nodes, loop.specs, *write):
             raise GraphChangedError(
@@ -43,15 +40,15 @@ def leading_somewhere(nodes: Any, specs: Any, writes: Iterable[Write]) -> Iterat
 
 
 def _missing(nodes: Any, specs: Any, channel: str, value: Any) -> str | None:
-    if channel == pregel.TASKS:
+    if channel == SENDS:
         node = getattr(value, "node", None)
         return f"the node {node!r}" if node is not None and node not in nodes else None
     if channel in specs:
         return None
-    if channel.startswith(_TO_NODE):
-        return f"the node {channel.removeprefix(_TO_NODE)!r}"
-    if channel.startswith(_JOIN):
-        sources, _, node = channel.removeprefix(_JOIN).partition(":")
+    if channel.startswith(TO_NODE):
+        return f"the node {channel.removeprefix(TO_NODE)!r}"
+    if channel.startswith(JOIN):
+        sources, _, node = channel.removeprefix(JOIN).partition(":")
         return f"the join from {', '.join(map(repr, sources.split('+')))} to the node {node!r}"
     return None
 
@@ -59,6 +56,6 @@ def _missing(nodes: Any, specs: Any, channel: str, value: Any) -> str | None:
 def _is_due(channel: str, value: Any, updated: list[str] | None) -> bool:
     # A deferred node's channel has its value and a flag.
     is_deferred = isinstance(value, tuple | list) and bool(value) and isinstance(value[-1], bool)
-    if channel.startswith(_JOIN):
+    if channel.startswith(JOIN):
         return bool(value[0] if is_deferred else value)
-    return channel.startswith(_TO_NODE) and (is_deferred or not updated or channel in updated)
+    return channel.startswith(TO_NODE) and (is_deferred or not updated or channel in updated)

@@ -1,0 +1,30 @@
+"""Private keys of a config's `configurable`. Importing this imports no LangGraph."""
+
+PREFIX = "__pregel_"
+"""LangGraph leaves keys with this prefix out of metadata, traces and what it streams."""
+
+# LangGraph's own. The tests compare these with its constants.
+CHECKPOINTER = "__pregel_checkpointer"
+DURABILITY = "__pregel_durability"
+NODE_ERROR = "__pregel_node_error"
+READ = "__pregel_read"
+"""A task's function for reading channels. It is made anew whenever the task is prepared to run."""
+READ_STATE = "__pregel_read_state"
+REPLAY_STATE = "__pregel_replay_state"
+RESUME_MAP = "__pregel_resume_map"
+RESUMING = "__pregel_resuming"
+RUNTIME = "__pregel_runtime"
+SCRATCHPAD = "__pregel_scratchpad"
+SEND = "__pregel_send"
+STREAM = "__pregel_stream"
+TASK_ID = "__pregel_task_id"
+
+# Ours. A graph's tasks and subgraphs inherit them.
+LOADED_AT = f"{PREFIX}stepstore_loaded_at"
+"""When the root graph loaded its thread from one of our savers."""
+LOOP_FACTORY = f"{PREFIX}stepstore_loop_factory"
+"""A function that is given the arguments of LangGraph's loop, and returns a HostedLoop or None."""
+TASK_RUNNER = f"{PREFIX}stepstore_task_runner"
+"""A function that runs each task. It is given the task, more `configurable` and a RunHere."""
+RETRYING = f"{PREFIX}stepstore_retrying"
+"""True in a node's retry: a graph that an earlier attempt began goes on from its checkpoint."""
