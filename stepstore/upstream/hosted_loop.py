@@ -213,7 +213,7 @@ class _Hosted(AsyncLoop):
     def _first(self, **options: Any) -> set[str] | None:
         first, updated = super()._first, []
         # Behind this semaphore, the saver's calls would wait for tasks that wait for the saver.
-        self.submit.__self__.semaphore = None  # type: ignore[attr-defined]
+        self.submit.__self__.semaphore = None
         self._host.start(lambda: updated.append(first(**options)))
         return updated[0]
 
