@@ -31,6 +31,7 @@ from stepstore.sessions.records import RunContext
 from stepstore.sessions.repository import note_other_store
 from stepstore.storage_driver.chains import SMALLEST_PART
 from stepstore.storage_driver.writer import BlobBatch
+from stepstore.upstream.channels import RETURN
 from stepstore.upstream.langgraph import store_in
 from stepstore.values.plain import Typed, pack_value, pack_writes, update_of
 
@@ -210,9 +211,7 @@ class Changeset:
             if calls := edited_calls(note.tool_runs, note.node_input):
                 at = self._row(note)
                 row = await self._recorder.row_for_edited_calls(at, session, calls, self._steps)
-                content = pack_writes(
-                    "", "", [("__return__", ("json", json.dumps(calls).encode()))]
-                )
+                content = pack_writes("", "", [(RETURN, ("json", json.dumps(calls).encode()))])
                 row.result = await self._batch.add(session, content, near=())
                 self._steps.append(row)
 

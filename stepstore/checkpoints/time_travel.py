@@ -9,11 +9,9 @@ from stepstore.checkpoints.records import Query, Saved
 from stepstore.database import Database
 from stepstore.errors import NeedsGraphError, NotFoundError
 from stepstore.history.records import Step
+from stepstore.upstream.channels import SENDS, START, is_state
 from stepstore.values import sends
 from stepstore.values.plain import Typed, typed_value
-
-_START = "__start__"
-_INTERNAL = ("branch:", "join:", "__pregel", _START)
 
 
 class Unreduced(dict[str, Any]):
@@ -55,7 +53,7 @@ async def given_to(reader: ThreadReader, step: Step) -> Any:
     if saved is None:
         return None
     if step.task_path:
-        sent = saved.values.get(sends.CHANNEL) or ("null", b"")
+        sent = saved.values.get(SENDS) or ("null", b"")
         is_packed = sent[0] == sends.LIST
         packets = sends.load_list(sent[1], typed_value) if is_packed else typed_value(sent)
         match (packets or [])[int(step.task_path.partition(".")[0]) :]:
@@ -63,8 +61,8 @@ async def given_to(reader: ThreadReader, step: Step) -> Any:
                 return argument
         return None
     # Only an entrypoint runs from the checkpoint that holds the graph's input.
-    if _START in saved.values:
-        return typed_value(saved.values[_START])
+    if START in saved.values:
+        return typed_value(saved.values[START])
     return await _state(reader, step, saved)
 
 
@@ -79,7 +77,7 @@ async def _state(reader: ThreadReader, step: Step, saved: Saved) -> dict[str, An
         query = Query(step.session_id, step.checkpoint_ns, saved.address.id, with_ancestors=True)
         ancestors = (await reader.page(step.namespace, query))[1:]
         state = {name: _unreduced(name, ancestors) for name in missing}
-    names = (name for name in saved.values if not name.startswith(_INTERNAL))
+    names = (name for name in saved.values if is_state(name))
     return state | {name: typed_value(saved.values[name]) for name in names}
 
 

@@ -13,6 +13,7 @@ import ormsgpack
 
 from stepstore.errors import StepstoreError
 from stepstore.sessions.records import StepStatus
+from stepstore.upstream.channels import TO_NODE
 from stepstore.values.plain import Typed, as_update, typed_value, unpack_value, update_of
 
 MAGIC = b"stepstore-graph\0"
@@ -153,7 +154,7 @@ class TaskResult(GraphPayload):
             return _readable_error(self.error)
         if self.interrupts:
             return {"interrupts": typed_value(self.interrupts)}
-        goto = [name.removeprefix("branch:to:") for name, _ in self.writes if "branch:to:" in name]
+        goto = [name.removeprefix(TO_NODE) for name, _ in self.writes if name.startswith(TO_NODE)]
         return {"update": self.outcome()[1], "goto": goto}
 
 

@@ -16,6 +16,7 @@ from stepstore.sessions.records import INPUT_KINDS
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.driver import from_content
 from stepstore.storage_driver.reader import BlobReader
+from stepstore.upstream.channels import ERROR, INTERRUPT
 from stepstore.values import plain
 
 
@@ -53,7 +54,7 @@ class ExactValues:
         if not step._location.result or step.error or not step._location.is_node:
             return []
         if step.kind != "activity":
-            asked = (value for name, value in await self._writes(step) if name == "__interrupt__")
+            asked = (value for name, value in await self._writes(step) if name == INTERRUPT)
             return [item for value in asked for item in plain.typed_value(value)]
         value = await self._value(step, step._location.result)
         if result := TaskResult.read(value):
@@ -89,7 +90,7 @@ class ExactValues:
         if step.kind == "activity":
             return str(await self._value(step, blob))
         writes = plain.unpack_writes(await self._reader.read(blob))[2]
-        return next((str(plain.typed_value(v)) for name, v in writes if name == "__error__"), copy)
+        return next((str(plain.typed_value(v)) for name, v in writes if name == ERROR), copy)
 
     async def _writes(self, step: Step) -> list[tuple[str, plain.Typed]]:
         assert step._location.result

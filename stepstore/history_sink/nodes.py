@@ -9,6 +9,7 @@ from stepstore._util.text import from_bytes
 from stepstore.conversations.rows import agent_in
 from stepstore.graph_runs.payloads import TaskInput, TaskResult
 from stepstore.sessions.records import StepStatus
+from stepstore.upstream.channels import ROOT
 from stepstore.values.plain import as_update
 
 
@@ -133,7 +134,7 @@ def _pairs(item: Any) -> list[tuple[str, Any]]:
         return list(update.items())
     if _is_pairs(update):
         return [(key, value) for key, value in update]
-    return [] if update is None else [("__root__", update)]
+    return [] if update is None else [(ROOT, update)]
 
 
 def is_task(path: Any) -> bool:

@@ -31,7 +31,7 @@ from stepstore.sessions.repository import get_namespace
 from stepstore.storage_driver.codecs import CODEC_SETTING
 from stepstore.storage_driver.repository import bytes_in_s3
 from stepstore.storage_driver.writer import check_size
-from stepstore.upstream.channels import SENDS
+from stepstore.upstream.channels import ERROR, INTERRUPT, RESUME, SENDS, START
 from stepstore.values.plain import typed_value
 from stepstore.values.serializer import StrictSerializer
 
@@ -188,19 +188,19 @@ def _step(saved: Saved, task: TaskWrites, at: datetime) -> StepNote | None:
     elif (sent := re.fullmatch(r"~__pregel_push, (\d+), \w+", path)) and SENDS in saved.values:
         sends = typed_value(saved.values[SENDS])
         name, index = sends[int(sent[1])][0], f"{int(sent[1]):06d}"
-    if name in (None, "__start__"):
+    if name in (None, START):
         return None
     step = typed_value(saved.metadata).get("step", -1) + 1
     address = saved.address
     node = Node(None, str(name), step, index, address.ns or None, as_uuid(address.id))
     note = StepNote(task_id, "graph", node, "completed", at, at, writes)
     special = dict(writes)
-    if not set(special) - {"__error__", "__interrupt__", "__resume__"}:
-        if "__interrupt__" in special:
+    if not set(special) - {ERROR, INTERRUPT, RESUME}:
+        if INTERRUPT in special:
             note.status, note.key = "interrupted", distinct_key(task_id, "imported")
-        elif "__error__" in special:
-            note.status, note.error = "failed", ("Error", str(typed_value(special["__error__"])))
-    elif "__interrupt__" in special or "__error__" in special:
+        elif ERROR in special:
+            note.status, note.error = "failed", ("Error", str(typed_value(special[ERROR])))
+    elif INTERRUPT in special or ERROR in special:
         # It must follow the try that an earlier import recorded with this checkpoint's time.
         note.started_at = note.ended_at = at + timedelta(microseconds=1)
     return note

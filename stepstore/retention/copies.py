@@ -24,6 +24,7 @@ from stepstore.storage_driver.driver import to_content
 from stepstore.storage_driver.records import Scope
 from stepstore.storage_driver.scopes import Scopes
 from stepstore.storage_driver.writer import BlobWriter
+from stepstore.upstream.channels import ERROR, RETURN
 from stepstore.values import plain
 
 _PAGE = 200
@@ -107,7 +108,7 @@ class Copies:
         """The blob from which `delta` or `error` reads the value that is now only in the row."""
         value: Any = step.error or step.delta
         if step.kind != "activity":
-            channel = "__error__" if step.error else "__return__"
+            channel = ERROR if step.error else RETURN
             writes = [(channel, ("json", json.dumps(value).encode()))]
             return plain.pack_writes(step._location.key, "", writes)
         is_update = step._location.is_node and not step.error

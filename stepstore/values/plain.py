@@ -11,6 +11,7 @@ from stepstore._util.concurrency import LARGE
 from stepstore._util.text import first_line
 from stepstore.errors import ConfigurationError, StepstoreError
 from stepstore.storage_driver.codecs import CODEC_SETTING
+from stepstore.upstream.channels import END, RETURN, ROOT, is_state_key
 
 _ARGUMENTS = b"json/stepstore-arguments"
 _WRITES_FORMAT = 1
@@ -95,13 +96,10 @@ def _unpack_object(code: int, data: bytes) -> Any:
 
 def update_of(writes: list[tuple[str, Typed]]) -> Any:
     """The state update among a task's writes, without LangGraph's routing and bookkeeping."""
-    whole = [typed_value(v) for name, v in writes if name in ("__return__", "__end__", "__root__")]
+    whole = [typed_value(v) for name, v in writes if name in (RETURN, END, ROOT)]
     if whole:
-        return whole if sum(name == "__root__" for name, _ in writes) > 1 else whole[0]
-    internal = ("__", "branch:", "join:")
-    return as_update(
-        [(name, typed_value(v)) for name, v in writes if not name.startswith(internal)]
-    )
+        return whole if sum(name == ROOT for name, _ in writes) > 1 else whole[0]
+    return as_update([(name, typed_value(v)) for name, v in writes if is_state_key(name)])
 
 
 def unpack_writes(content: bytes) -> tuple[str, str, list[tuple[str, Typed]]]:
