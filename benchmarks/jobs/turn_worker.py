@@ -14,9 +14,10 @@ async def main(contender: str, url: str, name: str, data: object, agent: str, pe
         client, store = await contenders.connect(cleanup, contender, url, name, None, {})
         graphs = store.graphs({"agent": import_module(agent).agent}, activity_per=per)
         async with Worker(client, task_queue=name, plugins=[graphs]):
+            idle = protocol.memory()
             protocol.ready()
             await protocol.told_to_stop()
-    return {}
+    return {"idle_memory": idle}
 
 
 if __name__ == "__main__":

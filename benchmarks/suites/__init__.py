@@ -46,6 +46,7 @@ SUITES = {
     "crowd": crowd.crowd,
     "memory": crowd.memory,
     "payload": payload.payload,
+    "big-message": payload.big_message,
     "sizing": sizing.sizing,
 }
 NEED_CHAT = {"shapes", "saver", "turns", "growth", "crowd", "memory"}

@@ -51,16 +51,25 @@ class NodeInput:
         return message_lists(self.state if self.unedited is None else self.unedited)
 
     @cached_property
-    def _places(self) -> dict[str, list[tuple[MessageList, int]]]:
-        """Where each id is."""
+    def _ids(self) -> list[list[str | None]]:
+        """Those of each list's items."""
+        return [list(map(_quick_id, old.items)) for old in self._lists]
+
+    @cached_property
+    def _all_ids(self) -> set[str | None]:
+        return set[str | None]().union(*self._ids)
+
+    @cached_property
+    def _places(self) -> dict[str | None, list[tuple[MessageList, int]]]:
         places = defaultdict(list)
-        for old in self._lists:
-            for index, item in enumerate(old.items):
-                # This runs over the whole conversation at every step, so it first tries the usual.
-                usual = item.get("id") if type(item) is dict else getattr(item, "id", None)
-                if id := usual if type(usual) is str else id_of(item):
-                    places[id].append((old, index))
+        for old, ids in zip(self._lists, self._ids, strict=True):
+            for index, id in enumerate(ids):
+                places[id].append((old, index))
         return places
+
+    def _places_of(self, id: str | None) -> list[tuple[MessageList, int]]:
+        """Most ids are new, and a set tells that far sooner than `_places` is made."""
+        return self._places[id] if id and id in self._all_ids else []
 
     def select(self, update: Any, *, is_input: bool = False) -> Selection:
         selection = []
@@ -72,7 +81,7 @@ class NodeInput:
         return _once_across_keys(selection)
 
     def with_id(self, id: str | None) -> OldMessage | None:
-        for old, index in self._places.get(id, ()) if id else ():
+        for old, index in self._places_of(id):
             if messages := old.read(index):
                 return _old_message(old, index, messages[-1])
         return None
@@ -150,12 +159,17 @@ class NodeInput:
         return new
 
     def _has_id(self, item: Any, lists: Sequence[MessageList]) -> bool:
-        places = self._places.get(item_id, []) if (item_id := id_of(item)) else []
         return any(
             _same(item, old.items[index])
-            for old, index in places
+            for old, index in self._places_of(id_of(item))
             if any(old is each for each in lists)
         )
+
+
+def _quick_id(item: Any) -> str | None:
+    """This runs over the whole conversation at every step, so it first tries the usual field."""
+    usual = item.get("id") if type(item) is dict else getattr(item, "id", None)
+    return usual if type(usual) is str else id_of(item)
 
 
 def _backwards(old: MessageList, most: int | None = None) -> Iterator[tuple[int, Parsed]]:

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from itertools import chain
+from itertools import chain, filterfalse
+from operator import invert
 from typing import Any
 from unicodedata import category, normalize
 from zlib import crc32
 
 from stepstore._util.sql_copy import DEEPEST
-from stepstore._util.text import to_bytes
+from stepstore._util.text import from_bytes, to_bytes
 
 SEARCHED = 8 * 1024 * 1024
 """How many characters of a message, an error or a resume value search covers."""
@@ -21,6 +22,8 @@ _ESCAPE = re.compile(r"\\u[0-9a-fA-F]{4}|\\[nrt]")
 _INVISIBLE = re.compile("[\u00ad\u200c-\u200f\u2060\ufe00-\ufe0f]")
 # Thai, Lao, Burmese, Khmer, Japanese, Chinese and Korean put no space around a word.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
+_PUNCTUATION = bytes(code for code in range(128) if not re.match(r"[\w.@-]", chr(code)))
+_WITHOUT_PUNCTUATION = bytes.maketrans(_PUNCTUATION, b" " * len(_PUNCTUATION))
 _ASCII = re.compile("[a-z0-9]+"), re.compile(r"(?<![a-z0-9])([a-z0-9]++[-_.@])(?=([a-z0-9]+))")
 
 
@@ -46,16 +49,20 @@ def has_a_term(value: Any, search: str) -> bool:
 
 def _digests(text: str) -> list[int]:
     # A long text repeats most of its words, and each needs only one look.
-    runs = _folded(" ".join(set(text.split()))).split()
+    distinct = set(to_bytes(text).translate(_WITHOUT_PUNCTUATION).split())
+    runs = _folded(from_bytes(b" ".join(distinct))).split()
     words, pairs = set[str](), set[str]()
-    for is_ascii in (True, False):
-        if part := " ".join(run for run in runs if run.isascii() == is_ascii):
+    plain, others = filter(str.isascii, runs), filterfalse(str.isascii, runs)
+    for is_ascii, part in ((True, " ".join(plain)), (False, " ".join(others))):
+        if part:
             word, pair = _ASCII if is_ascii else _unicode_patterns()
             words.update(word.findall(part))
             pairs.update(map("".join, pair.findall(part)))
-    found = {crc32(to_bytes(each)) >> 1 for each in _shortest(words)}
-    found.update(~(crc32(to_bytes(each)) >> 1) for each in _shortest(pairs))
-    return sorted(found)
+    return sorted({*_digests_of(words), *map(invert, _digests_of(pairs))})
+
+
+def _digests_of(found: set[str]) -> list[int]:
+    return [each >> 1 for each in map(crc32, to_bytes(" ".join(_shortest(found))).split())]
 
 
 def _shortest(found: set[str]) -> Iterable[str]:
