@@ -1,9 +1,9 @@
 """Labels say whose a session is. They are short, plain text, also under a codec."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any, Literal
-from uuid import UUID
 
 from stepstore._util.text import printable, sql_safe
 from stepstore.errors import ConfigurationError
@@ -16,7 +16,9 @@ LabelSource = Literal["default", "named", "set"]
 DEFAULT_KEYS = ("user_id", "tenant_id")
 """These say whose a session is. Their first values stand, and later ones are its participants."""
 LONGEST = 256
-_RULE = f"text of 1 to {LONGEST} characters, a number, a boolean or a UUID"
+_RULE = f"text of 1 to {LONGEST} characters, a number, a boolean or an id such as a UUID"
+_ID = re.compile(r"[\w-]+")
+"""How a UUID, a ULID or an ObjectId prints, and no record, secret or container does."""
 
 
 class LabelKeys:
@@ -63,10 +65,14 @@ def as_label(value: Any) -> str | None:
         value = value.value
     if isinstance(value, bool):
         return "true" if value else "false"
-    is_number = isinstance(value, int | float) and abs(value) < 10**LONGEST
-    if not (is_number or isinstance(value, str | UUID)):
+    if value is None or (isinstance(value, int | float) and not abs(value) < 10**LONGEST):
         return None
-    text = str(value)
+    try:
+        text = str(value)
+    except Exception:  # The user's code must not fail a write.
+        return None
+    if not (isinstance(value, str | int | float) or _ID.fullmatch(text)):
+        return None
     # Cleaning or cutting a label could make two users' equal.
     return text if text.strip() and len(text) <= LONGEST and sql_safe(text) == text else None
 

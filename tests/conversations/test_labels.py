@@ -5,6 +5,7 @@ from uuid import UUID
 
 import pytest
 from langgraph.types import Command, interrupt
+from pydantic import SecretStr
 from temporalio import workflow
 from temporalio.langgraph import graph
 
@@ -50,6 +51,21 @@ async def test_labels_come_from_the_config_and_from_outside(open_store, sql):
         await store.label("nobody", plan="a")
     with pytest.raises(ConfigurationError, match="list of keys"):
         Stepstore("postgresql://localhost/unused", labels="plan")
+
+
+class ObjectId:
+    def __str__(self):
+        return "507f1f77bcf86cd799439011"
+
+
+@pytest.mark.parametrize(
+    ("given", "label"), [(ObjectId(), str(ObjectId())), (SecretStr("u1"), None), (b"u1", None)]
+)
+async def test_an_object_is_a_label_if_it_prints_as_an_id(store, given, label):
+    await chat(store, "t", user("Hi"), user_id=given)
+    assert (await labels_of(store, "t")).get("user_id") == label
+    if label:
+        assert (await store.erase(labels={"user_id": given}, apply=True)).sessions == ["t"]
 
 
 async def test_retention_selects_by_label(store, sql):
