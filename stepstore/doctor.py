@@ -15,11 +15,11 @@ from stepstore._util.times import human_duration
 from stepstore.database import LONG, Database
 from stepstore.errors import ConfigurationError, StepstoreError
 from stepstore.history_sink.copy_policy import CopyPolicy
-from stepstore.retention import holders
-from stepstore.retention.namespaces import export_in_the_way
+from stepstore.retention import claim_holders
+from stepstore.retention.namespaces import export_obstacle
 from stepstore.retention.queries import count_plain
 from stepstore.retention.rekey import encoded_namespaces
-from stepstore.retention.survey import blind_spot
+from stepstore.retention.survey import why_claims_are_hidden
 from stepstore.sessions import identity, run_repository
 from stepstore.sessions import repository as sessions
 from stepstore.storage_driver.bodies import Bodies
@@ -169,10 +169,10 @@ class Doctor:
                 await self._find_namespace(name),
                 await sessions.get_namespace(self._database, name),
             )
-            faults += await holders.denied_calls(temporal, known.unused if known else ())
-            if problem := await blind_spot(temporal, known):
+            faults += await claim_holders.denied_calls(temporal, known.unused if known else ())
+            if problem := await why_claims_are_hidden(temporal, known):
                 notes.append(f"gc and erase refuse. {problem}")
-            if problem := export_in_the_way(temporal, known):
+            if problem := export_obstacle(temporal, known):
                 # Keeping the blobs for an export is a choice, and having made none is a fault.
                 (notes if known and known.has_export else faults).append(f"gc refuses. {problem}")
         if faults:

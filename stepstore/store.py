@@ -24,12 +24,12 @@ from stepstore.history_sink.reconciler import ReconcileReport
 from stepstore.imports.backfill import Backfill, BackfillReport
 from stepstore.plugin import StepstorePlugin, has_plugin
 from stepstore.retention import holds, namespaces
-from stepstore.retention.copies import Copies
+from stepstore.retention.copies import CopyRenewer
 from stepstore.retention.erase import ErasePlan, Erasure
-from stepstore.retention.gc import Collector, GcPlan
+from stepstore.retention.gc import GarbageCollector, GcPlan
 from stepstore.retention.lift_codec import lift_codec
 from stepstore.retention.namespaces import NamespaceInfo
-from stepstore.retention.prune import Policy, PrunePlan, prune
+from stepstore.retention.prune import PrunePlan, PrunePolicy, prune
 from stepstore.retention.rekey import RekeyReport, rekey
 from stepstore.retention.selection import selected, to_erase
 from stepstore.retention.verify import VerifyReport, verify
@@ -443,7 +443,7 @@ class Stepstore:
         parts = self._parts
         find = parts.clients.finder(client)
         survey = parts.survey(client, progress)
-        collector = Collector(
+        collector = GarbageCollector(
             parts.database, survey, find, parts.new_rewriter(), parts.bodies, progress
         )
         return await collector.collect(parse_duration(grace), apply, adopt)
@@ -478,7 +478,7 @@ class Stepstore:
         if not all_namespaces:
             namespace = parts.namespace_or_default(namespace)
         age = parse_duration(older_than)
-        policy = Policy(
+        policy = PrunePolicy(
             age, namespace, graph, keep_checkpoints, content_only, include_waiting, selector(labels)
         )
         return await prune(parts.database, parts.reader.with_empty_cache(), policy, apply, progress)
@@ -584,7 +584,7 @@ class Stepstore:
     async def rekey(self, *, progress: Progress = silent) -> RekeyReport:
         """Encode every key and body with the codec's current key, and clear plain copies."""
         parts = self._parts
-        copies = Copies(
+        copies = CopyRenewer(
             parts.database, self.history, parts.scopes, parts.writer, parts.converters, parts.policy
         )
         return await rekey(
@@ -638,7 +638,7 @@ class Stepstore:
             used: Takes such a statement back.
         """
         parts = self._parts
-        change = namespaces.Change(codec, decode, redact, export, unused, used)
+        change = namespaces.NamespaceChange(codec, decode, redact, export, unused, used)
         name = parts.namespace_or_default(namespace)
         lift = partial(
             lift_codec,

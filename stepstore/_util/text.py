@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from uuid import UUID
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -58,3 +59,9 @@ def human_bytes(count: float) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def first_few(names: Sequence[str], most: int = 20) -> str:
+    """As in "a, b and 3 more"."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -38,7 +38,10 @@ from stepstore.storage_driver.writer import BlobWriter
 from stepstore.values.plain import typed_value
 
 _Callers = set[tuple[str | None, str | None]]
-"""Each node and its checkpoint. A task of the Functional API has its caller's name as its graph."""
+"""The name and checkpoint id of each node seen so far.
+
+Release 0.1 did not mark a task of the Functional API, but stored its caller's name as its graph.
+"""
 
 
 @dataclass
@@ -76,7 +79,7 @@ class Backfill:
             try:
                 scope = await self._scopes.open(namespace, session.name, in_temporal=False)
                 if before:
-                    await self._fill(scope, before)
+                    await self._list_messages(scope, before)
                 await self._reindex.run(session, scope)
                 await sessions.note_read(self._database, session.id)
                 report.sessions += 1
@@ -87,10 +90,12 @@ class Backfill:
             progress(f"{report.sessions:,} sessions")
         return report
 
-    async def _fill(self, scope: Scope, before: datetime) -> None:
+    async def _list_messages(self, scope: Scope, before: datetime) -> None:
         times = await repository.written_at(self._database, scope.namespace, scope.name)
         times = {address: at for address, at in times.items() if at < before}
-        starts = sorted(await self._starts(scope, times), key=times.__getitem__, reverse=True)
+        starts = sorted(
+            await self._input_checkpoints(scope, times), key=times.__getitem__, reverse=True
+        )
         has_inputs = bool(starts)
         labels: list[Labels] = []
         callers: _Callers = set()
@@ -99,7 +104,7 @@ class Backfill:
             while starts and times[starts[-1]] <= until:
                 if saved := await self._load(scope, starts.pop()):
                     notes = inputs.stored_input_notes(saved, times[saved.address])
-                    labels.append(await self._add_notes(scope, saved, notes))
+                    labels.append(await self._add_inputs(scope, saved, notes))
 
         async for step in self._history.stream(scope.name, namespace=scope.namespace, until=before):
             await add_inputs(step.started_at)
@@ -111,18 +116,20 @@ class Backfill:
         head = max((each for each in times if not each.ns), key=lambda a: a.id, default=None)
         if head and (saved := await self._load(scope, head)):
             notes = inputs.stored_state_notes(saved, times[head])
-            labels.append(await self._add_notes(scope, saved, notes))
+            labels.append(await self._add_inputs(scope, saved, notes))
 
         current = (await self._history.session(scope.name, namespace=scope.namespace)).labels
         work = UnitOfWork()
-        # A label that the session has got since the upgrade is newer, and stays.
-        stale = current.keys() - DEFAULT_KEYS
-        calls = [{key: each[key] for key in each.keys() - stale} for each in labels]
+        # A label that was set since the upgrade is newer than these, so it is not replaced.
+        newer_keys = current.keys() - DEFAULT_KEYS
+        calls = [{key: each[key] for key in each.keys() - newer_keys} for each in labels]
         await self._recorder.add_labels(work, scope, *calls)
         await work.commit(self._database)
 
-    async def _starts(self, scope: Scope, times: dict[Address, datetime]) -> list[Address]:
-        """The checkpoints that hold an input."""
+    async def _input_checkpoints(
+        self, scope: Scope, times: dict[Address, datetime]
+    ) -> list[Address]:
+        """Those among `times` that LangGraph wrote for a call's input."""
         found: list[Address] = []
         query = Query(scope.name, matches=lambda typed: typed_value(typed).get("source") == "input")
         while times and (page := await self._reader.page(scope.namespace, query)):
@@ -133,7 +140,7 @@ class Backfill:
     async def _load(self, scope: Scope, address: Address) -> Saved | None:
         return next(iter(await self._reader.page(scope.namespace, Query.at(address))), None)
 
-    async def _add_notes(self, scope: Scope, saved: Saved, notes: Sequence[StepNote]) -> Labels:
+    async def _add_inputs(self, scope: Scope, saved: Saved, notes: Sequence[StepNote]) -> Labels:
         run = UUID(saved.saved_by) if saved.saved_by else name_digest(scope.namespace, scope.name)
         context = RunContext(scope, None, run)
         changeset = Changeset(self._writer.batch(), self._reader, self._recorder, context, None, {})
@@ -191,7 +198,10 @@ class Backfill:
         remember()
 
     async def _input_of(self, scope: Scope, step: Step, update: object) -> NodeInput:
-        """One message from an assistant or a tool is new, so most steps need no checkpoint."""
+        """The state that a step's node was given, to tell which messages of its update are new.
+
+        A lone message from an assistant or a tool is always new, so for most steps none is loaded.
+        """
         lists = message_lists(update)
         if all(
             len(each.items) == 1 and "user" not in [m.role for m in each.read(0)] for each in lists

@@ -103,7 +103,7 @@ class Importer:
             raise ConfigurationError(f"No thread was copied. {unreadable}") from unreadable
 
     async def _check_encryption(self) -> None:
-        """Before anything is copied: what the source hides must not be stored in the clear."""
+        """Refuse to store unencrypted what the source has encrypted."""
         known = await get_namespace(self._database, self._namespace)
         # Where a namespace requires a codec, a process without one cannot write.
         is_encoded = self._has_codec or (known and known.has_codec)
@@ -135,7 +135,7 @@ class Importer:
         await self._require_readable(thread)
         copied = set(await self._reader.addresses(self._namespace, thread))
         addresses = await source_sql.addresses(self._source, thread)
-        # The source may have added pending writes to what was its head last time.
+        # The newest checkpoint of an earlier import may have gained pending writes since.
         last_copied = {address.ns: address for address in addresses if address in copied}
         for address in addresses:
             self._report.already_there += address in copied
@@ -162,7 +162,7 @@ class Importer:
             progress(f"{self._report.threads:,} threads, {self._report.checkpoints:,} checkpoints")
 
     async def _require_readable(self, thread: str) -> None:
-        """Checked first, because the start of a thread would pass for the whole of it."""
+        """Checked before any is copied, since a thread that was cut short would look complete."""
         check_size(await source_sql.largest_value(self._source, thread), self._limit)
         if self._values.decrypts or self._values.is_custom:
             async for value in source_sql.stored_values(self._source, thread):
@@ -201,6 +201,7 @@ def _step(saved: Saved, task: TaskWrites, at: datetime) -> StepNote | None:
         elif ERROR in special:
             note.status, note.error = "failed", ("Error", str(typed_value(special[ERROR])))
     elif INTERRUPT in special or ERROR in special:
-        # It must follow the try that an earlier import recorded with this checkpoint's time.
+        # The task succeeded after an interrupt or an error. An earlier import may have recorded
+        # that first try at the checkpoint's time, and this one must sort after it.
         note.started_at = note.ended_at = at + timedelta(microseconds=1)
     return note

@@ -122,6 +122,7 @@ async def read(
         if sends := [convert(_typed(row)) for row in earlier if row["channel"] == SENDS]:
             kind = FIELDS_FORMAT if FIELDS_FORMAT in dict(sends) else "msgpack"
             items = b"".join(data for _, data in sends)
+            # 0xdd starts a msgpack array with a 32-bit length.
             values[SENDS] = kind, b"\xdd" + len(sends).to_bytes(4) + items
             versions[SENDS] = max(versions.values())
     tasks: dict[tuple[str, str], list[tuple[str, Typed]]] = defaultdict(list)

@@ -1,13 +1,13 @@
 """Gives the rows of an earlier release what they lack: words, state keys, agents and tools.
 
-It changes no text and no argument that a row has.
+It only adds. The text of messages and the arguments of tool calls stay as they are.
 """
 
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import astuple
+from functools import partial
 
-from stepstore._util.concurrency import chunks
 from stepstore._util.text import sql_safe
 from stepstore.checkpoints.reader import ThreadReader
 from stepstore.checkpoints.records import Query
@@ -19,9 +19,9 @@ from stepstore.conversations.rows import Author, MessageRow, agent_in
 from stepstore.conversations.tool_runs import AGENT_NAME
 from stepstore.database import Database, UnitOfWork
 from stepstore.errors import VanishedError
-from stepstore.history import queries
 from stepstore.history.reads import History
 from stepstore.history.records import Step
+from stepstore.history.revising import revise_steps
 from stepstore.history_sink import repository
 from stepstore.history_sink.copy_policy import CopyPolicy, contained, located
 from stepstore.history_sink.nodes import node_of
@@ -29,8 +29,6 @@ from stepstore.history_sink.rows import AttemptKey, AttemptRow
 from stepstore.sessions.records import SessionRef
 from stepstore.storage_driver.records import Scope
 from stepstore.values.plain import typed_value
-
-_PAGE = 200
 
 
 class Reindex:
@@ -43,38 +41,34 @@ class Reindex:
         self._policy = policy
 
     async def run(self, session: SessionRef, scope: Scope) -> None:
-        authors, done = await self._subagents(scope), set()
-        for _ in range(3):  # A row that someone else changes meanwhile is left for the next round.
-            versions = await repository.row_versions(self._database, session.id, only_copies=False)
-            for page in chunks([key for key in versions if key not in done], _PAGE):
-                for step in await queries.stored_rows(self._database, session, page):
-                    key = AttemptKey(step._location.run, step._location.key, step.attempt)
-                    if await self._index(scope, step, key, versions[key], authors):
-                        done.add(key)
-            if done.issuperset(versions):
-                return
-        raise VanishedError("Its steps kept changing. Run `stepstore backfill` again.")
+        index = partial(self._index, scope, await self._subagents(scope))
+        if not await revise_steps(self._database, session, index, only_copies=False):
+            raise VanishedError("Its steps kept changing. Run `stepstore backfill` again.")
 
     async def _subagents(self, scope: Scope) -> dict[str, Author]:
-        """By checkpoint namespace, each subgraph that ran in a step which answered just one call."""
+        """The agent and tool call of each subgraph, by its checkpoint namespace.
+
+        Old rows name neither. So a subgraph is taken to have run for a tool call if it ran inside
+        a step that answered exactly that one call.
+        """
         messages = await self._history.messages(scope.name, namespace=scope.namespace)
-        spaces = {each.checkpoint_ns for each in messages} - {""}
+        checkpoint_namespaces = {each.checkpoint_ns for each in messages} - {""}
         answers: dict[str | None, list[Author]] = {}
-        made_in: dict[str | None, str] = {}
-        for each in messages if spaces else ():
-            made_in |= {call.id: each.checkpoint_ns for call in each.tool_calls}
+        ns_of_call: dict[str | None, str] = {}
+        for each in messages if checkpoint_namespaces else ():
+            ns_of_call |= {call.id: each.checkpoint_ns for call in each.tool_calls}
             # An agent that hands over answers a call which it has made itself.
-            if each.tool_call_id and made_in.get(each.tool_call_id) == each.checkpoint_ns:
+            if each.tool_call_id and ns_of_call.get(each.tool_call_id) == each.checkpoint_ns:
                 answers.setdefault(each.step_key, []).append(Author(each.name, each.tool_call_id))
         authors: dict[str, Author] = {}
         async for step in self._history.stream(scope.name, namespace=scope.namespace):
-            has_inner = any(f"{step.node}:" in ns for ns in spaces)
+            has_inner = any(f"{step.node}:" in ns for ns in checkpoint_namespaces)
             if not (has_inner and len(answers.get(step.key, ())) == 1):
                 continue
             (tool,), node = answers[step.key], node_of("", await self._history.argument(step))
             task = f"{step.node}:{node.task_id if node else step.activity_id}"
             outer = await self._agent_name(scope, step.checkpoint_ns)
-            for ns in (each for each in spaces if task in each):
+            for ns in (each for each in checkpoint_namespaces if task in each):
                 name = await self._agent_name(scope, ns)
                 agent = name if name and name != outer else tool.agent
                 is_direct = agent_in(ns.partition(task)[2]) is None
@@ -88,7 +82,7 @@ class Reindex:
         return name if isinstance(name, str) else None
 
     async def _index(
-        self, scope: Scope, step: Step, key: AttemptKey, version: int, authors: Mapping[str, Author]
+        self, scope: Scope, authors: Mapping[str, Author], step: Step, key: AttemptKey, version: int
     ) -> bool:
         """False if someone else changed the row first."""
         row = AttemptRow(
@@ -103,10 +97,10 @@ class Reindex:
             is_plain = has_copy and await self._policy.is_plain(scope.namespace)
             exact = await self._history.delta(step)
             with contained():
-                self._complete(row, scope, step, exact, is_plain=is_plain)
+                self._add_tools_and_words(row, scope, step, exact, is_plain=is_plain)
             if has_copy and not is_plain:
                 row.words = row.words or words.digests(
-                    map(_shown, row.messages) if row.messages else [step.delta]
+                    map(_searchable_parts, row.messages) if row.messages else [step.delta]
                 )
         else:
             return True
@@ -121,7 +115,7 @@ class Reindex:
         await work.commit(self._database)
         return work.is_true("allowed")
 
-    def _complete(
+    def _add_tools_and_words(
         self, row: AttemptRow, scope: Scope, step: Step, exact: object, *, is_plain: bool
     ) -> None:
         """Add the providers' tools and, if this process may make a plain copy, the words."""
@@ -133,15 +127,15 @@ class Reindex:
                 message.state_key = "messages"
         if not is_plain:
             return
-        anew = deepcopy(row)
-        self._policy.copy_again(anew, exact, was_complete=step.delta_complete)
-        row.words = anew.words
-        for message, new in zip(row.messages, anew.messages, strict=True):
+        copied = deepcopy(row)
+        self._policy.copy_again(copied, exact, was_complete=step.delta_complete)
+        row.words = copied.words
+        for message, new in zip(row.messages, copied.messages, strict=True):
             message.state_key = message.state_key or new.state_key
             if message.text is not None:
                 pairs = zip(message.tools, new.tools, strict=True)
                 message.tools = [stored if stored.name else added for stored, added in pairs]
 
 
-def _shown(message: MessageRow) -> list[object]:
+def _searchable_parts(message: MessageRow) -> list[object]:
     return [message.text, [[tool.name, tool.arguments] for tool in message.tools]]

@@ -19,7 +19,7 @@ class UnreadableError(RefusedError):
 
 
 class SourceValues:
-    """LangGraph's serializer never loads a value here, since it imports what the value names."""
+    """Converts values without LangGraph's own `loads`, which imports any module that a value names."""
 
     def __init__(self, serde: SerializerProtocol | None) -> None:
         self._serde = serde
@@ -40,7 +40,7 @@ class SourceValues:
 
 
 class _Converter:
-    """Takes the place of a serializer, and gives a stored form where that gives an object."""
+    """A serializer whose `loads_typed` returns bytes in one of our formats, and builds no object."""
 
     def __init__(self, serde: SerializerProtocol | None) -> None:
         self._serde = serde

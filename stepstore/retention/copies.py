@@ -8,13 +8,12 @@ from typing import Any
 
 from temporalio.converter import ActivitySerializationContext
 
-from stepstore._util.concurrency import chunks
 from stepstore.conversations import copies
 from stepstore.conversations import repository as conversations
 from stepstore.database import LONG, Database, UnitOfWork
-from stepstore.history import queries
 from stepstore.history.exact import ExactValues
 from stepstore.history.records import Step
+from stepstore.history.revising import revise_steps
 from stepstore.history_sink import repository
 from stepstore.history_sink.copy_policy import CopyPolicy
 from stepstore.history_sink.rows import AttemptKey, AttemptRow
@@ -27,10 +26,8 @@ from stepstore.storage_driver.writer import BlobWriter
 from stepstore.upstream.channels import ERROR, RETURN
 from stepstore.values import plain
 
-_PAGE = 200
 
-
-class Copies:
+class CopyRenewer:
     def __init__(
         self,
         database: Database,
@@ -48,24 +45,23 @@ class Copies:
         self._policy = policy
 
     async def renew(self, session: SessionRef) -> int:
-        """Copy each of a session's steps as this process would. Returns how many changed."""
-        changed, done = 0, set()
-        for _ in range(3):  # A row that someone else changes meanwhile is left for the next round.
-            versions = await repository.row_versions(self._database, session.id, only_copies=True)
-            if not (left := [key for key in versions if key not in done]):
-                break
-            for page in chunks(left, _PAGE):
-                for step in await queries.stored_rows(self._database, session, page):
-                    key = AttemptKey(step._location.run, step._location.key, step.attempt)
-                    renew = partial(self._renew, step, key, versions[key])
-                    if (outcome := await self._database.with_retries(renew, 10)) is not None:
-                        done.add(key)
-                        changed += outcome and step.kind not in INPUT_KINDS
+        """Clear or redact the copy of each step of a session. Returns how many changed."""
+        changed = 0
+
+        async def revise(step: Step, key: AttemptKey, version: int) -> bool:
+            nonlocal changed
+            outcome = await self._database.with_retries(
+                partial(self._renew, step, key, version), 10
+            )
+            changed += bool(outcome) and step.kind not in INPUT_KINDS
+            return outcome is not None
+
+        await revise_steps(self._database, session, revise, only_copies=True)
         return changed
 
     async def _renew(self, step: Step, key: AttemptKey, version: int) -> bool | None:
         """Whether the copy changed. None if someone else changed the row first."""
-        session = await self._open(step, step.session_id)
+        session = await self._scope(step, step.session_id)
         new = AttemptRow(
             key.run, key.key, key.attempt, session.id, step.kind, step.status, step.started_at
         )
@@ -73,12 +69,12 @@ class Copies:
         if step.error:
             new.error = step.error.partition(": ")[0]
             # Outside activities, the blob is the task's writes, which need not hold its error.
-            is_only_value = not result or (
+            is_only_in_row = not result or (
                 step.kind != "activity" and await self._exact.error(step) == step.error
             )
         else:
             new.delta_complete = False
-            is_only_value = not (result or (step.kind in INPUT_KINDS and step._location.input))
+            is_only_in_row = not (result or (step.kind in INPUT_KINDS and step._location.input))
             stored = await conversations.stored_messages(self._database, *astuple(key))
             new.messages = deepcopy(stored)
             copies.clear(new.messages)
@@ -89,10 +85,10 @@ class Copies:
                 if (new.delta, new.words, new.messages) == (step.delta, words, stored):
                     return False
         batch = self._writer.batch()
-        if is_only_value:
+        if is_only_in_row:  # The copy is about to go, so the exact value first moves to a blob.
             owner = step.workflow_id if step.kind == "activity" else None
-            scope = await self._open(step, owner) if owner else session
-            result = await batch.add(scope, await self._content(step), near=())
+            scope = await self._scope(step, owner) if owner else session
+            result = await batch.add(scope, await self._blob_content(step), near=())
         new.result = result
         if step.error:
             new.delta_complete = step.delta_complete
@@ -101,11 +97,11 @@ class Copies:
         await batch.commit(work)
         return work.is_true("allowed") or None
 
-    async def _open(self, step: Step, name: str) -> Scope:
+    async def _scope(self, step: Step, name: str) -> Scope:
         return await self._scopes.open(step.namespace, name, in_temporal=False)
 
-    async def _content(self, step: Step) -> bytes:
-        """The blob from which `delta` or `error` reads the value that is now only in the row."""
+    async def _blob_content(self, step: Step) -> bytes:
+        """The step's delta or error, in the form in which a worker would have stored its blob."""
         value: Any = step.error or step.delta
         if step.kind != "activity":
             channel = ERROR if step.error else RETURN

@@ -2,12 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import astuple, dataclass, field
 
 from stepstore._util.concurrency import Progress
 from stepstore._util.temporal import FindNamespace, Namespace
-from stepstore._util.text import escape_id, name_digest, sql_safe
+from stepstore._util.text import escape_id, first_few, name_digest, sql_safe
 from stepstore.database import LONG, Connection, Database
 from stepstore.errors import (
     ConfigurationError,
@@ -21,8 +21,8 @@ from stepstore.retention import memories, queries, repository
 from stepstore.retention.lease import lease
 from stepstore.retention.log import LogDetails, logged
 from stepstore.retention.marks import Marker
-from stepstore.retention.records import Erased, Holder
-from stepstore.retention.relatives import Family
+from stepstore.retention.records import ClaimHolder, EraseTargets
+from stepstore.retention.relatives import RelatedRuns
 from stepstore.retention.removal import delete_history
 from stepstore.retention.selection import EraseSelection
 from stepstore.retention.survey import Survey
@@ -36,9 +36,8 @@ from stepstore.storage_driver.bodies import Bodies
 from stepstore.storage_driver.rewriter import Rewriter
 
 _DELETION_SECONDS = 300
-_LEASE_PATIENCE = 900
-_MOST_NAMED = 20
-_FAILURES = (RefusedError, UnavailableError, ConfigurationError, StepstoreError)
+_LEASE_WAIT_SECONDS = 900
+_ERROR_CLASSES = (RefusedError, UnavailableError, ConfigurationError, StepstoreError)
 
 
 @dataclass
@@ -92,10 +91,10 @@ class Erasure:
         plan.obstacles += selection.obstacles
         plan.not_reached += selection.not_reached
         digests = [name_digest(plan.namespace, name) for name in self._names]
-        self._erased = Erased(digests, [], [], selection.user)
+        self._erased = EraseTargets(digests, [], [], selection.user)
         self._scopes: list[SessionRef] = []
         self._remote_scopes: list[SessionRef] = []
-        self._deleted: list[Holder] = []
+        self._deleted: list[ClaimHolder] = []
         self._log: LogDetails
 
     async def run(self, delete_workflows: bool) -> ErasePlan:
@@ -106,7 +105,7 @@ class Erasure:
             except StepstoreError as error:
                 if not self._log.get("partly_done"):
                     raise
-                kind = next(k for k in _FAILURES if isinstance(error, k))
+                kind = next(k for k in _ERROR_CLASSES if isinstance(error, k))
                 raise kind(f"{error} {self._what_was_done()} To finish, erase again.") from error
             self._log.pop("partly_done", None)
         return self._plan
@@ -128,9 +127,7 @@ class Erasure:
     def _what_was_done(self) -> str:
         done = []
         if self._deleted:
-            runs = ", ".join(map(str, self._deleted[:_MOST_NAMED]))
-            more = len(self._deleted) - _MOST_NAMED
-            done.append(f"Temporal was told to delete {runs}{f' and {more:,} more' * (more > 0)}.")
+            done.append(f"Temporal was told to delete {first_few(list(map(str, self._deleted)))}.")
         if rewritten := self._log.get("rewritten"):
             done.append(f"Blobs of other sessions that were stored again: {rewritten:,}.")
         rows_are_gone = "blobs" in self._log or not self._scopes
@@ -148,13 +145,13 @@ class Erasure:
                 self._remote_scopes.append(remote)
             if found := await sessions.find(self._database, self._namespace, name):
                 self._erased.sessions.append(found.id)
-            # Nothing may be left of it but what its workflows have.
+            # The session may be gone, while workflows that loaded it still have blobs.
             elif not (remote or await sessions.has_readers(self._database, digest)):
                 raise unknown_session(name, self._namespace)
 
     async def _erase(self, delete_workflows: bool) -> None:
         database, plan = self._database, self._plan
-        await self._include(
+        await self._add_scopes(
             [*await queries.scopes_to_erase(database, self._erased), *self._remote_scopes]
         )
         plan.obstacles += await memories.obstacles(database, self._namespace, self._erased)
@@ -164,24 +161,24 @@ class Erasure:
             f"{run} also served session {escape_id(other)}; erase both in one command"
             for run, other in await queries.others_served(database, self._erased)
         ]
-        # Claims can travel anywhere, but only from a namespace that Temporal uses.
+        # Temporal can hold claims on these blobs only if it has used their namespace.
         known = await sessions.get_namespace(database, self._namespace)
         if self._names and known and known.in_temporal:
             await self._clear_temporal(delete_workflows)
         else:
-            await self._check_borrowers()
+            await self._check_pins()
         self._refuse_if_blocked()
         if plan.applied:
             # Taken only now, so that no other job waits while this one waits for Temporal.
             self._progress("Waiting for any gc or rekey to end")
-            async with lease(database, _LEASE_PATIENCE):
-                await database.with_retries(self._remove, 10)
+            async with lease(database, _LEASE_WAIT_SECONDS):
+                await database.with_retries(self._rewrite_and_delete, 10)
             database.clear_caches()
             self._note_done(**{name: n for name, n in vars(plan).items() if type(n) is int})
             self._log["workflows"] = len(self._deleted)
 
-    async def _include(self, scopes: Sequence[SessionRef]) -> None:
-        """Add scopes to those that go, and measure them all."""
+    async def _add_scopes(self, scopes: Sequence[SessionRef]) -> None:
+        """Add scopes to those that are erased, and bring the plan's counts up to date."""
         database, plan = self._database, self._plan
         self._scopes = list({scope.id: scope for scope in (*self._scopes, *scopes)}.values())
         self._erased.scopes[:] = [scope.id for scope in self._scopes]
@@ -205,11 +202,11 @@ class Erasure:
         outcome = "It stopped partway" if self._log.get("partly_done") else "Nothing was erased"
         return RefusedError(f"{outcome}: {reason}.")
 
-    async def _check_borrowers(self) -> None:
+    async def _check_pins(self) -> None:
         if not self._plan.obstacles:
             self._plan.obstacles += [
                 f"session {escape_id(other)} needs its blobs; erase both in one command"
-                for other in await queries.borrowers(self._database, self._erased)
+                for other in await queries.others_pinning(self._database, self._erased)
             ]
 
     async def _clear_temporal(self, delete_workflows: bool) -> None:
@@ -217,20 +214,21 @@ class Erasure:
         database, plan = self._database, self._plan
         markers = await self._survey.mark_all(deleting=True)
         marker, temporal = markers[self._namespace], await self._temporal(self._namespace)
-        family = Family(database, temporal, self._erased.sessions, not delete_workflows)
-        await family.gather(await self._known_runs())
-        await marker.mark_runs(family.is_closed)
-        if family.scopes:
-            await self._include(family.scopes)
-        plan.obstacles += family.obstacles
-        await self._check_borrowers()
+        related = RelatedRuns(database, temporal, self._erased.sessions, not delete_workflows)
+        await related.gather(await self._known_runs())
+        await marker.mark_runs(related.is_closed)
+        if related.scopes:
+            await self._add_scopes(related.scopes)
+        plan.obstacles += related.obstacles
+        await self._check_pins()
         plan.obstacles += [
             f"{run} is open; let it end, or terminate it"
-            for run, closed in family.is_closed.items()
+            for run, closed in related.is_closed.items()
             if not closed
         ]
-        # The most distant go first, since the nearer ones lead a second attempt to them.
-        own = [run for run, closed in reversed(family.is_closed.items()) if closed]
+        # Distant relatives are deleted first. If erase is cut off, its next try finds the rest by
+        # walking out from the session's own runs.
+        own = [run for run, closed in reversed(related.is_closed.items()) if closed]
         deletable = own if delete_workflows else []
         (plan.workflows if delete_workflows else plan.kept_workflows).extend(sorted(map(str, own)))
         if plan.kept_workflows:
@@ -244,49 +242,51 @@ class Erasure:
                     else "To delete them, add --delete-workflows."
                 )
             )
-        doomed = {run.name for run in deletable}
+        deleted_ids = {run.name for run in deletable}
         plan.obstacles += [
             f"workflow {escape_id(workflow)} also loaded session "
             f"{escape_id(other)}; erase both in one command, or delete it from Temporal"
             for workflow, other in await queries.others_loaded(database, self._erased)
-            if workflow in doomed
+            if workflow in deleted_ids
         ]
-        await self._check_claims(markers, own, deletable)
+        await self._check_claims(markers, set(own), set(deletable))
         self._refuse_if_blocked()
         if plan.applied and deletable:
-            # Once the runs are gone, only these rows can lead a second attempt to their blobs.
-            with_blobs = [s.id for s in family.scopes if await storage.has_blobs(database, s.id)]
+            # Link the relatives to the sessions, so that a next try finds their blobs without the runs.
+            with_blobs = [s.id for s in related.scopes if await storage.has_blobs(database, s.id)]
             await sessions.add_readers(database, self._erased.digests, with_blobs)
             await self._delete_runs(temporal, marker, deletable)
-            await self._check_claims(markers, own, [])
+            await self._check_claims(markers, set(own), set())
 
-    async def _known_runs(self) -> set[Holder]:
-        # A scope that is no session was pruned, or never recorded: it may still be a workflow's.
+    async def _known_runs(self) -> set[ClaimHolder]:
+        # The name of a scope without a session may be a workflow id whose runs were never recorded.
         names = {s.name for s in self._scopes if not s.is_session and sql_safe(s.name) == s.name}
         names.update(map(remote_workflow_id, self._names))
         names.update(name for name in self._names if name.startswith(CALL_WITHOUT_THREAD))
         recorded = await queries.runs_to_erase(self._database, self._erased)
-        return recorded | {Holder("run", name) for name in names}
+        return recorded | {ClaimHolder("run", name) for name in names}
 
     async def _check_claims(
-        self, markers: dict[str, Marker], own: Sequence[Holder], excused: Sequence[Holder]
+        self, markers: dict[str, Marker], own: Set[ClaimHolder], excused: Set[ClaimHolder]
     ) -> None:
+        """Add an obstacle for each holder of a claim on the erased blobs, except those `excused`."""
         owned = await storage.blob_ids(self._database, self._erased.scopes)
         for stored in await repository.holders_of(self._database, owned):
             await markers[stored.namespace].recheck(stored)  # Visibility may list a deleted run.
+        already_named = "\n".join(self._plan.obstacles)
         for stored in await repository.holders_of(self._database, owned):
             holder = stored.holder
-            if holder in excused or any(str(holder) in each for each in self._plan.obstacles):
+            if holder in excused or str(holder) in already_named:
                 continue
             remedy = "delete it from Temporal, or wait until it expires"
-            if stored.reading.schedule:
+            if stored.position.schedule:
                 remedy += "; its schedule keeps its result until it has fired again"
             elif holder in own:
                 remedy = "add --delete-workflows, or wait until it expires"
             self._plan.obstacles.append(f"{holder} still holds claims on its blobs; {remedy}")
 
     async def _delete_runs(
-        self, temporal: Namespace, marker: Marker, runs: Sequence[Holder]
+        self, temporal: Namespace, marker: Marker, runs: Sequence[ClaimHolder]
     ) -> None:
         for run in runs:
             await temporal.delete_run(run.name, run.run_id)
@@ -300,20 +300,20 @@ class Erasure:
                 if time.monotonic() > deadline:
                     raise self._refusal(f"Temporal has not yet deleted {run}")
                 await asyncio.sleep(0.25)
-            # A run that held only others' claims would leave its workflow id among the marks.
+            # Otherwise a run with claims on other sessions' blobs would keep its id in `_holder`.
             await marker.forget(run)
 
-    async def _remove(self) -> None:
-        """If a new blob comes to depend on one of these meanwhile, a foreign key has this repeated."""
+    async def _rewrite_and_delete(self) -> None:
+        """If a new blob comes to depend on an erased one, a foreign key fails and this is retried."""
         owned = set(await storage.blob_ids(self._database, self._erased.scopes))
         rewriter = self._new_rewriter()
         for blob in await queries.surviving_dependents(self._database, self._erased):
             await rewriter.save(await rewriter.without(blob, owned))
             self._note_done(rewritten=self._log.get("rewritten", 0) + 1)
         self._progress(f"Deleting {len(owned):,} blobs")
-        await self._database.transact(self._delete)
+        await self._database.transact(self._delete_rows)
 
-    async def _delete(self, connection: Connection) -> None:
+    async def _delete_rows(self, connection: Connection) -> None:
         erased = self._erased
         for scope_id in sorted(erased.scopes):
             await storage.lock_scope(connection, scope_id)
@@ -329,7 +329,7 @@ class Erasure:
             raise self._refusal("the session was used or held meanwhile")
         await items.delete_now(connection, written)
         await run_repository.delete_loading_runs(connection, erased.scopes)
-        # The workflows get tombstones too, since their ids stand in for sessions.
+        # Workflows get tombstones too, since a workflow without a thread is its own session.
         for scope in self._scopes:
             await delete_history(connection, scope)
         await storage.delete_scopes(connection, erased.scopes)

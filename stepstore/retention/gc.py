@@ -19,7 +19,7 @@ from stepstore.retention import queries, repository
 from stepstore.retention.lease import lease
 from stepstore.retention.log import logged
 from stepstore.retention.marks import Marker
-from stepstore.retention.namespaces import export_in_the_way
+from stepstore.retention.namespaces import export_obstacle
 from stepstore.retention.survey import Survey
 from stepstore.sessions.repository import get_namespace
 from stepstore.storage_driver import repository as storage
@@ -27,9 +27,9 @@ from stepstore.storage_driver.bodies import Bodies
 from stepstore.storage_driver.rewriter import Rewriter
 from stepstore.streams.repository import delete_expired_streams
 
-_FEW_SURVIVORS = 16
-_WORTH_A_REWRITE = 1024
-_MOST_IN_A_SWEEP = 300_000
+_MOST_REWRITES_IN_A_SCOPE = 16
+_LEAST_FREED_BY_A_REWRITE = 1024
+_MOST_DELETED_IN_A_SWEEP = 300_000
 _DELETE_BATCH = 200
 
 Due = dict[UUID, tuple[int, int]]
@@ -73,7 +73,7 @@ class GcPlan:
     """Why each object or blob that should have gone is still there. A later sweep tries again."""
 
 
-class Collector:
+class GarbageCollector:
     def __init__(
         self,
         database: Database,
@@ -108,16 +108,16 @@ class Collector:
         markers = await self._survey.mark_all(deleting=True, adopt=adopt)
         for name in markers:
             known = await get_namespace(database, name)
-            if problem := export_in_the_way(await self._temporal(name), known):
+            if problem := export_obstacle(await self._temporal(name), known):
                 raise RefusedError(f"Nothing was deleted. {problem}")
-        busy = await self._look_again(markers, cutoff)
+        open_scopes = await self._recheck_workflows(markers, cutoff)
         plan.histories_read = sum(marker.histories_read for marker in markers.values())
         if plan.applied:
             await delete_finished_calls(database)
             await delete_expired_streams(database)
             await expire_outputs(database)
         plan.memories = await (items.sweep if plan.applied else items.count_expired)(database)
-        await self._delete_blobs(plan, await self._classify(plan, started, cutoff, busy))
+        await self._delete_blobs(plan, await self._classify(plan, started, cutoff, open_scopes))
 
         async for orphans in queries.orphans(database, cutoff):
             if plan.applied:
@@ -129,35 +129,37 @@ class Collector:
                 await database.with_retries(partial(database.transact, _delete_unused_scopes), 5)
             plan.failures |= await self._bodies.empty_trash(self._progress)
 
-    async def _look_again(self, markers: Mapping[str, Marker], cutoff: datetime) -> list[int]:
-        """Ask after each workflow that is about to lose a blob, since visibility lags.
+    async def _recheck_workflows(
+        self, markers: Mapping[str, Marker], cutoff: datetime
+    ) -> list[int]:
+        """Read the latest run of each workflow that is about to lose a blob, since visibility lags.
 
         Returns the scopes of the open ones, where a claim may be on its way into the history.
         """
-        busy = []
+        open_scopes = []
 
         async def look(scope: tuple[int, str, str]) -> None:
             scope_id, namespace, name = scope
             if namespace in markers and await markers[namespace].mark_latest(name):
-                busy.append(scope_id)
+                open_scopes.append(scope_id)
 
         try:
             async for page in repository.scopes_with_due_blobs(self._database, cutoff):
                 await concurrently(look, page)
         except StepstoreError as error:
             raise RefusedError(f"Nothing was deleted. {error}") from error
-        return busy
+        return open_scopes
 
     async def _classify(
-        self, plan: GcPlan, started: datetime, cutoff: datetime, busy: Sequence[int]
+        self, plan: GcPlan, started: datetime, cutoff: datetime, open_scopes: Sequence[int]
     ) -> Due:
-        """Sort every blob into the plan, except those that are due."""
+        """Return the blobs that may be deleted, and count the others in the plan."""
         due: Due = {}
         needed: dict[str, Amount] = {"claimed": plan.claimed, "pinned": plan.pinned}
         seen = 0
-        async for page in repository.classify_blobs(self._database, started, cutoff, busy):
+        async for page in repository.classify_blobs(self._database, started, cutoff, open_scopes):
             for blob in page:
-                if blob.state == "due" and len(due) < _MOST_IN_A_SWEEP:
+                if blob.state == "due" and len(due) < _MOST_DELETED_IN_A_SWEEP:
                     due[blob.id] = blob.scope, blob.stored_size
                 else:
                     needed.get(blob.state, plan.waiting).add(blob.stored_size)
@@ -196,7 +198,10 @@ class Collector:
     async def _release_bases(
         self, plan: GcPlan, due: Due, dependents: Mapping[UUID, list[UUID]]
     ) -> bool:
-        """Rewrite survivors where that frees space, or frees the last blobs of a scope."""
+        """Store blobs that stay again without their unneeded bases. Returns whether any was.
+
+        That is done where it saves space, or lets the last blobs of a scope be deleted.
+        """
         by_scope: dict[int, list[UUID]] = defaultdict(list)
         for blob in _needed_as_bases(due, dependents):
             by_scope[due[blob][0]].append(blob)
@@ -209,7 +214,9 @@ class Collector:
                     for blob in survivors:
                         await rewriter.save(await rewriter.without(blob, due))
                         plan.rewritten += 1
-                elif len(survivors) <= min(_FEW_SURVIVORS, freed // _WORTH_A_REWRITE):
+                elif len(survivors) <= min(
+                    _MOST_REWRITES_IN_A_SCOPE, freed // _LEAST_FREED_BY_A_REWRITE
+                ):
                     rewrites = [await rewriter.without(blob, due) for blob in survivors]
                     if sum(rewrite.growth for rewrite in rewrites) < freed:
                         for rewrite in rewrites:
@@ -220,16 +227,18 @@ class Collector:
         return plan.rewritten > 0
 
 
-def _needed_as_bases(doomed: Collection[UUID], dependents: Mapping[UUID, list[UUID]]) -> set[UUID]:
-    """The doomed blobs that a survivor depends on, directly or through other doomed ones."""
+def _needed_as_bases(
+    unneeded: Collection[UUID], dependents: Mapping[UUID, list[UUID]]
+) -> set[UUID]:
+    """The unneeded blobs that a staying blob depends on, directly or through other unneeded ones."""
     bases: dict[UUID, list[UUID]] = defaultdict(list)
     for base, others in dependents.items():
         for blob in others:
             bases[blob].append(base)
     kept: set[UUID] = set()
-    staying = [blob for blob in bases if blob not in doomed]
+    staying = [blob for blob in bases if blob not in unneeded]
     while staying:
-        found = {base for base in bases[staying.pop()] if base in doomed and base not in kept}
+        found = {base for base in bases[staying.pop()] if base in unneeded and base not in kept}
         kept |= found
         staying += found
     return kept
@@ -251,9 +260,9 @@ async def _delete(batch: Sequence[UUID], connection: Connection) -> list[UUID]:
     # first is skipped, or seen by the next statement. One that comes later waits for this short
     # transaction, finds the blob gone, and writes it or does without it.
     locked = await storage.lock_idle_blobs(connection, batch)
-    doomed = set(await repository.still_unneeded(connection, locked))
-    dependents = await storage.dependents(connection, list(doomed))
-    return await storage.delete_blobs(connection, doomed - _needed_as_bases(doomed, dependents))
+    unneeded = set(await repository.still_unneeded(connection, locked))
+    dependents = await storage.dependents(connection, list(unneeded))
+    return await storage.delete_blobs(connection, unneeded - _needed_as_bases(unneeded, dependents))
 
 
 async def _delete_unused_scopes(connection: Connection) -> None:

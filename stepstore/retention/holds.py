@@ -1,14 +1,12 @@
 """Holds, which protect a session from prune and erase."""
 
-from stepstore._util.text import escape_id
+from stepstore._util.text import escape_id, first_few
 from stepstore.database import Database
 from stepstore.errors import NotFoundError, RefusedError
 from stepstore.retention.log import logged
 from stepstore.sessions import repository as sessions
 from stepstore.sessions.records import SessionRef
 from stepstore.sessions.registry import unknown_session
-
-_MOST_NAMED = 20
 
 
 async def place(database: Database, namespace: str, name: str, reason: str | None) -> None:
@@ -26,9 +24,7 @@ async def _require_pruned_session(database: Database, scope: SessionRef) -> None
     served = await sessions.served_by(database, scope.id)
     if not served and await sessions.was_removed(database, scope.digest):
         return
-    names = ", ".join(escape_id(session.name) for session in served[:_MOST_NAMED])
-    if len(served) > _MOST_NAMED:
-        names += f" and {len(served) - _MOST_NAMED:,} more"
+    names = first_few([escape_id(session.name) for session in served])
     raise RefusedError(
         f"Nothing was held: {escape_id(scope.name)} is a workflow id, not a session. "
         + (f"Hold the sessions that it served: {names}." if served else "It has served no session.")

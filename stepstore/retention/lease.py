@@ -19,11 +19,11 @@ class BusyError(RefusedError):
 
 
 @asynccontextmanager
-async def lease(database: Database, patience: float = 0) -> AsyncIterator[None]:
-    """Waits up to `patience` seconds for another job to end."""
+async def lease(database: Database, wait_seconds: float = 0) -> AsyncIterator[None]:
+    """Waits up to `wait_seconds` seconds for another job to end."""
     database = database.with_timeout(SHORT)
     owner = uuid4()
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + wait_seconds
     while not await repository.take_lease(database, owner, _LEASE_SECONDS):
         if time.monotonic() < deadline:
             await asyncio.sleep(1)

@@ -12,9 +12,9 @@ from stepstore.retention import repository
 
 
 class LogDetails(dict[str, Any]):
-    """They must name no session and hold no content.
+    """The `details` of a row of the log, which must name no session and hold no content.
 
-    The view applies its key to the digests under "session" and "sessions".
+    Digests go under "session" or "sessions". The view shows those only hashed with its secret key.
     """
 
     def __init__(self, database: Database) -> None:

@@ -12,17 +12,16 @@ from uuid import UUID
 
 import temporalio.api.workflowservice.v1 as api
 from google.protobuf.message import Message
-from temporalio.api.enums.v1 import EventType
 from temporalio.api.history.v1 import History, HistoryEvent
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 
 from stepstore._util.concurrency import Progress, concurrently
-from stepstore._util.temporal import DeniedError, Namespace, attributes
+from stepstore._util.temporal import DeniedError, Namespace
 from stepstore.database import Database
 from stepstore.errors import ClaimError
 from stepstore.history_sink.events import read_segment
-from stepstore.retention import holders, repository
-from stepstore.retention.records import Holder, Reading, StoredHolder
+from stepstore.retention import claim_holders, repository
+from stepstore.retention.records import ClaimHolder, ScanPosition, StoredClaimHolder
 
 # Temporal's default limit. A longer thread id cannot be a workflow's, and asking about one can break
 # the gRPC stream, because the error repeats the id.
@@ -34,7 +33,7 @@ def _stamp(event: HistoryEvent) -> str:
     return f"{event.version}/{event.task_id}/{event.event_time.ToNanoseconds()}"
 
 
-def _is_fully_read(read: Reading | None, info: WorkflowExecutionInfo | None) -> bool:
+def _is_fully_read(read: ScanPosition | None, info: WorkflowExecutionInfo | None) -> bool:
     """Whether a run was read to its end, and Temporal still shows the same length and close time."""
     if not (read and read.closed_at and info and info.HasField("close_time")):
         return False
@@ -53,11 +52,11 @@ class Marker:
         claims_in: Callable[[Message], Awaitable[set[UUID]]],
         progress: Progress,
         unused: Collection[str] = (),
-        lags: bool = False,
+        is_standby: bool = False,
     ) -> None:
         """Temporal may deny calls about the `unused` kinds of holder.
 
-        A cluster that `lags` is a standby. It may lack a run that exists, so no mark is dropped.
+        A standby cluster may lack a run that exists, so with `is_standby` no mark is dropped.
         """
         self._temporal = temporal
         self.histories_read = 0
@@ -67,7 +66,7 @@ class Marker:
         self._claims_in = claims_in
         self._progress = progress
         self._unused = unused
-        self._lags = lags
+        self._is_standby = is_standby
         self._denied_kinds: set[str] = set()
         self._seen: set[int] = set()
 
@@ -77,7 +76,7 @@ class Marker:
             await self._mark_listed(kind)
         async for page in self._temporal.runs():
             await self._mark_runs(
-                {Holder("run", i.execution.workflow_id, i.execution.run_id): i for i in page}
+                {ClaimHolder("run", i.execution.workflow_id, i.execution.run_id): i for i in page}
             )
             self._progress(f"Marking {self._temporal.name}: {len(self._seen):,} runs")
         for schedule in schedules:
@@ -88,21 +87,21 @@ class Marker:
             async for stored in repository.holders_in(self._database, self._temporal.name, runs):
                 await concurrently(self.recheck, (h for h in stored if h.id.int not in self._seen))
 
-    async def mark_runs(self, runs: Iterable[Holder]) -> None:
+    async def mark_runs(self, runs: Iterable[ClaimHolder]) -> None:
         """Read what is new in these runs, in those that continue them, and in their children."""
         await self._mark_runs(dict.fromkeys(runs))
 
-    async def _mark_runs(self, shown: Mapping[Holder, WorkflowExecutionInfo | None]) -> None:
+    async def _mark_runs(self, shown: Mapping[ClaimHolder, WorkflowExecutionInfo | None]) -> None:
         pending = list(shown)
 
-        async def read(item: tuple[Holder, Reading | None]) -> None:
+        async def read(item: tuple[ClaimHolder, ScanPosition | None]) -> None:
             pending.extend(await self._read_run(*item, shown.get(item[0])))
 
         while pending:
             fresh = {key: run for run in pending if (key := self._id(run)).int not in self._seen}
             pending.clear()
             self._seen.update(key.int for key in fresh)
-            known = await repository.readings(self._database, list(fresh))
+            known = await repository.positions(self._database, list(fresh))
             runs = [(run, known.get(key)) for key, run in fresh.items()]
             await concurrently(
                 read, [(r, k) for r, k in runs if not _is_fully_read(k, shown.get(r))]
@@ -116,16 +115,16 @@ class Marker:
         if not described:
             return False
         info = described.workflow_execution_info
-        run = Holder("run", workflow_id, info.execution.run_id)
+        run = ClaimHolder("run", workflow_id, info.execution.run_id)
         # After a restore, the list of runs can show as closed one that is open again. If that made
         # us skip it, read it now.
-        for key, read in (await repository.readings(self._database, [self._id(run)])).items():
+        for key, read in (await repository.positions(self._database, [self._id(run)])).items():
             if read.closed_at and not _is_fully_read(read, info):
                 self._seen.discard(key.int)
         await self._mark_runs({run: info})
         return not info.HasField("close_time")
 
-    async def recheck(self, stored: StoredHolder) -> None:
+    async def recheck(self, stored: StoredClaimHolder) -> None:
         """Drop a holder's marks if Temporal says that it is gone."""
         if (holder := stored.holder) is None:
             if stored.kind in self._denied_kinds:
@@ -141,23 +140,26 @@ class Marker:
         elif await self._temporal.describe_run(holder.name, holder.run_id):
             await self.mark_runs([holder])
             return
-        if not self._lags:
+        if not self._is_standby:
             await repository.forget_holder(self._database, stored.id)
 
-    async def forget(self, holder: Holder) -> None:
+    async def forget(self, holder: ClaimHolder) -> None:
         """Drop the marks of a holder that Temporal has just said is gone."""
         await repository.forget_holder(self._database, self._id(holder))
 
     async def _read_run(
-        self, run: Holder, read: Reading | None, listed: WorkflowExecutionInfo | None = None
-    ) -> list[Holder]:
+        self,
+        run: ClaimHolder,
+        read: ScanPosition | None,
+        listed: WorkflowExecutionInfo | None = None,
+    ) -> list[ClaimHolder]:
         if read and read.is_idle and not read.closed_at and await self._is_unchanged(run, read):
             return []
         if listed and listed.HasField("close_time") and not (read and read.closed_at):
             # All that a closed run holds is in its history, which also shows if it has ended.
             described = api.DescribeWorkflowExecutionResponse(workflow_execution_info=listed)
-            if (followers := await self._read_history(run, read, described, True)) is not None:
-                return followers
+            if (next_runs := await self._read_history(run, read, described, True)) is not None:
+                return next_runs
         # Describe before reading the history. A claim in a pending activity's details can move from
         # the description to the history, and in the other order it could be missed in both.
         current = await self._temporal.describe_run(run.name, run.run_id)
@@ -165,17 +167,17 @@ class Marker:
             return []
         return await self._read_history(run, read, current, False) or []
 
-    async def _is_unchanged(self, run: Holder, read: Reading) -> bool:
+    async def _is_unchanged(self, run: ClaimHolder, read: ScanPosition) -> bool:
         events = await self._temporal.events(run.name, run.run_id, max(read.event, 1))
         return [_stamp(event) for event in events or ()] == [read.event_stamp] and bool(read.event)
 
     async def _read_history(
         self,
-        run: Holder,
-        read: Reading | None,
+        run: ClaimHolder,
+        read: ScanPosition | None,
         described: api.DescribeWorkflowExecutionResponse | None,
         only_if_closed: bool,
-    ) -> list[Holder] | None:
+    ) -> list[ClaimHolder] | None:
         """Mark what is new in a run, and return the runs that it leads to."""
         read_to = read.event if read else 0
         events = described and await self._temporal.events(run.name, run.run_id, max(read_to, 1))
@@ -193,48 +195,46 @@ class Marker:
         fields = described.workflow_execution_info.search_attributes.indexed_fields
         schedule = None
         if "TemporalScheduledById" in fields:
-            starter = Holder("schedule", json.loads(fields["TemporalScheduledById"].data))
+            starter = ClaimHolder("schedule", json.loads(fields["TemporalScheduledById"].data))
             schedule = self._id(starter)
             if "schedule" in self._denied_kinds and schedule.int not in self._seen:
-                await self._mark_required(starter)
+                await self._mark_known_holder(starter)
         last = events[-1]
         is_idle = not (described.pending_activities or described.pending_nexus_operations)
-        reading = Reading(
+        position = ScanPosition(
             segment.status, segment.closed_at, last.event_id, _stamp(last), schedule, is_idle
         )
-        is_new = await self._save(run, [described, History(events=events)], reading)
+        is_new = await self._save(run, [described, History(events=events)], position)
         if is_new and read_to:
             # Another job has dropped this run meanwhile, with the marks of the events that we skipped.
             await repository.delete_holder(self._database, self._id(run))
             return await self._read_run(run, None)
-        followers = [Holder("run", run.name, segment.next_run_id)] if segment.next_run_id else []
-        for event in events:
-            if event.event_type == EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED:
-                child = attributes(event).workflow_execution
-                followers.append(Holder("run", child.workflow_id, child.run_id))
-        return followers
+        next_runs = (
+            [ClaimHolder("run", run.name, segment.next_run_id)] if segment.next_run_id else []
+        )
+        return [*next_runs, *claim_holders.children_in(events)]
 
-    async def _mark_listed(self, kind: str) -> list[tuple[Holder, Any]]:
+    async def _mark_listed(self, kind: str) -> list[tuple[ClaimHolder, Any]]:
         """Mark every holder of a kind that has no history. Returns the schedules' descriptions."""
-        listed: list[Holder] = []
+        listed: list[ClaimHolder] = []
         try:
-            async for page in holders.listed(self._temporal, kind):
-                listed += [Holder(kind, *entry) for entry in page]
+            async for page in claim_holders.listed(self._temporal, kind):
+                listed += [ClaimHolder(kind, *entry) for entry in page]
         except DeniedError as error:
             if kind not in self._unused:
-                raise holders.denial(self._temporal, kind, error) from error
+                raise claim_holders.denial(self._temporal, kind, error) from error
             self._denied_kinds.add(kind)
         schedules = []
 
-        async def read(holder: Holder) -> None:
-            if (described := await self._mark_required(holder)) and kind == "schedule":
+        async def read(holder: ClaimHolder) -> None:
+            if (described := await self._mark_known_holder(holder)) and kind == "schedule":
                 schedules.append((holder, described))
 
         await concurrently(read, listed)
         return schedules
 
-    async def _mark_required(self, holder: Holder) -> Any:
-        """Mark a holder that is known to exist, so that a denial cannot be excused."""
+    async def _mark_known_holder(self, holder: ClaimHolder) -> Any:
+        """Mark a holder that Temporal has shown. A denial is then an error, even for an unused kind."""
         try:
             return await self._mark_description(holder)
         except DeniedError as error:
@@ -244,7 +244,7 @@ class Marker:
             ) from error
 
     async def _check_last_run(
-        self, schedule: Holder, described: api.DescribeScheduleResponse
+        self, schedule: ClaimHolder, described: api.DescribeScheduleResponse
     ) -> None:
         """A schedule hands its last run's result to the next, but does not show that result.
 
@@ -262,21 +262,25 @@ class Marker:
         ):
             self.unread_schedules.append(schedule.name)
 
-    async def _mark_description(self, holder: Holder) -> Any:
+    async def _mark_description(self, holder: ClaimHolder) -> Any:
         """Mark a holder that has no history, and return its description if it exists."""
-        described = await holders.describe(self._temporal, holder.kind, holder.name, holder.run_id)
+        described = await claim_holders.describe(
+            self._temporal, holder.kind, holder.name, holder.run_id
+        )
         if described:
             self._seen.add(self._id(holder).int)
-            await self._save(holder, [described], Reading())
+            await self._save(holder, [described], ScanPosition())
         return described
 
-    async def _save(self, holder: Holder, messages: list[Message], reading: Reading) -> bool:
+    async def _save(
+        self, holder: ClaimHolder, messages: list[Message], position: ScanPosition
+    ) -> bool:
         try:
             claimed = set().union(*[await self._claims_in(each) for each in messages])
         except ClaimError as error:
             raise ClaimError(f"In {holder}: {error}") from error
         name = self._temporal.name
-        return await repository.save_holder(self._database, name, holder, reading, claimed)
+        return await repository.save_holder(self._database, name, holder, position, claimed)
 
-    def _id(self, holder: Holder) -> UUID:
+    def _id(self, holder: ClaimHolder) -> UUID:
         return repository.holder_id(self._temporal.name, holder)

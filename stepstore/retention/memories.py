@@ -1,16 +1,14 @@
 """What an erasure means for the items of `store.memories()`, and for Stores that are not ours."""
 
-from stepstore._util.text import escape_id, printable
+from stepstore._util.text import escape_id, first_few, printable
 from stepstore.database import Executor
 from stepstore.memories import repository
 from stepstore.memories.records import SharedItem, describe_item
-from stepstore.retention.records import Erased
+from stepstore.retention.records import EraseTargets
 from stepstore.sessions import repository as sessions
 
-_MOST_NAMED = 3
 
-
-async def obstacles(db: Executor, namespace: str, erased: Erased) -> list[str]:
+async def obstacles(db: Executor, namespace: str, erased: EraseTargets) -> list[str]:
     shared = await repository.shared_items(db, erased.scopes, erased.user)
     return [await _obstacle(db, namespace, item) for item in shared]
 
@@ -24,16 +22,14 @@ async def _obstacle(db: Executor, namespace: str, item: SharedItem) -> str:
         )
     others = [f"session {escape_id(other)}" for other in item.sessions.values()]
     others += ["a user of the API"] * item.has_user
-    if len(others) > _MOST_NAMED:
-        others[_MOST_NAMED:] = [f"{len(others) - _MOST_NAMED:,} more"]
     return (
-        f"{name} was also written by {' and '.join(others)}; erase them all in one command, or "
+        f"{name} was also written by {first_few(others, 3)}; erase them all in one command, or "
         f"delete it with `await store.memories(namespace={namespace!r})"
         f".adelete({item.path!r}, {item.key!r})`"
     )
 
 
-async def not_reached(db: Executor, namespace: str, erased: Erased) -> list[str]:
+async def not_reached(db: Executor, namespace: str, erased: EraseTargets) -> list[str]:
     found = [
         f"A graph of these sessions ran with a Store of the class {printable(name)}, which erase "
         "cannot reach. Delete what they put there."

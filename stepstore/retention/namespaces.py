@@ -1,4 +1,4 @@
-"""Shows and changes what the store knows of a namespace: its rules, and the user's statements."""
+"""Shows and changes a namespace's settings, such as whether it needs a codec or has an export."""
 
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import asdict, dataclass
@@ -8,7 +8,7 @@ from stepstore._util.temporal import Namespace
 from stepstore._util.text import sql_safe
 from stepstore.database import Database
 from stepstore.errors import ConfigurationError
-from stepstore.retention.holders import KINDS, WORDS
+from stepstore.retention.claim_holders import KINDS, WORDS
 from stepstore.retention.log import logged
 from stepstore.sessions import repository as sessions
 from stepstore.sessions.records import StoredNamespace
@@ -35,7 +35,7 @@ class NamespaceInfo:
 
 
 @dataclass(frozen=True, slots=True)
-class Change:
+class NamespaceChange:
     codec: bool | None
     decode: bool
     redact: bool | None
@@ -64,7 +64,7 @@ async def update(
     converters: Converters,
     lift_codec: Callable[[str, bool], Awaitable[int]],
     name: str,
-    change: Change,
+    change: NamespaceChange,
 ) -> NamespaceInfo:
     if sql_safe(name) != name:
         raise ConfigurationError(f"{name!r} is not the name of a namespace.")
@@ -91,7 +91,7 @@ async def update(
         return _info(await sessions.set_namespace(database, name, **given))
 
 
-def export_in_the_way(temporal: Namespace, known: StoredNamespace | None) -> str | None:
+def export_obstacle(temporal: Namespace, known: StoredNamespace | None) -> str | None:
     """Why a History Export, whose claims cannot be seen, keeps gc from deleting, if it does."""
     has_export = known.has_export if known else None
     command = f"`stepstore namespace -n {quote(temporal.name)} --no-export`"

@@ -30,7 +30,7 @@ class UnknownNamespaceError(ConfigurationError):
 
 
 @dataclass(frozen=True, slots=True)
-class Policy:
+class PrunePolicy:
     older_than: timedelta
     namespace: str | None
     """None for every namespace."""
@@ -67,7 +67,7 @@ class PrunePlan:
     steps: int = 0
     checkpoints: int = 0
     bytes: int = 0
-    """What the removed rows held or pinned. Temporal may still claim some of it."""
+    """The size of the removed rows and of their blobs. Temporal may still need some of those."""
     examples: list[str] = field(default_factory=list)
     """The ids of the first few sessions."""
     kept_active: int = 0
@@ -82,7 +82,7 @@ class PrunePlan:
 
 
 async def prune(
-    database: Database, reader: BlobReader, policy: Policy, apply: bool, progress: Progress
+    database: Database, reader: BlobReader, policy: PrunePolicy, apply: bool, progress: Progress
 ) -> PrunePlan:
     database = database.with_timeout(600)
     plan = PrunePlan(apply, await _namespaces(database, policy.namespace))
@@ -145,7 +145,7 @@ def _count(plan: PrunePlan, one: PrunePlan) -> None:
 
 
 async def _expire(
-    policy: Policy,
+    policy: PrunePolicy,
     session: int,
     waiting: bool | None,
     cutoff: datetime,

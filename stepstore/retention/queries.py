@@ -11,9 +11,9 @@ from stepstore.history_sink.repository import HAS_COPY
 from stepstore.memories.repository import IS_ENCODED
 from stepstore.retention.records import (
     BlobToVerify,
-    Erased,
+    ClaimHolder,
     ErasedSize,
-    Holder,
+    EraseTargets,
     SessionUse,
     ThreadHead,
 )
@@ -72,7 +72,7 @@ _SESSION_HAS_CONTENT = f"""(
     OR EXISTS (SELECT FROM $_stream WHERE session = s.id OFFSET 0)
     OR EXISTS (SELECT FROM $_call WHERE session = s.id OFFSET 0))
 """
-"""True of a session `s` that has any outside its checkpoints, be it only in an input or an error."""
+"""True of a session `s` that has content outside its checkpoints, even just an input or an error."""
 
 
 async def last_uses(
@@ -84,9 +84,9 @@ async def last_uses(
     content: bool,
     keep: int,
 ) -> AsyncIterator[tuple[int, datetime]]:
-    """Each session that has something to prune, and a time at or after which it was last used.
+    """Each session that has something to prune, with a time no later than its last use.
 
-    That is the `whole` session, its `content`, or more checkpoints than it may `keep`.
+    What there is to prune is the `whole` session, its `content`, or more checkpoints than `keep`.
     """
     labelled = "AND labels @> CAST(:labels AS jsonb)" if labels else ""
     async for page in db.pages(
@@ -139,7 +139,7 @@ async def session_use(db: Executor, session: int) -> SessionUse | None:
 
 
 async def thread_head(db: Executor, session: int) -> ThreadHead | None:
-    # A subgraph's pause shows in the root graph's checkpoint too, and its own ids are later ones.
+    # Only the root graph's checkpoint is read, since it also shows an interrupt in a subgraph.
     row = await db.one(
         """
         SELECT c.document, ARRAY(
@@ -166,7 +166,7 @@ _SERVED = "ARRAY(SELECT run FROM $_session_run WHERE session = ANY (:sessions))"
 _OWNED = "ARRAY(SELECT id FROM $_blob WHERE scope = ANY (:scopes))"
 
 
-async def scopes_to_erase(db: Executor, erased: Erased) -> list[SessionRef]:
+async def scopes_to_erase(db: Executor, erased: EraseTargets) -> list[SessionRef]:
     """Those of the sessions, and of each workflow that served or loaded one."""
     rows = await db.fetch(
         f"""
@@ -180,7 +180,7 @@ async def scopes_to_erase(db: Executor, erased: Erased) -> list[SessionRef]:
     return list(map(session_ref, rows))
 
 
-async def runs_to_erase(db: Executor, erased: Erased) -> set[Holder]:
+async def runs_to_erase(db: Executor, erased: EraseTargets) -> set[ClaimHolder]:
     rows = await db.fetch(
         """
         SELECT r.id, w.name, w.exact_name FROM $_run r JOIN $_scope w ON w.id = r.workflow
@@ -188,10 +188,10 @@ async def runs_to_erase(db: Executor, erased: Erased) -> set[Holder]:
         """,
         **asdict(erased),
     )
-    return {Holder("run", exact_name(row), str(row["id"])) for row in rows}
+    return {ClaimHolder("run", exact_name(row), str(row["id"])) for row in rows}
 
 
-async def others_served(db: Executor, erased: Erased) -> list[tuple[Holder, str]]:
+async def others_served(db: Executor, erased: EraseTargets) -> list[tuple[ClaimHolder, str]]:
     """Each other session that one of the workflows has served, with the run that did."""
     rows = await db.fetch(
         """
@@ -208,12 +208,15 @@ async def others_served(db: Executor, erased: Erased) -> list[tuple[Holder, str]
         """,
         **asdict(erased),
     )
-    return [(Holder("run", r["workflow"], str(r["run"] or "any")), exact_name(r)) for r in rows]
+    return [
+        (ClaimHolder("run", r["workflow"], str(r["run"] or "any")), exact_name(r)) for r in rows
+    ]
 
 
-async def others_loaded(db: Executor, erased: Erased) -> list[tuple[str, str]]:
-    """Each other session that one of the workflows has loaded, after that workflow's id."""
-    # A session's own workflow may load any thread. One that served none belongs to all it loaded.
+async def others_loaded(db: Executor, erased: EraseTargets) -> list[tuple[str, str]]:
+    """Pairs of an erased workflow's id, and a session that it has loaded and that is not erased."""
+    # A workflow that served an erased session goes with it, whatever else it has loaded. One that
+    # only loaded threads belongs to all of those.
     rows = await db.fetch(
         f"""
         SELECT s.name, s.exact_name, w.name AS workflow FROM $_session_reader reader
@@ -228,8 +231,8 @@ async def others_loaded(db: Executor, erased: Erased) -> list[tuple[str, str]]:
     return [(row["workflow"], exact_name(row)) for row in rows]
 
 
-async def surviving_dependents(db: Executor, erased: Erased) -> list[UUID]:
-    """Others' blobs that depend on the erased ones."""
+async def surviving_dependents(db: Executor, erased: EraseTargets) -> list[UUID]:
+    """The blobs of other scopes that depend on the erased ones."""
     return await db.column(
         f"""
         SELECT DISTINCT b.id FROM $_blob_dependency link JOIN $_blob b ON b.id = link.blob
@@ -239,7 +242,7 @@ async def surviving_dependents(db: Executor, erased: Erased) -> list[UUID]:
     )
 
 
-async def borrowers(db: Executor, erased: Erased) -> list[str]:
+async def others_pinning(db: Executor, erased: EraseTargets) -> list[str]:
     """Other sessions that pin the erased blobs."""
     rows = await db.fetch(
         f"""
@@ -251,8 +254,8 @@ async def borrowers(db: Executor, erased: Erased) -> list[str]:
     return list(map(exact_name, rows))
 
 
-async def is_unfinished(db: Executor, erased: Erased) -> bool:
-    """Whether the rows are gone, while some object is still in the trash."""
+async def is_unfinished(db: Executor, erased: EraseTargets) -> bool:
+    """Whether an earlier erase deleted the rows, and may have left S3 objects in the trash."""
     return await db.exists(
         """
         SELECT FROM $_trash
@@ -265,7 +268,7 @@ async def is_unfinished(db: Executor, erased: Erased) -> bool:
     )
 
 
-async def measure(db: Executor, erased: Erased) -> ErasedSize:
+async def measure(db: Executor, erased: EraseTargets) -> ErasedSize:
     (row,) = await db.fetch(
         """
         SELECT count(*) AS blobs, coalesce(sum(stored_size), 0) AS bytes,
@@ -304,7 +307,7 @@ async def with_dependents(db: Executor, blobs: Sequence[UUID]) -> list[UUID]:
     )
 
 
-async def runs_pinning(db: Executor, blobs: Sequence[UUID]) -> set[Holder]:
+async def runs_pinning(db: Executor, blobs: Sequence[UUID]) -> set[ClaimHolder]:
     rows = await db.fetch(
         """
         SELECT DISTINCT r.id, w.name, w.exact_name FROM $_attempt a
@@ -313,7 +316,7 @@ async def runs_pinning(db: Executor, blobs: Sequence[UUID]) -> set[Holder]:
         """,
         ids=blobs,
     )
-    return {Holder("run", exact_name(row), str(row["id"])) for row in rows}
+    return {ClaimHolder("run", exact_name(row), str(row["id"])) for row in rows}
 
 
 async def sessions_pinning(db: Executor, blobs: Sequence[UUID]) -> list[str]:

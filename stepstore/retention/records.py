@@ -13,8 +13,8 @@ BlobState = Literal["claimed", "pinned", "recent", "new", "waiting", "due"]
 
 
 @dataclass(frozen=True, slots=True)
-class Holder:
-    """Something in Temporal that can hold claims."""
+class ClaimHolder:
+    """Something in Temporal that can hold claims: a run, a schedule, an activity or an operation."""
 
     kind: str
     name: str
@@ -27,27 +27,27 @@ class Holder:
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
-    """How far a holder has been read."""
+class ScanPosition:
+    """How far a holder's history has been searched for claims."""
 
     status: RunStatus = "running"
     closed_at: datetime | None = None
     event: int = 0
     event_stamp: str | None = None
     schedule: UUID | None = None
-    """The holder that started it."""
+    """The id of the schedule that started this run."""
     is_idle: bool = False
     """Nothing was pending, so its description cannot gain a claim without a new event."""
 
 
 @dataclass(frozen=True, slots=True)
-class StoredHolder:
+class StoredClaimHolder:
     id: UUID
     namespace: str
     kind: str
-    holder: Holder | None
-    """None while it holds no claim, since its name is then not kept."""
-    reading: Reading
+    holder: ClaimHolder | None
+    """None if it has no claim. Its name is then not stored, so that an erased id stays gone."""
+    position: ScanPosition
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,19 +80,19 @@ class ThreadHead:
     document: UUID
     writes: list[UUID]
     cut_short: bool
-    """A step that started from it, or later, failed or was cancelled."""
+    """Some step that started from this checkpoint, or after it, failed or was cancelled."""
     status: str | None
 
 
 @dataclass(frozen=True, slots=True)
-class Erased:
+class EraseTargets:
     """What an erasure covers."""
 
     digests: list[UUID]
-    """Of the names that the user gave."""
+    """Of the ids of the sessions, which may have no row any more."""
     sessions: list[int]
     scopes: list[int]
-    """Those of the sessions, and of the workflows that go with them."""
+    """The scopes of the sessions, and of the workflows that are erased with them."""
     user: UUID | None
     """The digest of a user whose memories go too, if that user wrote any outside a session."""
 

@@ -11,7 +11,7 @@ from stepstore.graph_runs import private
 from stepstore.graph_runs import repository as graph_runs
 from stepstore.history_sink.copy_policy import CopyPolicy
 from stepstore.memories.sealing import Sealer
-from stepstore.retention.copies import Copies
+from stepstore.retention.copies import CopyRenewer
 from stepstore.retention.lease import lease
 from stepstore.retention.log import logged
 from stepstore.sessions import repository as sessions
@@ -39,7 +39,7 @@ class RekeyReport:
 
 
 async def encoded_namespaces(database: Database, converters: Converters, own: str) -> list[str]:
-    """Those that need a codec. Until any does, a process's codec is meant for its own."""
+    """The namespaces that require a codec. If none does yet, this process's `own`, if it has one."""
     known = await sessions.list_namespaces(database)
     return [each.name for each in known if each.has_codec] or [
         own for each in known if each.name == own and converters.codec(own)
@@ -51,7 +51,7 @@ async def rekey(
     namespaces: Namespaces,
     converters: Converters,
     policy: CopyPolicy,
-    copies: Copies,
+    copies: CopyRenewer,
     rewriter: Rewriter,
     bodies: Bodies,
     sealer: Sealer,
@@ -61,7 +61,8 @@ async def rekey(
 ) -> RekeyReport:
     database, report = database.with_timeout(LONG), RekeyReport()
     encoded = await encoded_namespaces(database, converters, own)
-    # With a codec that is meant for another namespace, moving a value would encode it here.
+    # Redacting may move a value into a new blob. A process with a codec would encode that blob, and
+    # so lock out the workers of a namespace that has none.
     only_redacts = policy.restricts_copies and not converters.codec(own)
     redacted = [own] if only_redacts and await namespaces.has_codec(own) is False else []
     if redacted:
@@ -80,7 +81,8 @@ async def rekey(
             await sessions.set_namespace(database, name, has_codec=True)
         for name in redacted:
             await sessions.set_namespace(database, name, restricts_copy=True)
-        # Copies go first, because moving a value can pin a body that is still plain.
+        # Copies come before bodies, because a value that leaves its row may reuse a blob that is
+        # still plain.
         if policy.restricts_copies or not policy.keeps_copies:
             for name in (*encoded, *redacted):
                 async for session in sessions.sessions_in(database, name):

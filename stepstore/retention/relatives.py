@@ -7,13 +7,13 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from temporalio.api.enums.v1 import EventType
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 
-from stepstore._util.temporal import Namespace, attributes, quoted
+from stepstore._util.temporal import Namespace, quoted
 from stepstore._util.text import escape_id
 from stepstore.database import Database
-from stepstore.retention.records import Holder
+from stepstore.retention.claim_holders import children_in
+from stepstore.retention.records import ClaimHolder
 from stepstore.sessions import repository as sessions
 from stepstore.sessions.records import SessionRef
 from stepstore.storage_driver.repository import has_blobs
@@ -23,14 +23,14 @@ from stepstore.storage_driver.repository import has_blobs
 class _Link:
     """A run that is still to be visited, and how it was reached."""
 
-    run: Holder
+    run: ClaimHolder
     is_parent: bool = False
     through: tuple[str, ...] = ()
     """The workflow ids that lead from the session to this one. Empty for the session's own."""
 
 
 @dataclass
-class Family:
+class RelatedRuns:
     """`gather` walks from a session's runs to their parents and children, and fills the fields."""
 
     database: Database
@@ -39,19 +39,19 @@ class Family:
     """The ids of the sessions that are to go."""
     blobs_only: bool
     """Set when the histories stay in Temporal. A relative then matters only if it has blobs."""
-    is_closed: dict[Holder, bool] = field(default_factory=dict)
+    is_closed: dict[ClaimHolder, bool] = field(default_factory=dict)
     """Each run that Temporal still has, the session's own first and the most distant last."""
     scopes: list[SessionRef] = field(default_factory=list)
     """The scopes of the parents and children, whose blobs go too."""
     obstacles: list[str] = field(default_factory=list)
 
-    async def gather(self, runs: Iterable[Holder]) -> None:
+    async def gather(self, runs: Iterable[ClaimHolder]) -> None:
         """Start from these runs, and from every other run of their workflow ids."""
         own = sorted(runs, key=str)
         own_ids = {run.name for run in own}
         pending = deque(_Link(run) for run in own)
-        seen: set[Holder] = set()
-        listed: dict[str, dict[Holder, WorkflowExecutionInfo]] = {}
+        seen: set[ClaimHolder] = set()
+        listed: dict[str, dict[ClaimHolder, WorkflowExecutionInfo]] = {}
         while pending:
             link = pending.popleft()
             if link.run in seen or (link.through and link.run.name in own_ids):
@@ -80,8 +80,8 @@ class Family:
         return [session for session in served if session.id not in self.erased]
 
     async def _runs(
-        self, link: _Link, listed: dict[str, dict[Holder, WorkflowExecutionInfo]]
-    ) -> dict[Holder, WorkflowExecutionInfo]:
+        self, link: _Link, listed: dict[str, dict[ClaimHolder, WorkflowExecutionInfo]]
+    ) -> dict[ClaimHolder, WorkflowExecutionInfo]:
         """The runs of the link's workflow id that are to go. `listed` caches Temporal's answers."""
         name = link.run.name
         run_ids = [link.run.run_id]
@@ -91,11 +91,11 @@ class Family:
                 run_ids += [info.execution.run_id for info in page]
         runs = listed.setdefault(name, {})
         for run_id in run_ids:
-            if Holder("run", name, run_id) not in runs and (
+            if ClaimHolder("run", name, run_id) not in runs and (
                 described := await self.temporal.describe_run(name, run_id)
             ):
                 info = described.workflow_execution_info
-                runs[Holder("run", name, info.execution.run_id)] = info
+                runs[ClaimHolder("run", name, info.execution.run_id)] = info
         if not link.through:
             return runs
         # A relative's id may have been used for other work too. The runs that continue, retry or
@@ -108,19 +108,20 @@ class Family:
             if info.first_run_id == first or not info.HasField("close_time")
         }
 
-    async def _links(self, link: _Link, run: Holder, info: WorkflowExecutionInfo) -> list[_Link]:
+    async def _links(
+        self, link: _Link, run: ClaimHolder, info: WorkflowExecutionInfo
+    ) -> list[_Link]:
         through = (*link.through, run.name)
         links = []
         if info.HasField("parent_execution"):
             parent = info.parent_execution
-            links.append(_Link(Holder("run", parent.workflow_id, parent.run_id), True, through))
+            links.append(
+                _Link(ClaimHolder("run", parent.workflow_id, parent.run_id), True, through)
+            )
         if link.is_parent and self.blobs_only:
             return links
-        for event in await self.temporal.events(run.name, run.run_id, 1) or ():
-            if event.event_type == EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED:
-                child = attributes(event).workflow_execution
-                links.append(_Link(Holder("run", child.workflow_id, child.run_id), False, through))
-        return links
+        events = await self.temporal.events(run.name, run.run_id, 1) or ()
+        return links + [_Link(child, False, through) for child in children_in(events)]
 
 
 def _describe_obstacle(link: _Link, session: SessionRef) -> str:

@@ -11,7 +11,7 @@ from stepstore.usage.repository import total_model_calls
 
 
 async def delete_history(connection: Connection, session: SessionRef) -> None:
-    """This releases its pins, and leaves a tombstone. Its blobs stay."""
+    """Delete a session's rows, and leave a tombstone. Its blobs stay, but no row needs them now."""
     await sessions.remember_workflows(connection, session.id)
     await run_repository.clear_run_errors(connection, session.id)
     await checkpoints.delete_calls(connection, session.id)

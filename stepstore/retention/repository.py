@@ -12,7 +12,7 @@ from stepstore._util.text import name_digest, sql_safe
 from stepstore.database import Executor, Row
 from stepstore.database.statements import among
 from stepstore.database.tables import holder, lease, log, mark
-from stepstore.retention.records import ClassifiedBlob, Holder, Reading, StoredHolder
+from stepstore.retention.records import ClaimHolder, ClassifiedBlob, ScanPosition, StoredClaimHolder
 
 _FIRST_UUID = UUID(int=0)
 
@@ -58,15 +58,17 @@ async def update_log_entry(
 # Holders and their marks
 
 
-def holder_id(namespace: str, input_of_run: Holder) -> UUID:
+def holder_id(namespace: str, input_of_run: ClaimHolder) -> UUID:
     return name_digest(namespace, input_of_run.kind, input_of_run.name, input_of_run.run_id)
 
 
-def _holder(row: Row) -> StoredHolder:
+def _holder(row: Row) -> StoredClaimHolder:
     named = (
-        None if row["name"] is None else Holder(row["kind"], row["name"].decode(), row["run_id"])
+        None
+        if row["name"] is None
+        else ClaimHolder(row["kind"], row["name"].decode(), row["run_id"])
     )
-    reading = Reading(
+    position = ScanPosition(
         row["status"],
         row["closed_at"],
         row["read_event"],
@@ -74,11 +76,15 @@ def _holder(row: Row) -> StoredHolder:
         row["schedule"],
         row["is_idle"],
     )
-    return StoredHolder(row["id"], row["namespace"], row["kind"], named, reading)
+    return StoredClaimHolder(row["id"], row["namespace"], row["kind"], named, position)
 
 
 async def save_holder(
-    db: Executor, namespace: str, saved: Holder, reading: Reading, blobs: Collection[UUID]
+    db: Executor,
+    namespace: str,
+    saved: ClaimHolder,
+    position: ScanPosition,
+    blobs: Collection[UUID],
 ) -> bool:
     """A run's marks are added to, and any other holder's replaced. True if the holder is new."""
     is_new: bool = await db.value(
@@ -108,19 +114,22 @@ async def save_holder(
         name_digest=name_digest(namespace, saved.name),
         name=saved.name.encode(),
         run_id=saved.run_id,
-        schedule=reading.schedule,
-        status=reading.status,
-        closed_at=reading.closed_at,
-        read_event=reading.event,
-        stamp=reading.event_stamp,
-        is_idle=reading.is_idle,
+        schedule=position.schedule,
+        status=position.status,
+        closed_at=position.closed_at,
+        read_event=position.event,
+        stamp=position.event_stamp,
+        is_idle=position.is_idle,
         blobs=list(blobs),
     )
     return is_new
 
 
 async def forget_holder(db: Executor, gone: UUID) -> None:
-    # A schedule hands its last result and last failure to its next run, and shows neither.
+    """Drop a holder and its marks, unless it is its schedule's last run to succeed or to fail.
+
+    A schedule passes that result or failure to its next run, and its description shows neither.
+    """
     await db.fetch(
         """
         DELETE FROM $_holder gone WHERE id = :id AND NOT (
@@ -144,12 +153,14 @@ async def read_holders_again(db: Executor, namespace: str) -> None:
     await db.fetch(update(holder).where(holder.c.namespace == namespace).values(read_event=0))
 
 
-async def readings(db: Executor, ids: Collection[UUID]) -> dict[UUID, Reading]:
+async def positions(db: Executor, ids: Collection[UUID]) -> dict[UUID, ScanPosition]:
     rows = await db.fetch("SELECT * FROM $_holder WHERE id = ANY (:ids)", ids=list(ids))
-    return {row["id"]: _holder(row).reading for row in rows}
+    return {row["id"]: _holder(row).position for row in rows}
 
 
-async def holders_in(db: Executor, namespace: str, runs: bool) -> AsyncIterator[list[StoredHolder]]:
+async def holders_in(
+    db: Executor, namespace: str, runs: bool
+) -> AsyncIterator[list[StoredClaimHolder]]:
     """Pages of its runs, or of its other holders."""
     async for page in db.pages(
         "SELECT * FROM $_holder WHERE id > :after AND namespace = :namespace "
@@ -161,7 +172,7 @@ async def holders_in(db: Executor, namespace: str, runs: bool) -> AsyncIterator[
         yield list(map(_holder, page))
 
 
-async def holders_of(db: Executor, blobs: Collection[UUID]) -> list[StoredHolder]:
+async def holders_of(db: Executor, blobs: Collection[UUID]) -> list[StoredClaimHolder]:
     marking = select(mark.c.holder).where(among(mark.c.blob, blobs))
     return list(map(_holder, await db.fetch(select(holder).where(holder.c.id.in_(marking)))))
 
@@ -172,7 +183,10 @@ async def holds_claims(db: Executor, namespace: str) -> bool:
 
 
 async def has_unread_result(db: Executor, namespace: str, workflow_id: str, prefix: str) -> bool:
-    """Whether a workflow's end was never read, and a workflow id with that prefix owns blobs."""
+    """Whether a workflow's result was never read, and may be a claim.
+
+    It may be if some workflow id that starts with `prefix` owns blobs.
+    """
     return await db.exists(
         """
         SELECT WHERE NOT EXISTS (
@@ -189,14 +203,14 @@ async def has_unread_result(db: Executor, namespace: str, workflow_id: str, pref
     )
 
 
-# Unneeded blobs. Each OFFSET 0 keeps a test a probe by key: hashing a table for each page would be
-# quadratic.
+# Unneeded blobs. OFFSET 0 makes Postgres look each blob up by its key. Otherwise it may hash the
+# whole table for every page, which is quadratic.
 
 
 async def classify_blobs(
-    db: Executor, started: datetime, cutoff: datetime, busy: Sequence[int]
+    db: Executor, started: datetime, cutoff: datetime, open_scopes: Sequence[int]
 ) -> AsyncIterator[list[ClassifiedBlob]]:
-    """`busy` are the scopes of open workflows."""
+    """`open_scopes` are the scopes of open workflows."""
     query = """
         SELECT b.id, b.scope, b.stored_size, u.blob IS NOT NULL AS listed, CASE
             WHEN EXISTS (SELECT FROM $_mark WHERE blob = b.id OFFSET 0) THEN 'claimed'
@@ -204,13 +218,15 @@ async def classify_blobs(
             WHEN b.stored_at >= :started THEN 'recent'
             WHEN u.stored_at IS DISTINCT FROM b.stored_at THEN 'new'
             WHEN u.found_at > :cutoff THEN 'waiting'
-            WHEN b.scope = ANY (:busy) AND b.stored_at > now() - interval '1 hour' THEN 'waiting'
+            WHEN b.scope = ANY (:open_scopes) AND b.stored_at > now() - interval '1 hour' THEN 'waiting'
             ELSE 'due' END AS state, b.stored_at
         FROM (SELECT * FROM $_sized_blob WHERE id > :after ORDER BY id LIMIT 5000) b
         LEFT JOIN LATERAL (SELECT * FROM $_unneeded WHERE blob = b.id OFFSET 0) u ON true
         ORDER BY b.id
         """
-    async for page in db.pages(query, _FIRST_UUID, started=started, cutoff=cutoff, busy=busy):
+    async for page in db.pages(
+        query, _FIRST_UUID, started=started, cutoff=cutoff, open_scopes=open_scopes
+    ):
         yield [ClassifiedBlob(*row) for row in page]
 
 

@@ -110,7 +110,7 @@ async def _read_memories(database: Database, sealer: Sealer, report: VerifyRepor
 async def _decode_in_context(
     converters: Converters, blob: UUID, content: bytes, given: dict[str, Any]
 ) -> None:
-    """A codec with a serialization context leaves an inner layer, which `rekey` cannot renew."""
+    """Under a codec with a serialization context, a blob's content is itself still encoded."""
     context = ActivitySerializationContext(**given)
     codec = converters.of(context.namespace).with_context(context).payload_codec
     try:

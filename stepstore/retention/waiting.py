@@ -12,7 +12,7 @@ from stepstore.values.plain import unpack_value, unpack_writes
 
 
 async def is_waiting(database: Database, reader: BlobReader, session: int) -> bool | None:
-    """None if the session has no checkpoint. Its steps cannot tell: a breakpoint leaves none."""
+    """None if the session has no checkpoint. Steps cannot tell, since a breakpoint makes no step."""
     if not (head := await queries.thread_head(database, session)):
         return None
     if head.status in ("waiting", "completed") and not head.cut_short:

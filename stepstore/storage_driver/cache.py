@@ -14,7 +14,7 @@ _ENTRY_OVERHEAD = 512
 
 
 def is_json(content: bytes) -> bool:
-    """The same state as JSON and as msgpack looks alike, yet makes a poor base."""
+    """JSON and msgpack blobs are listed apart: they share text, but make poor bases for each other."""
     return b"json/" in content[:64]
 
 
@@ -33,10 +33,10 @@ class BlobCache:
 
     def peek_many(self, keys: Iterable[int], others: Iterable[Blob] = ()) -> list[Blob]:
         """Those of the `keys` that are here or among the `others`, in their order."""
-        at_hand = {blob.chain.id.int: blob for blob in others}
-        return [blob for key in keys if (blob := self._blobs.get(key) or at_hand.get(key))]
+        given = {blob.chain.id.int: blob for blob in others}
+        return [blob for key in keys if (blob := self._blobs.get(key) or given.get(key))]
 
-    def holds(self, key: int) -> bool:
+    def contains(self, key: int) -> bool:
         return key in self._blobs
 
     def get(self, blob_id: UUID) -> Blob | None:
@@ -52,27 +52,29 @@ class BlobCache:
         while self._used > self._capacity:
             self._drop_oldest()
 
-    def retire(self, chains: Iterable[DiffChain]) -> None:
-        """No later version will depend on these. A slow branch or a retry may still read one, so
-        they stay while the cache is under half full."""
+    def demote(self, chains: Iterable[DiffChain]) -> None:
+        """Evict these first, since no later version will depend on them.
+
+        A slow branch or a retry may still read one, so they stay while the cache is under half full.
+        """
         for chain in chains:
             if chain.id.int in self._blobs:
                 self._blobs.move_to_end(chain.id.int, last=False)
                 if self._used > self._capacity // 2:
                     self._drop_oldest()
 
-    def note(self, scope: int, blob: Blob) -> None:
+    def note_recent(self, scope: int, blob: Blob) -> None:
         """Make this the newest blob seen in a scope."""
-        lane = scope, is_json(blob.content)
-        sizes = self._recent.pop(lane, {})
+        key = scope, is_json(blob.content)
+        sizes = self._recent.pop(key, {})
         sizes.pop(blob.chain.id.int, None)
         sizes[blob.chain.id.int] = blob.chain.size
         if len(sizes) > _RECENT_IN_A_SCOPE:
             del sizes[next(iter(sizes))]
-        self._recent[lane] = sizes
+        self._recent[key] = sizes
 
     def recent(self, scopes: Iterable[int], content: bytes) -> dict[int, int]:
-        """The sizes of the blobs like `content` seen in these scopes, newest first, by `id.int`."""
+        """The sizes of the scopes' recent blobs in the content's format, newest first, by `id.int`."""
         found: dict[int, int] = {}
         for scope in scopes:
             found.update(reversed(self._recent.get((scope, is_json(content)), {}).items()))

@@ -43,7 +43,7 @@ class DiffChain:
     base: "DiffChain | None" = None
     parts: Sequence["DiffChain"] = ()
     cost: int = field(init=False)
-    """At most this many bytes are decoded to read it cold."""
+    """At most this many bytes are decoded to read it with an empty cache."""
 
     def __post_init__(self) -> None:
         self.cost = self.size + sum(chain.cost for chain in self.dependencies)
@@ -80,7 +80,7 @@ def find_overlap(
     """The previous version of `content`, and its parts, among `recent` (newest first)."""
     size = len(content)
     if previous:
-        # A node's result may be the whole value. As the next version, it is paid for only once.
+        # A node may have returned the whole new value. Its result is then the better base.
         whole = (
             blob for blob in recent if size <= blob.chain.size and close(size, blob.chain.size)
         )
@@ -89,7 +89,7 @@ def find_overlap(
     else:
         versions = ((blob, blob.content) for blob in _likely_versions(size, recent))
         previous, known = most_similar(content, versions)
-    # More than the previous version's size is known of content that holds it twice.
+    # `known` can exceed the previous version's size, if the content holds that version twice.
     covered = old_end = min(size, known, previous.chain.size) if previous else 0
 
     parts: list[DiffChain] = []
@@ -97,7 +97,7 @@ def find_overlap(
     misses = 0
     mostly_known = known > size * 3 // 4
     for blob in recent:
-        # What came before a close previous version is already in it, if it is wanted at all.
+        # A blob that is older than a close previous version is already part of that, or not needed.
         if misses == _MOST_MISSES or (mostly_known and blob is previous):
             break
         room = max(size - covered, size // 4) * 5 // 4 + 1024
@@ -116,7 +116,7 @@ def find_overlap(
 def _new_span(
     content: bytes, part: bytes, previous: Blob | None, old_end: int, taken: Sequence[range]
 ) -> range | None:
-    """About where `content` holds a part, unless the previous version or another part has that.
+    """Roughly where `content` holds `part`. None if the previous version or another part covers it.
 
     A session has many copies of the same text, and each part costs a row and a longer read.
     """
@@ -126,7 +126,8 @@ def _new_span(
         position = _find(content, probe, near=old_end)
         if position < 0 or any(position in span for span in taken):
             continue
-        # To find that a large version lacks something, all of it would have to be scanned.
+        # Showing that a large previous version lacks the probe would take a scan of all of it. So a
+        # probe that is found past that version's end counts as new.
         is_added = old_end > _LONGEST_SCAN and content.find(probe, max(position, old_end)) >= 0
         if not previous or is_added or _find(previous.content, probe, near=position) < 0:
             return range(position - offset, position - offset + len(part))
@@ -138,7 +139,8 @@ def most_similar(
 ) -> tuple[T | None, int]:
     """The candidate that has most of the content, and about how many bytes of it.
 
-    Only the first `scanned` are searched whole, and the others where the content has each probe.
+    A probe is a short sample of the content. The first `scanned` candidates are searched whole, and
+    the others only near each probe's own position.
     """
     size = len(content)
     best, best_hits = None, 1  # One hit may be mere boilerplate.
@@ -160,7 +162,7 @@ def most_similar(
 
 
 def _likely_versions(size: int, recent: Sequence[Blob]) -> Iterator[Blob]:
-    """Those of about the same size come first: a state's keys must not crowd out the last state."""
+    """Blobs of about the same size come first, so that many newer small ones do not hide them."""
     alike = (blob for blob in recent if close(size, blob.chain.size))
     tried = set()
     for blob in islice(alike, _MOST_CLOSE_TRIED):
@@ -207,7 +209,7 @@ def plan(
     choices: list[tuple[int, DiffChain | None, Sequence[DiffChain]]] = [(0, None, parts)]
     if previous:
         version_number, base, needed = _next_version(size, previous, parts)
-        # The base holds most of the content, so parts with long chains of their own go first.
+        # If the chain costs too much, first drop the parts that have bases of their own.
         alone = [part for part in needed if not part.base]
         choices[:0] = [(version_number, base, needed), (version_number, base, alone)]
     for version_number, chosen, contained in choices:
@@ -222,7 +224,7 @@ def plan(
 def _next_version(
     size: int, previous: DiffChain, parts: Sequence[DiffChain]
 ) -> tuple[int, DiffChain, Sequence[DiffChain]]:
-    """Its number, its base, and its parts with those of the versions that it skips."""
+    """The new version's number, base and parts. It takes over the parts of the versions it skips."""
     if size > 2 * previous.size:
         # Later versions would skip back past all this new content, and store it again.
         return 0, previous, parts

@@ -16,17 +16,17 @@ FORMAT = 1
 
 _SHORTEST_PREFIX = 8
 _MAX_WINDOW_LOG = 31
-_WORTH_EFFORT = 1024
+_LEAST_NEW_BYTES = 1024
 # Given a whole value, zstd's bindings hold their output twice. Larger ones go piece by piece.
 _PIECE = 16 * 1024 * 1024
 # Beyond this, zstd's ordinary match tables forget the start of the prefix.
 _LONG_DISTANCE = 256 * 1024
 # A large value mostly grows at its end. A body then only says how long a start it shares with its
 # base, so that zstd need not scan that part. The first bytes hold lengths, so they are not shared.
-_SHARES = b"S"
-_HEAD = 64
-_CONTEXT = 256 * 1024
-_STRIDE = 64 * 1024
+_SHARED_START = b"S"
+_UNSHARED_HEAD = 64
+_PREFIX_BEFORE_END = 256 * 1024
+_COMPARED_AT_ONCE = 64 * 1024
 # JSON may repeat the text of a binary base, as when a workflow returns its graph's state. The prefix
 # is then that base with JSON's escapes, which would otherwise break every match.
 _ESCAPED = b"J"
@@ -36,29 +36,41 @@ _PROBE = 48
 
 
 def encode(content: bytes, bases: Sequence[bytes]) -> bytes:
-    end = _HEAD
+    end = _UNSHARED_HEAD
     base = memoryview(bases[0] if bases else b"")
-    while end + _STRIDE <= len(base) and content.startswith(base[end : end + _STRIDE], end):
-        end += _STRIDE
-    if end <= _CONTEXT:
+    while end + _COMPARED_AT_ONCE <= len(base) and content.startswith(
+        base[end : end + _COMPARED_AT_ONCE], end
+    ):
+        end += _COMPARED_AT_ONCE
+    if end <= _PREFIX_BEFORE_END:
         if bases and _is_escaped_from(content, bases[0]):
             return _ESCAPED + _compress(content, list(map(_escaped, bases)))
         return _compress(content, bases)
-    frame = _compress(content[:_HEAD] + content[end:], [bases[0][end - _CONTEXT :], *bases[1:]])
-    return _SHARES + end.to_bytes(4) + frame
+    frame = _compress(
+        content[:_UNSHARED_HEAD] + content[end:], [bases[0][end - _PREFIX_BEFORE_END :], *bases[1:]]
+    )
+    return _SHARED_START + end.to_bytes(4) + frame
 
 
 def decode(body: bytes, bases: Sequence[bytes], size: int) -> bytes:
     """The content of a body. Raises ValueError unless that is exactly `size` bytes."""
     if body.startswith(_ESCAPED):
         return _decompress(body[1:], list(map(_escaped, bases)), size)
-    if not body.startswith(_SHARES):
+    if not body.startswith(_SHARED_START):
         return _decompress(body, bases, size)
     end = int.from_bytes(body[1:5])
-    if not (bases and _CONTEXT < end <= min(size, len(bases[0]))):
+    if not (bases and _PREFIX_BEFORE_END < end <= min(size, len(bases[0]))):
         raise ValueError("it shares more than its base holds")
-    rest = _decompress(body[5:], [bases[0][end - _CONTEXT :], *bases[1:]], size - end + _HEAD)
-    return b"".join([rest[:_HEAD], memoryview(bases[0])[_HEAD:end], memoryview(rest)[_HEAD:]])
+    rest = _decompress(
+        body[5:], [bases[0][end - _PREFIX_BEFORE_END :], *bases[1:]], size - end + _UNSHARED_HEAD
+    )
+    return b"".join(
+        [
+            rest[:_UNSHARED_HEAD],
+            memoryview(bases[0])[_UNSHARED_HEAD:end],
+            memoryview(rest)[_UNSHARED_HEAD:],
+        ]
+    )
 
 
 def unescaped(probe: bytes) -> bytes:
@@ -88,8 +100,8 @@ def _compress(content: bytes, bases: Sequence[bytes]) -> bytes:
     prefix = b"".join(bases)
     reach = len(prefix) + len(content)
     parameter = zstd.CompressionParameter
-    # New content is most of what is stored, so it gets more effort.
-    is_new = reach <= LARGE and (not prefix or len(content) - len(prefix) >= _WORTH_EFFORT)
+    # New content makes up most of the stored bytes, so it gets a higher compression level.
+    is_new = reach <= LARGE and (not prefix or len(content) - len(prefix) >= _LEAST_NEW_BYTES)
     options: dict[int, int] = {
         parameter.compression_level: 6 if is_new else 3,
         parameter.window_log: min(max(reach.bit_length(), 10), _MAX_WINDOW_LOG),

@@ -33,7 +33,7 @@ T = TypeVar("T")
 _REPLAY_NAMESPACE = "ReplayNamespace"
 # Temporal's default limit on a payload is 2 MiB, counted with its envelope.
 FITS_INLINE = 2_000_000
-# A shorter copy takes a few milliseconds, and a thread's fresh memory would double that.
+# Only a larger payload is copied in a thread, since that doubles the time of a copy.
 _LONG_COPY = 16 * 1024 * 1024
 _DATA_TAG = b"\x12"
 
@@ -53,8 +53,8 @@ async def from_content(content: bytes) -> Payload:
     return await _copy(len(content), Payload.FromString, content)
 
 
-async def _copy(size: int, work: Callable[[A], T], given: A) -> T:
-    return await asyncio.to_thread(work, given) if size > _LONG_COPY else work(given)
+async def _copy(size: int, work: Callable[[A], T], data: A) -> T:
+    return await asyncio.to_thread(work, data) if size > _LONG_COPY else work(data)
 
 
 class Driver(StorageDriver):
@@ -87,11 +87,11 @@ class Driver(StorageDriver):
 
     def select(self, context: StorageDriverSelectContext, payload: Payload) -> StorageDriver | None:
         """Keep a payload inline if the store is down, since a failed store runs the node again."""
-        given = handoff.get()
-        if not given:
+        attempt = handoff.get()
+        if not attempt:
             return self
         # Heartbeats must get through while a result waits for the store. No history keeps them.
-        inline = given.node_ended if _is_heartbeat(context.target) else given.keep_inline
+        inline = attempt.node_ended if _is_heartbeat(context.target) else attempt.keep_inline
         return None if inline and payload.ByteSize() < FITS_INLINE else self
 
     async def store(
@@ -102,20 +102,22 @@ class Driver(StorageDriver):
         if self._read_only or namespace == _REPLAY_NAMESPACE:
             # A Replayer throws its commands away, so nothing will present these claims.
             return [StorageDriverClaim({"replay": "1"}) for _ in payloads]
-        given, opaque = handoff.get(), self._converters.needs_context(namespace)
+        attempt, stays_encoded = handoff.get(), self._converters.needs_context(namespace)
         scope_name = (target and target.id) or ""
-        if given and _is_heartbeat(target):
-            scope_name = given.workflow_id  # Heartbeat details name only an activity id.
+        if attempt and _is_heartbeat(target):
+            scope_name = attempt.workflow_id  # Heartbeat details name only an activity id.
 
         async def store_one(item: tuple[bytes, bool]) -> StorageDriverClaim:
             content, encoded = item
 
             async def write() -> Claim:
-                if given and given.committed and given.committed[0] == content:
-                    blob = given.committed[1]
-                    given.committed = None
+                if attempt and attempt.committed and attempt.committed[0] == content:
+                    blob = attempt.committed[1]
+                    attempt.committed = None
                 else:
-                    blob = await self._writer.put(namespace, scope_name, content, ciphertext=opaque)
+                    blob = await self._writer.put(
+                        namespace, scope_name, content, ciphertext=stays_encoded
+                    )
                 return Claim(await self._bodies.store_id(), blob, encoded)
 
             return StorageDriverClaim(
@@ -124,10 +126,10 @@ class Driver(StorageDriver):
 
         with self._metrics.timing("store"):
             try:
-                plain = [await self._plain(namespace, payload) for payload in payloads]
+                plain = [await self._decoded(namespace, payload) for payload in payloads]
             except TooLargeError as error:
-                if given and _is_heartbeat(target):
-                    given.refusal = error
+                if attempt and _is_heartbeat(target):
+                    attempt.refusal = error
                 raise
             return await _each(store_one, plain)
 
@@ -139,7 +141,7 @@ class Driver(StorageDriver):
             payload = await from_content(content)
             if not claim.encoded:
                 return payload
-            # The codec of this driver's own client, which is the one about to decode it.
+            # The SDK will decode this payload with its client's codec, so encode it with that one.
             codec = self._converters.codec(self._namespace())
             if codec is None:
                 raise missing_codec(self._namespace())
@@ -158,28 +160,29 @@ class Driver(StorageDriver):
             )
         return await self._reader.read(claim.blob)
 
-    async def _plain(self, namespace: str, payload: Payload) -> tuple[bytes, bool]:
-        """The content to store, and whether the codec was taken off it. Ciphertext has no diffs."""
+    async def _decoded(self, namespace: str, payload: Payload) -> tuple[bytes, bool]:
+        """The content to store, and whether it was decoded. Ciphertext would not make a small diff."""
         codec = self._converters.codec(namespace)
-        opaque = self._converters.needs_context(namespace)
+        stays_encoded = self._converters.needs_context(namespace)
         # Check the size before the codec decodes it. Without a codec, skip this: reading `data`
         # copies it.
         if codec:
             self._writer.check_size(len(payload.data), ciphertext=True)
         decoded = [payload]
         # Without its context, such a codec would encode again under the wrong key.
-        if codec and not opaque:
+        if codec and not stays_encoded:
             try:
                 decoded = await codec.decode([payload])
             except Exception:  # Headers arrive plain, and some codecs reject those.
                 decoded = [payload]
         encoded = len(decoded) == 1 and decoded[0] is not payload and decoded[0] != payload
         content = await to_content(decoded[0] if encoded else payload)
-        self._writer.check_size(len(content), ciphertext=opaque)
+        self._writer.check_size(len(content), ciphertext=stays_encoded)
         return content, encoded
 
 
 def _is_heartbeat(target: object) -> bool:
+    """Whether the SDK is storing an activity's heartbeat details."""
     return isinstance(target, StorageDriverActivityInfo) and not target.run_id
 
 

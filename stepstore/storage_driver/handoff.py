@@ -44,6 +44,7 @@ class Handoff:
     keep_inline: bool = False
     """The result is not stored, and Temporal's history has room for it."""
     node_ended: bool = False
+    """The node has returned, so later heartbeats only keep the attempt alive."""
     refusal: TooLargeError | None = None
     """Why the driver refused the attempt's heartbeat details."""
 

@@ -31,10 +31,10 @@ class NamespaceRules(Protocol):
         """Whether it is stored through a codec. None if it has stored nothing."""
 
     def bind(self, work: UnitOfWork, namespaces: Collection[str], *, encoded: bool) -> None:
-        """Add to a write of blobs what that write asks of later writers."""
+        """Have a write of blobs also record that later writers need a codec, or `redact`, as it has."""
 
 
-class Neighbours(Protocol):
+class BlobHints(Protocol):
     """Knows where to look for the earlier versions of a scope's blobs."""
 
     async def related_scopes(self, scope: Scope) -> list[int]:
@@ -44,4 +44,4 @@ class Neighbours(Protocol):
         """The last few of such a size that any process has stored in or near the scope."""
 
     async def results_after(self, blob: UUID, most: int, most_bytes: int) -> list[UUID]:
-        """If a blob is an activity's result, those of the activities that its run ran next."""
+        """If a blob is an activity's result, the results of the next activities of the same run."""

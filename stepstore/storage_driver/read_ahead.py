@@ -6,7 +6,7 @@ from uuid import UUID
 
 from stepstore.errors import BlobError
 from stepstore.storage_driver.cache import BlobCache
-from stepstore.storage_driver.interfaces import Neighbours
+from stepstore.storage_driver.interfaces import BlobHints
 from stepstore.storage_driver.reader import BlobReader
 
 _MOST_BLOBS = 256
@@ -15,21 +15,21 @@ _MOST_BYTES = 8 * 1024 * 1024
 
 class ReadAhead:
     def __init__(
-        self, reader: BlobReader, cache: BlobCache, neighbours: Neighbours, cache_size: int
+        self, reader: BlobReader, cache: BlobCache, hints: BlobHints, cache_size: int
     ) -> None:
         self._reader = reader
         self._cache = cache
-        self._neighbours = neighbours
+        self._hints = hints
         self._most_bytes = min(_MOST_BYTES, cache_size // 8)
 
     async def read(self, blob: UUID) -> bytes:
         if not self._most_bytes or self._cache.peek(blob):
             return await self._reader.read(blob)
-        # Side by side, so that a blob which is no result waits no longer for it.
+        # Both at once, so that looking for later results does not delay this read.
         content, following = await asyncio.gather(
             self._reader.read(blob),
-            self._neighbours.results_after(blob, _MOST_BLOBS, self._most_bytes),
+            self._hints.results_after(blob, _MOST_BLOBS, self._most_bytes),
         )
-        with suppress(BlobError):  # Damage counts only once that blob is asked for.
+        with suppress(BlobError):  # A damaged blob raises when it is really asked for.
             await self._reader.read_many(following)
         return content

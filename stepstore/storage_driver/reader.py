@@ -33,13 +33,13 @@ class BlobReader:
         self._metrics = metrics
 
     def with_empty_cache(self) -> "BlobReader":
-        """A reader that really reads, and leaves a worker's cache alone."""
+        """For retention, which must read what is stored and not evict a worker's cached blobs."""
         cache = BlobCache(_OWN_CACHE_SIZE)
         return BlobReader(self._database, self._scopes, self._bodies, cache, self._metrics)
 
     def offer_as_base(self, scope_id: int, blob: Blob) -> None:
         """Make a blob the first that the scope's next write is compared with."""
-        self._cache.note(scope_id, blob)
+        self._cache.note_recent(scope_id, blob)
 
     async def read(self, blob_id: UUID) -> bytes:
         return (await self.read_many([blob_id]))[blob_id].content
@@ -48,26 +48,28 @@ class BlobReader:
         return {key: blob.content for key, blob in (await self.read_many(ids)).items()}
 
     async def read_many(self, ids: Collection[UUID], as_bases: bool = True) -> dict[UUID, Blob]:
-        """With `as_bases`, those that are not cached are offered to their scopes' next writes."""
+        """With `as_bases`, each fetched blob is tried as a base by its scope's next write."""
         found = {blob_id: blob for blob_id in ids if (blob := self._cache.get(blob_id))}
         self._metrics.cache_hits.add(len(found))
         if wanted := [blob_id for blob_id in ids if blob_id not in found]:
             self._metrics.cache_misses.add(len(wanted))
             try:
-                found |= await self._read_cold(wanted, as_bases, careful=False)
+                found |= await self._fetch(wanted, as_bases, check_bases=False)
             except BlobError:
                 # Either retention rewrote a body under us, which a second read survives, or there
                 # is damage, and checking every base finds the blob to blame.
-                found |= await self._read_cold(wanted, as_bases, careful=True)
+                found |= await self._fetch(wanted, as_bases, check_bases=True)
         return found
 
-    async def _read_cold(
-        self, ids: Sequence[UUID], as_bases: bool, careful: bool
+    async def _fetch(
+        self, ids: Sequence[UUID], as_bases: bool, check_bases: bool
     ) -> dict[UUID, Blob]:
-        get = repository.get_blobs_and_dependencies if careful else repository.get_blobs
+        get = repository.get_blobs_and_dependencies if check_bases else repository.get_blobs
         rows = {row.id: row for row in await get(self._database, ids)}
         bases = {base for row in rows.values() for base in row.dependencies}.difference(rows)
-        known = {base: blob for base in bases if not careful and (blob := self._cache.get(base))}
+        known = {
+            base: blob for base in bases if not check_bases and (blob := self._cache.get(base))
+        }
         if missing := [base for base in bases if base not in known]:
             more = await repository.get_blobs_and_dependencies(self._database, missing)
             rows |= {row.id: row for row in more}
@@ -93,11 +95,11 @@ class BlobReader:
             diffs.update(zip((row.id for row in remote), loaded, strict=True))
 
         size = sum(row.size for row in rows.values())
-        blobs = await compute(size, _decode, set(ids), rows, diffs, scopes, known, careful)
+        blobs = await compute(size, _decode, set(ids), rows, diffs, scopes, known, check_bases)
         for blob_id, blob in blobs.items():
             self._cache.add(blob)
             if as_bases:
-                self._cache.note(rows[blob_id].scope.id, blob)
+                self._cache.note_recent(rows[blob_id].scope.id, blob)
         return blobs
 
 

@@ -42,7 +42,7 @@ class Rewriter:
         self._rules = rules
 
     async def without(self, blob_id: UUID, unwanted: Container[UUID]) -> Rewrite:
-        """Each unwanted base gives way to its own bases. All are older, so no cycle can form."""
+        """A diff from the unwanted bases' own bases instead. Those are older, so no cycle can form."""
         blob = (await self._reader.read_many([blob_id]))[blob_id]
         old = blob.chain
         base = next((v for v in old.versions() if v is not old and v.id not in unwanted), None)
@@ -66,7 +66,7 @@ class Rewriter:
         return Rewrite(await self._scopes.unlock(scope), new, data, len(data) - old_size)
 
     async def save(self, rewrite: Rewrite) -> None:
-        # The namespace decides: this job's codec may be meant for another, and its workers lack it.
+        # Encode only if the namespace requires it. Its workers may lack this process's codec.
         encoded = bool(await self._rules.has_codec(rewrite.scope.namespace))
         await self._replace(rewrite.scope, rewrite.chain.id, rewrite.data, encoded, rewrite.chain)
 

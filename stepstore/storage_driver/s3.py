@@ -20,7 +20,7 @@ _MOST_DELETES = 1000
 _MISSING = {"NoSuchKey", "404", "NotFound"}
 _DENIED = {"AccessDenied", "403"}
 # Another try can succeed after these, even where their status is 4xx.
-_PASSING = {
+_TRANSIENT = {
     "BadDigest",
     "ExpiredToken",
     "IncompleteBody",
@@ -69,9 +69,9 @@ class S3Bodies:
                     "An endpoint and credentials go in the AWS_* variables."
                 )
             self.root = f"s3://{match[1]}{(match[2] or '').rstrip('/')}/"
-        self._free()
+        self._reset()
 
-    def _free(self) -> None:
+    def _reset(self) -> None:
         """Let any event loop open the next client."""
         self._owner = LoopOwner()
         self._client: Any = None
@@ -81,11 +81,11 @@ class S3Bodies:
 
     async def close(self) -> None:
         if self._owner.is_gone:
-            self._free()
+            self._reset()
             return
         self._owner.claim()
         resources = self._resources
-        self._free()
+        self._reset()
         await resources.aclose()
 
     def new_url(self, store_id: str) -> str:
@@ -152,7 +152,7 @@ class S3Bodies:
         return failed
 
     async def _delete_batch(self, urls: Sequence[str]) -> dict[str, bool]:
-        """The keys that were deleted, each with whether that only added a marker."""
+        """The deleted keys, each with whether a versioned bucket only added a delete marker."""
         keys = [{"Key": _split(url)["Key"]} for url in urls]
         try:
             async with self._calling(urls[0]) as s3:
@@ -202,7 +202,7 @@ class S3Bodies:
                     f"The S3 bucket {_split(what)['Bucket']!r} does not exist. "
                     "Create it, or correct `s3_url` (STEPSTORE_S3_URL)."
                 ) from error
-            if status >= 500 or status in (408, 429) or code in _PASSING:
+            if status >= 500 or status in (408, 429) or code in _TRANSIENT:
                 raise UnavailableError(f"S3 failed on {what}: {first_line(error)}.") from error
             raise ConfigurationError(
                 f"S3 refused {what}: {first_line(error)}. Check the AWS_* credentials and policy."

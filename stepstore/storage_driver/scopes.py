@@ -33,11 +33,11 @@ class Scopes:
         open_scope = partial(repository.open_scope, self._database, new)
         if not (stored := await open_scope() or await open_scope()):
             raise VanishedError("A scope was removed while it was being opened.")
-        # A process with a codec opened this scope, and went on to store nothing.
+        # A process with a codec may have created this scope, and then stored nothing in it.
         if stored.key_encoded and not has_codec and await self.replace_unused_key(stored):
             return await self.open(namespace, name, in_temporal=in_temporal)
         scope = await self.unlock(stored)
-        # The rule is asked again, since the cached one may have been lifted.
+        # `needs_codec` came from a cache, and the namespace may have dropped its codec since.
         if needs_codec and not stored.key_encoded and await self._rules.has_codec(namespace):
             await self.store_key(scope, encoded=True)
         self._by_name[namespace, name, needs_codec] = scope

@@ -53,7 +53,7 @@ class BlobWriter:
         return BlobBatch(self)
 
     def check_size(self, size: int, *, ciphertext: bool = False) -> None:
-        """The limit is on what the user handed over, so ciphertext has room for what a codec adds."""
+        """The limit is on the plain payload, so ciphertext may be larger by what a codec adds."""
         if not (ciphertext and size <= min(2 * self._limit + 1024, _LARGEST_CIPHERTEXT)):
             check_size(size, self._limit)
 
@@ -87,15 +87,15 @@ class BlobWriter:
         if near is None:
             overlap = await self._bases.search(scope, content, previous, unsaved)
         else:
-            overlap = await self._bases.among(scope, content, previous, near, unsaved)
+            overlap = await self._bases.compare(scope, content, previous, near, unsaved)
         chain = chains.plan(blob_id, size, overlap.previous, overlap.parts)
         # A blob that gc has deleted may still be in memory, and pass for a base of itself or of its
         # batch. A foreign key accepts a cycle within one statement, and nothing could read it.
         together = (chain, *(blob.chain for blob in unsaved.values()))
         if any(base.id == blob_id for each in together for base in each.dependencies):
             chain = DiffChain(blob_id, size)
-        at_hand = {**unsaved, **overlap.loaded} if overlap.loaded else unsaved
-        bases = await self._bases.load([base.id for base in chain.dependencies], at_hand)
+        in_memory = {**unsaved, **overlap.loaded} if overlap.loaded else unsaved
+        bases = await self._bases.load([base.id for base in chain.dependencies], in_memory)
         if len(bases) < len(chain.dependencies):
             chain = DiffChain(blob_id, size)
         prefix = [bases[base.id].content for base in chain.dependencies]
@@ -117,7 +117,7 @@ class BlobWriter:
         try:
             await work.commit(self._database.with_timeout(seconds))
         except VanishedError:
-            # gc may have taken an object's note before the upload ended.
+            # gc may have deleted an object's row during its upload. No sweep would then find it.
             for draft in drafts:
                 if url := draft.body.url:
                     with suppress(StepstoreError):

@@ -23,7 +23,7 @@ with workflow.unsafe.imports_passed_through():
     from stepstore._util.times import parse_duration
     from stepstore.errors import ConfigurationError, NotFoundError, StepstoreError, UnavailableError
     from stepstore.retention.lease import BusyError
-    from stepstore.retention.prune import Policy, PrunePlan, UnknownNamespaceError
+    from stepstore.retention.prune import PrunePolicy, PrunePlan, UnknownNamespaceError
 
 if TYPE_CHECKING:
     from stepstore.store import Stepstore
@@ -49,7 +49,7 @@ class Chores:
         parse_duration(self.grace)
         if self.prune_older_than is not None:
             age = parse_duration(self.prune_older_than)
-            Policy(age, None, self.graph, self.keep_checkpoints, self.content_only)
+            PrunePolicy(age, None, self.graph, self.keep_checkpoints, self.content_only)
         elif self != Chores(self.grace):
             raise ConfigurationError("A prune policy needs an age. Add --prune-older-than.")
 

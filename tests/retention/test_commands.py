@@ -5,8 +5,11 @@ import sys
 from functools import partial
 
 import pytest
+from typer.main import get_command
+from typer.testing import CliRunner
 
 from stepstore._util.settings import MAINTENANCE
+from stepstore.cli import app
 from tests.retention.support import (
     blob_ids,
     put,
@@ -108,3 +111,12 @@ async def test_worker_and_schedule_need_no_arguments(run, database_url, connect,
     assert code == 0
     assert json.loads((await run("schedule", "--delete", "--json")).out)["outcome"] == "deleted"
     failed_with(await run("schedule", "--delete"), "There is no schedule")
+
+
+def test_every_command_names_a_required_argument_that_is_missing():
+    commands = get_command(app).commands
+    names = [name for name, each in commands.items() if any(p.required for p in each.params)]
+    assert {"prune", "import-checkpoints"} <= set(names)
+    for name in names:
+        result = CliRunner().invoke(app, [name])
+        assert (result.exit_code, "Missing" in result.output) == (2, True), name

@@ -13,7 +13,7 @@ def test_a_retired_version_stays_only_while_the_cache_is_under_half_full(capacit
     for blob in (base, retired, head):
         cache.add(blob)
 
-    cache.retire([retired.chain])
+    cache.demote([retired.chain])
 
     assert cache.peek(retired.chain.id) == (retired if stays else None)
     assert (cache.peek(base.chain.id), cache.peek(head.chain.id)) == (base, head)

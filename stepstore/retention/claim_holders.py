@@ -1,6 +1,6 @@
 """The calls to Temporal that find and describe each kind of thing that can hold a claim."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from shlex import quote
@@ -8,9 +8,12 @@ from typing import Any
 from uuid import uuid4
 
 import temporalio.api.workflowservice.v1 as api
+from temporalio.api.enums.v1 import EventType
+from temporalio.api.history.v1 import HistoryEvent
 
-from stepstore._util.temporal import DeniedError, Namespace
+from stepstore._util.temporal import DeniedError, Namespace, attributes
 from stepstore.errors import UnavailableError
+from stepstore.retention.records import ClaimHolder
 
 KINDS = {"schedules": "schedule", "activities": "activity", "nexus-operations": "operation"}
 """The kinds of holder that have no history, by their name in `stepstore namespace --unused`."""
@@ -54,6 +57,14 @@ async def describe(temporal: Namespace, kind: str, name: str, run_id: str) -> An
         namespace=namespace, operation_id=name, **whole
     )
     return await temporal.call(service.describe_nexus_operation_execution, operation)
+
+
+def children_in(events: Iterable[HistoryEvent]) -> Iterator[ClaimHolder]:
+    """The child workflows that these events have started."""
+    for event in events:
+        if event.event_type == EventType.EVENT_TYPE_CHILD_WORKFLOW_EXECUTION_STARTED:
+            child = attributes(event).workflow_execution
+            yield ClaimHolder("run", child.workflow_id, child.run_id)
 
 
 def denial(temporal: Namespace, kind: str, error: DeniedError) -> DeniedError:
