@@ -11,6 +11,7 @@ from stepstore.errors import ConfigurationError
 from stepstore.memories.records import Vector
 
 _MOST_DIMS = 16_000  # pgvector's limit.
+_LONGEST = 1e18  # Its square must fit in a 32-bit float.
 
 
 class Embedder:
@@ -51,8 +52,8 @@ class Embedder:
             raise ConfigurationError(
                 f"`embed` gave {len(vector)} numbers for a text, but `dims` is {self._dims}."
             )
-        if not math.isfinite(sum(vector)):  # One such item would make every search fail.
-            raise ConfigurationError("`embed` gave an embedding with NaN or Infinity in it.")
+        if not math.hypot(*vector) < _LONGEST:  # One such item would make every search fail.
+            raise ConfigurationError("`embed` gave an embedding with NaN or a huge number in it.")
         return vector
 
 

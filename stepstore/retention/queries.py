@@ -166,6 +166,17 @@ _SERVED = "ARRAY(SELECT run FROM $_session_run WHERE session = ANY (:sessions))"
 _OWNED = "ARRAY(SELECT id FROM $_blob WHERE scope = ANY (:scopes))"
 
 
+async def hides_user_labels(db: Executor, namespace: str) -> bool:
+    """Whether a namespace has a codec or `redact`, and sessions of which none has a `user_id`."""
+    return await db.exists(
+        """
+        SELECT FROM $_namespace WHERE name = :name AND (has_codec OR restricts_copy)
+            AND NOT (SELECT bool_or(labels ? 'user_id') FROM $_session WHERE namespace = :name)
+        """,
+        name=namespace,
+    )
+
+
 async def scopes_to_erase(db: Executor, erased: EraseTargets) -> list[SessionRef]:
     """Those of the sessions, and of each workflow that served or loaded one."""
     rows = await db.fetch(

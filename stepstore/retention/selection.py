@@ -11,6 +11,7 @@ from stepstore.errors import ConfigurationError, NotFoundError
 from stepstore.graph_runs.repository import descendants
 from stepstore.memories.records import user_digest
 from stepstore.memories.repository import has_written
+from stepstore.retention.queries import hides_user_labels
 from stepstore.sessions import repository as sessions
 from stepstore.sessions.labels import describe, selector
 
@@ -69,7 +70,8 @@ async def to_erase(
     try:
         names = await selected(database, namespace, ids, labels)
     except NotFoundError:
-        if not (obstacles or user):
+        # Erasing only the memories would pass for success, while the user's sessions stay.
+        if not (obstacles or (user and not await hides_user_labels(patient, namespace))):
             raise
         names = []
         not_reached.append(f"No session has the label {describe(wanted)}. {_ONLY_NAMED_LABELS}")

@@ -23,7 +23,7 @@ with workflow.unsafe.imports_passed_through():
     from stepstore._util.times import parse_duration
     from stepstore.errors import ConfigurationError, NotFoundError, StepstoreError, UnavailableError
     from stepstore.retention.lease import BusyError
-    from stepstore.retention.prune import PrunePolicy, PrunePlan, UnknownNamespaceError
+    from stepstore.retention.prune import PrunePlan, PrunePolicy, UnknownNamespaceError
 
 if TYPE_CHECKING:
     from stepstore.store import Stepstore

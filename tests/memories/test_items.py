@@ -6,9 +6,11 @@ import re
 import subprocess
 import sys
 from datetime import date, timedelta
+from math import nan
 from uuid import UUID
 
 import pytest
+from langchain_core.runnables import RunnableLambda
 from langgraph.store.base import GetOp, InvalidNamespaceError, PutOp, SearchOp
 
 from stepstore.errors import ConfigurationError, InvalidItemError, TooLargeError
@@ -47,11 +49,12 @@ async def test_a_batch_reads_before_it_writes_and_its_last_put_stands(store):
 async def test_synchronous_calls_work_from_a_thread_and_never_block_the_loop(store):
     memories = store.memories(index=INDEX)
 
-    def use():
+    def use(_):
         memories.put(("a",), "k", {"text": "tea"})
         return keys(memories.search(("a",), query="tea")), memories.list_namespaces()
 
-    assert await asyncio.to_thread(use) == (["k"], [("a",)])
+    # A LangChain runnable has a config, but none of a graph's runtime.
+    assert await RunnableLambda(use).ainvoke(None) == (["k"], [("a",)])
     with pytest.raises(ConfigurationError, match="would block"):
         memories.get(("a",), "k")
 
@@ -101,7 +104,7 @@ async def test_bad_input_names_its_cause_and_stores_nothing(open_store):
         deep = {"a": deep}
     good = PutOp(("a",), "good", {})
     for op, error, cause in [
-        (PutOp(("a",), "k", {"x": float("nan")}), InvalidItemError, "cannot be written as JSON"),
+        (PutOp(("a",), "k", {"x": nan}), InvalidItemError, "cannot be written as JSON"),
         (PutOp(("a",), "k", {"x": object()}), InvalidItemError, "cannot be written as JSON"),
         (PutOp(("a",), "k", deep), InvalidItemError, "cannot be written as JSON"),
         (PutOp(("a",), "k", ["x"]), InvalidItemError, "is a dict, and not a list"),
@@ -118,6 +121,8 @@ async def test_bad_input_names_its_cause_and_stores_nothing(open_store):
             await memories.abatch([good, op])
     with pytest.raises(ConfigurationError, match="gave 8 numbers for a text, but `dims` is 9"):
         await store.memories(index=INDEX | {"dims": 9}).aput(("a",), "k", {"text": "tea"})
+    with pytest.raises(ConfigurationError, match="NaN"):
+        await store.memories(index={"embed": lambda _: [[nan]], "dims": 1}).aput(("a",), "k", {})
     assert await all_keys(memories) == []
     with pytest.raises(ConfigurationError, match="needs `embed`, and `dims`"):
         store.memories(index={"embed": embed})

@@ -9,6 +9,7 @@ from stepstore.errors import ErasedError, NotFoundError, RefusedError
 from tests.memories.support import INDEX, Note, all_keys, expire, remembering, say
 from tests.retention.conftest import barrier_before  # noqa: F401
 from tests.retention.support import sweep
+from tests.support.codecs import ENCRYPTING
 from tests.support.commands import stepstore_command
 from tests.support.servers import appears_in
 
@@ -90,6 +91,15 @@ async def test_erase_of_a_user_who_has_no_session(store, memories, database_url)
     assert "No session has the label user_id=42" in done.out
     assert "it is not known whose they are" in done.out
     assert await all_keys(memories) == ["nobody's"]
+
+
+async def test_erase_by_user_fails_loudly_where_a_codec_keeps_sessions_unlabelled(open_store):
+    store = await open_store(data_converter=ENCRYPTING)
+    await store.memories().as_user("ann").aput(("a",), "k", {})
+    assert (await store.erase(labels={"user_id": "ann"})).memories == 1
+    await say(remembering(store.memories(), checkpointer=store.checkpointer()), "t", user_id="ann")
+    with pytest.raises(NotFoundError, match="only the labels that"):
+        await store.erase(labels={"user_id": "ann"}, apply=True)
 
 
 async def test_a_hold_keeps_an_expired_item(store, memories, shared, sql):
