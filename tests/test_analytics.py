@@ -165,7 +165,7 @@ async def as_reader(database_url):
 
 
 def columns_in(section):
-    return re.findall(r"^\| `(\w+)` \| (.+?) \| (.+) \|$", section, re.M)
+    return re.findall(r"^- `(\w+)` \((.+?)\): (.+)$", section.replace("\n  ", " "), re.M)
 
 
 def common_columns_of(section):
