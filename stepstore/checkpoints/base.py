@@ -382,7 +382,7 @@ class RecordSaver(GraphObserver[Invocation], BaseCheckpointSaver[str]):
         def serialized(name: str) -> Typed | None:
             if name == SENDS and isinstance(values.get(name), list):
                 return sends.dump_list(values[name], dump)
-            return dump(values[name]) if name in values else None
+            return self._dump_channel(address, name, values[name]) if name in values else None
 
         # A trigger whose node a deploy has removed keeps its version, but must lose its value.
         triggers = filter(is_trigger, checkpoint["channel_versions"])
@@ -529,7 +529,7 @@ class RecordSaver(GraphObserver[Invocation], BaseCheckpointSaver[str]):
         self._thread(saved.address.thread).ids.follow(saved.newest_id)
         checkpoint = load(saved.head)
         checkpoint["channel_values"] = {
-            name: sends.load_list(value[1], load) if value[0] == sends.LIST else load(value)
+            name: self._load_channel(saved.address, name, value)
             for name, value in saved.values.items()
         }
         parent = saved.parent_id and config_of(replace(saved.address, id=saved.parent_id))
@@ -540,6 +540,13 @@ class RecordSaver(GraphObserver[Invocation], BaseCheckpointSaver[str]):
             parent or None,
             _merged([(task, path, self._loaded(writes)) for task, path, writes in saved.writes]),
         )
+
+    def _load_channel(self, address: Address, name: str, value: Typed) -> Any:
+        load = self.serde.loads_typed
+        return sends.load_list(value[1], load) if value[0] == sends.LIST else load(value)
+
+    def _dump_channel(self, address: Address, name: str, value: Any) -> Typed:
+        return self.serde.dumps_typed(value)
 
     def _loaded(self, writes: Sequence[tuple[str, Typed]]) -> Sequence[tuple[str, Any]]:
         load = self.serde.loads_typed

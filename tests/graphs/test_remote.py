@@ -7,6 +7,8 @@ from datetime import timedelta
 
 import pytest
 from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, RetryPolicy, Send, interrupt
 from temporalio import activity
@@ -103,6 +105,34 @@ async def test_an_answer_waits_for_the_end_of_the_run_that_asked(serve, monkeypa
             while "sure?" not in repr(await anext(chunks)):
                 pass
         assert await app.ainvoke(Command(resume="yes"), THREAD) == {"log": ["yes", "slow"]}
+
+
+@pytest.mark.parametrize("activity_per", ["node", "run"])
+async def test_later_turns_see_every_kind_of_change_to_old_messages(serve, activity_per):
+    class State(MessagesState):
+        flags: list
+
+    def change(state):
+        old, how = state["messages"], state["messages"][-1].text
+        if how == "in place":
+            old[0].content += "!"
+            old[1].additional_kwargs["seen"] = len(old)
+        edits = {
+            "replace": [AIMessage("edited", id=old[1].id)] if old[1:] else [],
+            "remove": [RemoveMessage(old[0].id)],
+        }
+        flags = [True if how == "replace" else each for each in state.get("flags", ())]
+        reply = AIMessage(f"{[each.text for each in old]} {flags}"[:200], id=f"a{len(flags)}")
+        return {"messages": [*edits.get(how, ()), reply], "flags": [*flags, 1]}
+
+    builder = chain(State, change=change)
+    plain = builder.compile(checkpointer=InMemorySaver())
+    async with serve(builder.compile(), activity_per=activity_per) as served:
+        for turn, how in enumerate(["a", "b", "in place", "c", "replace", *"defg", "remove", "h"]):
+            for app in (plain, remote := served.remote()):
+                await app.ainvoke({"messages": [HumanMessage(how, id=f"q{turn}")]}, THREAD)
+            expected = (await plain.aget_state(THREAD)).values
+            assert repr((await remote.aget_state(THREAD)).values) == repr(expected)
 
 
 async def test_interrupts_are_listed_in_the_order_of_their_tasks(serve):

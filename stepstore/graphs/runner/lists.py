@@ -1,10 +1,11 @@
-"""Keeps a state's lists between activities, so that a node's start revives only what is new.
+"""Keeps a state's lists between activities and between runs, so that each revives only what is new.
 
-A list is lent to one activity at a time, and only if its stored bytes begin with those it came from.
+A list is lent to one of them at a time, and only if its stored bytes begin with those it came from.
 """
 
 import threading
 from collections.abc import Callable, Hashable
+from operator import is_
 from typing import Any
 
 from cachetools import TTLCache
@@ -28,6 +29,7 @@ class RevivedList:
     def __init__(self) -> None:
         self.items: list[Any] = []
         self.is_comparable = True
+        self._only_messages = True
         self._packed = memoryview(b"")
         self._fields: list[Any] = []
         self._copies: list[Any] = []
@@ -50,9 +52,10 @@ class RevivedList:
         return is_start and self.is_unchanged(self.items)
 
     def extend(self, data: bytes, start: int, length: int, load: Load) -> None:
-        header = bytes([_LONG]) + (length - len(self.items)).to_bytes(4)
+        header = _header_of(length - len(self.items))
         new = load((FIELDS_FORMAT, header + memoryview(data)[start + len(self._packed) :]))
         self.items += new
+        self._only_messages &= all(map(is_message, new))
         self._packed = memoryview(data)[start:]
         fields = [[vars(each), each.model_extra] if is_message(each) else each for each in new]
         self._fields += fields
@@ -60,6 +63,19 @@ class RevivedList:
             self._copies += snapshot(fields)
         except (TypeError, RecursionError):
             self.is_comparable = False
+
+    def dump_longer(self, value: Any, dump: Callable[[Any], Typed]) -> Typed | None:
+        """Serialize only what a list has after these messages. None unless it begins with them."""
+        count = len(self.items)
+        # Equal is not enough: a list of plain data may have had a 1 replaced by True.
+        if not (self._only_messages and type(value) is list and all(map(is_, value, self.items))):
+            return None
+        if not self.is_unchanged(value[:count]):
+            return None
+        kind, rest = dump(value[count:])
+        if kind != FIELDS_FORMAT or not (header := _header(rest)):
+            return None
+        return kind, b"".join([_header_of(len(value)), self._packed, memoryview(rest)[header[0] :]])
 
 
 class RevivedLists:
@@ -85,6 +101,13 @@ class RevivedLists:
         if revived.size <= _MOST_BYTES:
             with self._lock:
                 self._idle[key] = revived
+
+
+def _header_of(length: int) -> bytes:
+    if length < 16:
+        return bytes([_SHORT | length])
+    first, size = (_MEDIUM, 2) if length < 2**16 else (_LONG, 4)
+    return bytes([first]) + length.to_bytes(size)
 
 
 def _header(data: bytes) -> tuple[int, int] | None:

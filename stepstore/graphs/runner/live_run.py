@@ -85,7 +85,7 @@ class LiveRun:
         self.node_saver = storage.checkpointer(graph, private)
         self.node_saver.clock = self.now
         kind: Any = "graph" if activity_per == "run" else "workflow"
-        self.saver = LoopSaver(graph, storage.label_keys, self._read, self.now, kind)
+        self.saver = LoopSaver(graph, storage.label_keys, self._read, self.now, kind, storage.lists)
         self.saver.private = private
         if row.own_ns and not state:
             self.saver.known_empty.add(row.own_ns)
@@ -186,6 +186,8 @@ class LiveRun:
             self.outcome = await self.writer.fail(self.graph.values, error)
             return
         self.number, self.state, self.outcome = self.number + 1, state, outcome
+        if outcome and not outcome.error:
+            self.saver.give_lists_back()
         for each in passing if not outcome else ():
             each.loop.wake(each.task.id, each.future)
         for future in waiting:

@@ -8,11 +8,13 @@ from typing import Any, NoReturn, Self
 from stepstore.checkpoints.base import RecordSaver
 from stepstore.checkpoints.commit_queue import Pending
 from stepstore.checkpoints.invocation import Invocation
-from stepstore.checkpoints.records import Change, Put, Query, Saved, Writes
+from stepstore.checkpoints.records import Address, Change, Put, Query, Saved, Writes
 from stepstore.errors import ConfigurationError, UnsendableError
 from stepstore.graphs.runner.catalog import RegisteredGraph
+from stepstore.graphs.runner.lists import RevivedList, RevivedLists
 from stepstore.sessions.labels import LabelKeys
 from stepstore.sessions.records import StepKind
+from stepstore.values.plain import Typed
 
 
 class LoopSaver(RecordSaver):
@@ -25,6 +27,7 @@ class LoopSaver(RecordSaver):
         read: Callable[[Query], Awaitable[list[Saved]]],
         now: Callable[[], datetime],
         kind: StepKind,
+        lists: RevivedLists | None = None,
     ) -> None:
         super().__init__(())
         self.serde = graph.values.serde
@@ -37,6 +40,8 @@ class LoopSaver(RecordSaver):
         self.known_empty: set[str] = set()
         """The checkpoint namespaces that there is no need to load."""
         self._values = graph.values
+        self._lists = lists
+        self._borrowed: dict[tuple[str | None, str], RevivedList] = {}
         self._read = read
         self._clock = now
         self._kind = kind
@@ -44,6 +49,11 @@ class LoopSaver(RecordSaver):
     def take(self) -> list[Change]:
         changes, self.changes = self.changes, []
         return changes
+
+    def give_lists_back(self) -> None:
+        """Once no node can touch them, so that the thread's next run need not revive them."""
+        while self._lists and self._borrowed:
+            self._lists.give_back(*self._borrowed.popitem())
 
     def step_of(self, config: Any, task: Any, writes: Sequence[tuple[str, Any]]) -> Writes | None:
         """The step of a task whose writes no checkpoint keeps."""
@@ -87,6 +97,17 @@ class LoopSaver(RecordSaver):
             self._refuse(dict(writes), f"The update of the node {task and task.name!r}", error)
         change.repeats_result = change.task[0] in self.in_activities
         return change
+
+    def _load_channel(self, address: Address, name: str, value: Typed) -> Any:
+        key, lists = (address.thread, name), None if address.ns else self._lists
+        if lists and (borrowed := lists.borrow(key, value, self._values.load)):
+            self._borrowed[key] = borrowed
+            return list(borrowed.items)
+        return super()._load_channel(address, name, value)
+
+    def _dump_channel(self, address: Address, name: str, value: Any) -> Typed:
+        dump, borrowed = self.serde.dumps_typed, self._borrowed.get((address.thread, name))
+        return (borrowed and borrowed.dump_longer(value, dump)) or dump(value)
 
     def _refuse(self, value: Any, what: str, error: Exception) -> NoReturn:
         self.refusal = self.refusal or self._values.refusal(value, what, error)
