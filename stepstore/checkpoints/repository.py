@@ -251,7 +251,7 @@ _ORIGIN_IS_DELETED = """EXISTS (
 
 
 def require_origin(work: UnitOfWork, origin: Origin) -> None:
-    """The work is not allowed if its origin went with its thread. `deleted` then tells so."""
+    """Refuse work that goes on from a checkpoint of a deleted thread, and answer `deleted`."""
     work.guard(f"SELECT FROM required WHERE NOT {_ORIGIN_IS_DELETED}", **asdict(origin))
     work.ask("deleted", _ORIGIN_IS_DELETED, **asdict(origin))
 
@@ -510,7 +510,7 @@ async def trim(
 
 
 async def copy_cut_offs(db: Executor, namespace: str, source: str, target: str) -> None:
-    """What is only an ancestor in a thread is so in its copy too."""
+    """A checkpoint that pruning has kept only for its successors stays hidden in a copy too."""
     await db.fetch(
         f"""
         UPDATE $_checkpoint SET ancestors_needed = {_ONLY_AN_ANCESTOR}

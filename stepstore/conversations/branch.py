@@ -15,7 +15,7 @@ def of_head(mentions: Sequence[Mention], checkpoints: Sequence[RootCheckpoint]) 
     while current and current.id not in line:
         line[current.id] = current
         current = by_id.get(current.parent_id or "")
-    # Older ones than the line's first are not forks, but what pruning has cut off from it.
+    # Checkpoints before the branch's first are no forks. Pruning has cut them off from it.
     first = min(line, default="")
     left = {each.id for each in checkpoints if each.id not in line and each.id > first}
     children: dict[str | None, list[RootCheckpoint]] = defaultdict(list)

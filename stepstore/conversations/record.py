@@ -1,4 +1,4 @@
-"""What a session has on record, for the few messages that their step's input cannot place."""
+"""Looks up stored messages, where a step's input cannot tell which one it edits or repeats."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence

@@ -26,8 +26,8 @@ class Redacted:
     def _find(self, item: Any, path: Path) -> Any:
         if self._keeps_place(path):
             return value_at(self._shown, path)
-        # Some of the list is gone, so `redact` gets this message by itself, to tell which it became.
-        # Alone it may pass where the whole value would not, so that must show it too.
+        # `redact` has dropped some of the list, so indexes no longer match. Redact this message
+        # alone, and show the result only if the redacted list holds it too.
         first = tuple(0 if isinstance(key, int) else key for key in path)
         if first not in self._listed:
             self._listed[first] = set(map(_text, _all_at(self._shown, first)))

@@ -79,7 +79,7 @@ class HistorySegment:
     failure: Failure | None = None
     """Why the run failed or, if it is open, why its last workflow task did."""
     says_if_failing: bool = False
-    """Whether it has the end of a workflow task or of the run."""
+    """Whether a workflow task or the run ends in this segment, so that `failure` is up to date."""
 
     @property
     def keys(self) -> list[str]:

@@ -36,7 +36,7 @@ class Node:
     """It is a task of the Functional API."""
 
     def session(self, workflow_id: str) -> str | None:
-        """None stands for the session that the run has."""
+        """None where the step has no thread, and so joins its workflow run's session."""
         return self.thread_id or (workflow_id if self.role == "node" else None)
 
 

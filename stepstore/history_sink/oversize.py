@@ -1,4 +1,4 @@
-"""What an activity takes, returns or raises that is too large fails it once, with no retry."""
+"""Fails an activity once, with no retry, if its input, its result or its error is too large."""
 
 import dataclasses
 from collections.abc import Iterator

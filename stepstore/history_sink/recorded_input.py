@@ -24,7 +24,7 @@ class RecordedInput:
     node_input: NodeInput = field(default_factory=NodeInput)
     labels: Labels = field(default_factory=dict)
     has_saver: bool = False
-    """One of our savers records the graph's input, or a model's step does, so this one need not."""
+    """A saver or a model's step records the graph's input, so this activity need not."""
     opens: bool = False
     """It is the first step of a graph's run, so its state stands for the graph's input."""
     resumes: Sequence[Any] = ()

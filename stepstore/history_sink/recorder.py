@@ -93,7 +93,7 @@ class Recorder:
         """
         with contained():
             new = await self._unrecorded.find(session, at, state, size, pending, opens=opens)
-            if not (opens or new.known):
+            if not (opens or new.equals_before):
                 return None, new.remember
             row = input_row(at, "input" if opens else "carried")
             # Parallel nodes and retries see the same state, and so write the same row.
@@ -103,11 +103,11 @@ class Recorder:
             )
             row.key = input_key(row.kind, str(at.checkpoint_id or at.key), *map(str, fingerprints))
             await self.policy.copy_state(row, session, state, size, new.selection)
-            for message, known in zip(row.messages, new.known, strict=False):
+            for message, equals in zip(row.messages, new.equals_before, strict=False):
                 message.kind = "seen"
-                if known is not None and not message.id:
+                if equals is not None and not message.id:
                     # Another writer that finds it in another state gives it the same identity.
-                    message.identity = digest(session, f"{message.fingerprint} {known}")
+                    message.identity = digest(session, f"{message.fingerprint} {equals}")
             if new.answered_at:
                 row.started_at = row.ended_at = new.answered_at - timedelta(microseconds=1)
                 row.checkpoint_id = None  # Otherwise it would be placed with that superstep.

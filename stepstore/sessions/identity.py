@@ -1,4 +1,7 @@
-"""Which Temporal namespace a name stands for. NOT_FOUND from any other one means nothing."""
+"""Checks that a client reaches the Temporal namespace that the store's data came from.
+
+A namespace of the same name on another cluster would call every run NOT_FOUND, and so gone.
+"""
 
 from stepstore._util.temporal import Namespace
 from stepstore.database import Database
