@@ -287,9 +287,11 @@ async def set_status(
     run: RunRef | None,
     change: StatusChange,
     error: str | None,
+    *,
+    outside_temporal: bool = False,
 ) -> None:
     # The next call overwrites the status, and outside Temporal nothing else says how this one ended.
-    is_early_end = run is None and change.status in ("failed", "cancelled")
+    is_early_end = outside_temporal and change.status in ("failed", "cancelled")
     end = datetime.now(UTC).isoformat(), change.status, error and error.partition(": ")[0]
     await db.fetch(
         """

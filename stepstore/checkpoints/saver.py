@@ -119,7 +119,11 @@ class Checkpointer(RecordSaver):
             yield
             return
         group = self._namespace(), self.thread_of(task.config)[0], self._calling_run()
-        now = self.clock
+
+        def now() -> datetime:
+            # A call counts for the step that ends next, and steps in an activity bear its clock.
+            return min(self.clock(), attempt.now()) if attempt else self.clock()
+
         enter = partial(self._sessions.enter, *group, begun=now(), at=now())
         graph = self._graph_of_task(task)
         origin = Caller(group[0], graph, task.name, task.id, None, now, enter, group=group)

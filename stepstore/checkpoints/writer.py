@@ -157,7 +157,9 @@ class ThreadWriter:
     ) -> None:
         """For a change that comes with no write. It does not make a session of a new thread."""
         error = change.error and await self._policy.error_text(namespace, *change.error)
-        await repository.set_status(self._database, namespace, thread, run, change, error)
+        await repository.set_status(
+            self._database, namespace, thread, run, change, error, outside_temporal=run is None
+        )
 
     async def document(self, namespace: str, address: Address) -> Document | None:
         """That of a checkpoint, from memory if this writer has just written it."""

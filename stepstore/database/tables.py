@@ -44,10 +44,10 @@ VIEWS = (
     *("_may_be_waiting", "_open_question"),
     *("graph_runs", "_graph_run_summary"),
     *("_call_figures", "_node_run", "_scope_owner", "_may_have_failed_tool_call"),
+    "_passed_on_failure",
 )
 FUNCTIONS = (
     "_buckets",
-    "_failed_within",
     "_folded",
     "_label_terms",
     "_name_buckets",

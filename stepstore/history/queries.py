@@ -163,11 +163,11 @@ async def failures(db: Executor, session: SessionRef, limit: int) -> list[Step]:
     """As steps that have no number, in the order in which they ended."""
     rows = await db.fetch(
         """
-        SELECT run, key, attempt FROM $_attempt_status
+        SELECT run, key, attempt FROM $_attempt_status a
         WHERE session = :session AND status IN ('failed', 'timed_out', 'cancelled') AND is_final
             AND inherited_from IS NULL AND CASE WHEN status = 'cancelled' THEN agent IS NULL
-                ELSE NOT $_failed_within(
-                    session, checkpoint_ns, checkpoint_id, node, path, started_at, ended_at) END
+                ELSE NOT EXISTS (SELECT FROM $_passed_on_failure
+                    WHERE (run, key, attempt) = (a.run, a.key, a.attempt) OFFSET 0) END
         ORDER BY started_at DESC LIMIT :limit
         """,
         session=session.id,

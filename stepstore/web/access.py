@@ -13,6 +13,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stepstore._util.text import printable
+from stepstore.database import Database
 from stepstore.errors import ConfigurationError, StepstoreError
 from stepstore.web.errors import status_and_message
 from stepstore.web.sign_in import RequireToken
@@ -66,6 +67,7 @@ class AccessRules:
     hosts: frozenset[str]
     origins: frozenset[str]
     behind_login: bool
+    database: Database
     shows_hidden_content: Callable[[], Awaitable[bool]]
     """Whether the pages would now show what is hidden from SQL's readers."""
 
@@ -93,7 +95,7 @@ class AccessRules:
             allow_credentials=True,
         )
         if self.token:
-            yield Middleware(RequireToken, self.token)
+            yield Middleware(RequireToken, self.token, self.database)
         else:
             yield Middleware(_Check, self._check_without_token)
 

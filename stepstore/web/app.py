@@ -38,6 +38,7 @@ def create_app(
         hosts=frozenset(host.lower().strip("[]") for host in _as_list(hosts)),
         origins=frozenset(map(origin_of, callers)),
         behind_login=behind_login,
+        database=store._parts.database,
         shows_hidden_content=shows_hidden_content,
     )
     pages = Pages(store, temporal_ui, has_token=bool(token))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stepstore._util.text import human_bytes
+from stepstore.checkpoints.time_travel import Unreduced
 from stepstore.conversations import forms
 from stepstore.conversations.records import Message, ToolCall
 
@@ -34,7 +35,7 @@ _SHOWN_BLOCKS = (
 @dataclass(slots=True)
 class Node:
     kind: str
-    """text, literal, object, list, conversation, message, call or cut."""
+    """text, literal, object, list, conversation, message, call, unreduced or cut."""
     text: str = ""
     children: list[tuple[str, "Node"]] = field(default_factory=list)
     size: int = 0
@@ -42,6 +43,12 @@ class Node:
     """How many of its characters or items are only in the download."""
     folded: bool = False
     message: forms.Parsed | Message | None = None
+    nested: list[Any] = field(default_factory=list)
+    """For a call in a session's conversation: the rows of its subagents and of its result."""
+    # A search sets these three. In a list of pieces, every second one is a match.
+    is_open: bool = False
+    pieces: list[str] = field(default_factory=list)
+    excerpt: list[str] = field(default_factory=list)
 
     @property
     def preview(self) -> str:
@@ -53,7 +60,7 @@ def outline(value: Any) -> Node:
 
 
 class Outliner:
-    """Spends a budget of characters and of nodes."""
+    """Makes outlines until it has used up its characters and nodes, and then cuts the rest short."""
 
     def __init__(self, characters: int = 200_000, nodes: int = 3000) -> None:
         self._characters = characters
@@ -74,11 +81,14 @@ class Outliner:
             return Node("literal", "{}" if isinstance(value, dict) else "[]")
         if depth >= _DEEPEST:
             return Node("cut", "Nested more deeply")
+        if isinstance(value, Unreduced):
+            return self._unreduced(value, depth, key)
         if isinstance(value, dict):
             if forms.read(value):
                 return self._conversation([value], depth, shorthand=False)
             return self._group("object", value.items(), len(value), depth)
-        # Only here is ("user", "Hello") surely a message. A bare string reads best as it is.
+        # Only under `messages` is ("user", "Hello") surely a message.
+        # A bare string reads best as it is.
         shorthand = key == "messages"
         ends = (end for end in (value[0], value[-1]) if not isinstance(end, str))
         if any(forms.read(end, shorthand=shorthand) for end in ends):
@@ -108,6 +118,17 @@ class Outliner:
             parts.append(("others", group))
         left_out = len(calls) - len(arguments)
         return Node("message", children=parts, left_out=left_out, message=message)
+
+    def _unreduced(self, channel: Unreduced, depth: int, key: str) -> Node:
+        updates = channel["updates"]
+        items = [item for each in updates for item in (each if isinstance(each, list) else [each])]
+        # Updates that are messages read best as one conversation.
+        is_talk = any(forms.read(item, shorthand=key == "messages") for item in items[-1:])
+        since = self.node(items if is_talk else updates, depth + 1, key)
+        if "snapshot" not in channel:
+            return Node("unreduced", children=[("Its updates, with no snapshot yet", since)])
+        snapshot = self.node(channel["snapshot"], depth + 1, key)
+        return Node("unreduced", children=[("Last snapshot", snapshot), ("Updates since", since)])
 
     def _tool_result(self, text: str, depth: int) -> Node:
         if len(text) > _LONGEST_JSON or not text.lstrip().startswith(("{", "[")):

@@ -1,8 +1,6 @@
-"""The viewer's pages. The list and the session page read only the sessions that they show."""
+"""The viewer's routes. Each reads its parameters, asks for what it shows, and renders that."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
@@ -13,15 +11,15 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from stepstore._util.json_text import to_json
-from stepstore._util.text import unescape_id
-from stepstore.errors import StepstoreError
 from stepstore.history.reads import SESSION_STATUSES
-from stepstore.history.records import Run, Step
-from stepstore.sessions.labels import DEFAULT_KEYS, parse_labels
+from stepstore.history.records import Run, Session, Spend, Step
+from stepstore.sessions.labels import DEFAULT_KEYS
 from stepstore.store import Stepstore
 from stepstore.web import charts, parameters, rendering, session_page
 from stepstore.web.errors import status_and_message
-from stepstore.web.outline import Node, outline
+from stepstore.web.filters import Filters
+from stepstore.web.session_page import Overview, SessionPage
+from stepstore.web.step_page import StepPage
 
 SESSIONS_PER_PAGE = 25
 STEPS_PER_PAGE = 200
@@ -29,12 +27,7 @@ _RANGES = {"1h": "Hour", "24h": "Day", "7d": "Week", "30d": "30 days", "all": "A
 _USUAL_RANGE = "7d"
 
 
-@dataclass(frozen=True, slots=True)
-class Part:
-    """One of a step's values, or why it cannot be read."""
-
-    value: Node | None
-    problem: str | None = None
+_STATIC = ("style.css", "icon.svg", "live.js", "signed-in.js", "total.js")
 
 
 class Pages:
@@ -44,90 +37,89 @@ class Pages:
         self._temporal_ui = temporal_ui and temporal_ui.rstrip("/")
         self._has_token = has_token
         self._templates = rendering.templates()
-        self._readers: dict[str, Callable[[Step], Awaitable[Any]]] = {
-            "error": self._history.error,
-            "interrupts": self._history.interrupts,
-            "delta": self._history.delta,
-            "input": self._history.input,
-            "state": store.state_at,
-        }
+        self._steps = StepPage(store)
 
     def routes(self) -> list[Route]:
         return [
             Route("/", self.sessions),
+            Route("/total", self.total),
+            Route("/signed-in", _signed_in),
             Route("/session", self.session),
             Route("/version", self.version),
             Route("/message", self.message),
             Route("/step", self.step),
             Route("/value", self.value),
             Route("/charts", self.charts),
-            *(Route(f"/{name}", _static) for name in ("style.css", "icon.svg", "live.js")),
+            *(Route(f"/{name}", _static) for name in _STATIC),
         ]
 
     async def sessions(self, request: Request) -> Response:
-        filters = parameters.texts(request, "q", "status", "graph", "since", "until", "failed")
-        labels = [each for each in request.query_params.getlist("label") if each.strip()]
-        since, until = parameters.time_range(filters["since"], filters["until"])
+        history, filters = self._history, Filters.of(request, _labels(request))
         page = parameters.number(request, "page", 1)
-        found = await self._history.sessions(
-            search=unescape_id(filters["q"]),
-            labels=parse_labels(labels),
-            since=since,
-            until=until,
-            status=filters["status"],
-            graph=filters["graph"],
-            has_failed_step=bool(filters["failed"]),
-            limit=SESSIONS_PER_PAGE + 1,
-            offset=(page - 1) * SESSIONS_PER_PAGE,
+        found = await history.sessions(
+            **filters.arguments, limit=SESSIONS_PER_PAGE + 1, offset=(page - 1) * SESSIONS_PER_PAGE
         )
+        more, search = len(found) > SESSIONS_PER_PAGE, filters.typed["q"]
+        total = None
+        if page == 1 and not more:
+            total = len(found), sum(map(rendering.spend_of, found), Spend())
+        elif filters.are_set and not (filters.ask_about_steps or filters.since or filters.until):
+            total = await filters.total(history)
         return await self._render(
             request,
             "sessions",
             sessions=found[:SESSIONS_PER_PAGE],
-            filters={**filters, "label": labels},
-            only_ids_searched=filters["q"] and not await self._history.searches_messages(),
-            awaits_backfill=filters["q"] and await self._history.awaits_backfill(),
-            statuses=SESSION_STATUSES,
-            graphs=sorted({graph for session in found for graph in session.graphs}),
-            labels=sorted({f"{k}={v}" for session in found for k, v in session.labels.items()}),
+            filters=filters,
+            total=total,
+            currency=await history.currency(),
+            only_ids_searched=search and not await history.searches_messages(),
+            awaits_backfill=search and await history.awaits_backfill(),
+            **_suggestions(found),
             page=page,
-            more=len(found) > SESSIONS_PER_PAGE,
+            more=more,
+        )
+
+    async def total(self, request: Request) -> Response:
+        """The list asks for this once it is shown, where the total may take long."""
+        total = await Filters.of(request, _labels(request)).total(self._history)
+        return await self._render(
+            request, "total", total=total, currency=await self._history.currency()
         )
 
     async def session(self, request: Request) -> Response:
         history, name = self._history, parameters.session_id(request)
-        page, start = parameters.number(request, "page", 1), parameters.number(request, "from", 1)
+        page, start = (parameters.optional_number(request, each) for each in ("page", "from"))
         given = parameters.texts(request, "q", "end")
-        # These two are read first, so that a change while the rest is read alters the version.
-        session, (total, all_steps) = await history.session(name), await history.counts(name)
+        overview = await Overview.read(history, name)
         if given["end"]:
-            page = max(all_steps - 1, 0) // STEPS_PER_PAGE + 1
-            start = max(total - session_page.MESSAGES_PER_PAGE, 0) + 1
+            page = _page_of(overview.steps)
+            start = max(overview.messages - session_page.MESSAGES_PER_PAGE, 0) + 1
+        reader = SessionPage(history, await history.page_reads(name), overview, given["q"])
+        messages = await reader.messages(start)
+        # Unless it is told otherwise, the timeline begins where the conversation does.
+        numbers = (each.step_number for each in messages.messages if messages.start > 1)
+        page = page or _page_of(next(filter(None, numbers), 1))
         offset = (page - 1) * STEPS_PER_PAGE
         steps = await history.steps(name, limit=STEPS_PER_PAGE + 1, offset=offset)
         steps, more = steps[:STEPS_PER_PAGE], len(steps) > STEPS_PER_PAGE
-        forks = await history.forks(name) if session.forks else []
-        shown = history, session, steps, forks
         return await self._render(
             request,
             "session",
-            session=session,
-            version=session_page.version_of(session, total),
+            session=overview.session,
+            overview=overview,
+            currency=await history.currency(),
             search=given["q"],
-            start=start,
-            total=total,
+            messages=messages,
             per_page=session_page.MESSAGES_PER_PAGE,
-            **await session_page.read_conversation(*shown, start, total, given["q"]),
-            sections=await session_page.read_timeline(*shown, is_first=page == 1, is_last=not more),
+            **await reader.panels(messages, steps, is_first=page == 1, is_last=not more),
             page=page,
             more=more,
         )
 
     async def version(self, request: Request) -> Response:
         """An open session page asks for this, and loads itself again when the answer changes."""
-        name = parameters.session_id(request)
-        session, (total, _) = await self._history.session(name), await self._history.counts(name)
-        return PlainTextResponse(session_page.version_of(session, total))
+        overview = await Overview.read(self._history, parameters.session_id(request))
+        return PlainTextResponse(overview.version)
 
     async def message(self, request: Request) -> Response:
         name, position = parameters.session_id(request), parameters.number(request, "n")
@@ -137,49 +129,46 @@ class Pages:
 
     async def step(self, request: Request) -> Response:
         step = await self._step(request)
-        near = await self._history.steps(step.session_id, limit=3, offset=max(step.number - 2, 0))
-        parts = {name: await self._part(name, step) for name in self._readers if name != "state"}
-        if step.kind != "activity":  # Only an activity has an input of its own.
-            parts["state"] = await self._part("state", step)
-        attempts = await session_page.attempts_of(self._history, step)
         return await self._render(
             request,
             "step",
             step=step,
-            parts=parts,
-            attempts=[(each, each.error and outline(each.error)) for each in attempts],
-            neighbours={each.number - step.number: each.key for each in near},
-            page=(step.number - 1) // STEPS_PER_PAGE + 1,
+            currency=await self._history.currency(),
+            **await self._steps.read(step),
+            page=_page_of(step.number),
         )
 
     async def value(self, request: Request) -> Response:
-        name = request.query_params.get("part", "")
-        if name not in self._readers:
-            raise HTTPException(400, f"`part` is one of {', '.join(self._readers)}.")
+        name, readers = request.query_params.get("part", ""), self._steps.readers
+        if name not in readers:
+            raise HTTPException(400, f"`part` is one of {', '.join(readers)}.")
         step = await self._step(request)
-        return await _download(f"step-{step.number}-{name}", await self._readers[name](step))
+        return await _download(f"step-{step.number}-{name}", await readers[name](step))
 
     async def charts(self, request: Request) -> Response:
-        given = parameters.texts(request, "range", "since", "until", "label")
+        given = parameters.texts(request, "range", "since", "until", "by")
         has_dates = given["since"] or given["until"]
         given["range"] = "" if has_dates else given["range"] or _USUAL_RANGE
         start = given["since"] or ("" if given["range"] == "all" else given["range"])
-        within = {"since": start, "until": given["until"]}
-        since, until = parameters.time_range(**within)
-        keys = sorted(
-            {key for each in await self._history.sessions(limit=10) for key in each.labels}
-        )
-        label = given["label"] or next(iter(keys), DEFAULT_KEYS[0])
-        totals, drawn = await charts.read(self._history, since, until, label, within)
+        # A label with no value names the key to sum by.
+        labels = [each for each in _labels(request) if "=" in each]
+        given["by"] = next((each for each in _labels(request) if "=" not in each), given["by"])
+        filters = Filters.of(request, labels, since=start)
+        recent = await self._history.sessions(limit=10)
+        keys = sorted({key for each in recent for key in each.labels})
+        by = given["by"] or next(iter(keys), DEFAULT_KEYS[0])
+        totals, drawn = await charts.read(self._history, filters, by)
         return await self._render(
             request,
             "charts",
             charts=drawn,
             totals=totals,
+            filters=filters,
             given=given,
             ranges=_RANGES,
-            label=label,
+            by=by,
             label_keys=keys,
+            **_suggestions(recent),
         )
 
     async def problem(self, request: Request, error: Exception) -> Response:
@@ -194,14 +183,6 @@ class Pages:
         """Links name a step by its key, since its number changes when an earlier one arrives."""
         which = request.query_params.get("step") or parameters.number(request, "n")
         return await self._history.step(parameters.session_id(request), which)
-
-    async def _part(self, name: str, step: Step) -> Part:
-        try:
-            value = await self._readers[name](step)
-        except StepstoreError as error:
-            return Part(None, str(error))
-        absent = value is None or (name == "interrupts" and not value)
-        return Part(None if absent else await asyncio.to_thread(outline, value))
 
     def _run_url(self, run: Run | Step) -> str | None:
         if not (self._temporal_ui and run.workflow_id and run.run_id):
@@ -224,6 +205,28 @@ class Pages:
             **values,
         )
         return HTMLResponse(page)
+
+
+def _labels(request: Request) -> list[str]:
+    return [each for each in request.query_params.getlist("label") if each.strip()]
+
+
+def _suggestions(sessions: list[Session]) -> dict[str, Any]:
+    """What the filters' fields offer."""
+    return {
+        "statuses": SESSION_STATUSES,
+        "graphs": sorted({graph for each in sessions for graph in each.graphs}),
+        "labels": sorted({f"{k}={v}" for each in sessions for k, v in each.labels.items()}),
+    }
+
+
+def _page_of(step_number: int) -> int:
+    return max(step_number - 1, 0) // STEPS_PER_PAGE + 1
+
+
+async def _signed_in(request: Request) -> Response:
+    """An open page asks for this, and is refused once its sign-in has ended."""
+    return Response(status_code=204)
 
 
 async def _download(name: str, value: Any) -> Response:

@@ -29,6 +29,10 @@ def number(request: Request, name: str, default: int | None = None) -> int:
     return int(typed)
 
 
+def optional_number(request: Request, name: str) -> int | None:
+    return number(request, name) if name in request.query_params else None
+
+
 def time_range(since: str, until: str) -> tuple[datetime | None, datetime | None]:
     """A date as `until` includes that day."""
     start, end = (parse_time(typed) if typed else None for typed in (since, until))

@@ -1,7 +1,7 @@
 """Lays a page of steps out on a time axis."""
 
 from bisect import bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -14,6 +14,7 @@ _NOTABLE_PAUSE = timedelta(seconds=5)
 # approval would shrink every step to a dot.
 _LONGEST_GAP = 0.15
 _NARROWEST_BAR = 0.5
+_MOST_ATTEMPTS = 50
 
 Span = tuple[datetime, datetime]
 
@@ -51,6 +52,7 @@ class Section:
     started_at: datetime
     in_workflow: bool = True
     rows: list[Line | Wait | Fork] = field(default_factory=list)
+    graphs: list[str] = field(default_factory=list)
 
 
 class Axis:
@@ -93,19 +95,56 @@ def _superstep(step: Step) -> object:
     return step.run_id, step.checkpoint_ns, step.checkpoint_id
 
 
+def agent_names(steps: Sequence[Step], order: Sequence[str]) -> dict[str, str]:
+    """By checkpoint namespace. Runs of one agent that overlap are numbered, as in `researcher #2`.
+
+    The numbers follow the `order` of the conversation, as far as that has them.
+    """
+    places = {ns: place for place, ns in enumerate(order)}
+    names: dict[str, str] = {}
+    for _, within in groupby(steps, lambda step: step.agent is not None):
+        runs: dict[str, list[str]] = defaultdict(list)
+        for step in within:
+            if step.agent and step.checkpoint_ns not in names:
+                names[step.checkpoint_ns] = step.agent
+                runs[step.agent].append(step.checkpoint_ns)
+        for agent, namespaces in runs.items():
+            if len(namespaces) > 1:
+                namespaces.sort(key=lambda ns: places.get(ns, len(places)))
+                names |= {ns: f"{agent} #{n + 1}" for n, ns in enumerate(namespaces)}
+    return names
+
+
+def _by_agent(steps: Sequence[Step]) -> list[Step]:
+    """Subagents that work side by side take turns in time. Put each one's steps together."""
+    ordered: list[Step] = []
+    for _, within in groupby(steps, lambda step: step.agent is not None):
+        first_seen: dict[tuple[str, ...], int] = {}
+        places = []
+        for step in within:
+            path = step.checkpoint_ns.split("|")
+            graphs = (tuple(path[: depth + 1]) for depth in range(len(path)))
+            place = [first_seen.setdefault(graph, step.number) for graph in graphs]
+            places.append(([*place, step.number], step))
+        ordered += [step for _, step in sorted(places, key=lambda each: each[0])]
+    return ordered
+
+
 def lay_out(
     steps: Sequence[Step],
-    attempts: Mapping[int, Sequence[Attempt]],
-    runs: Mapping[str | None, Run],
+    attempts: Mapping[str, Sequence[Attempt]],
+    runs: Sequence[Run],
     forks: Sequence[Fork],
     *,
     now: datetime,
     waiting: bool,
     is_first: bool,
+    is_last: bool,
 ) -> list[Section]:
-    """`attempts` has those of the retried steps, by number. `waiting` ends it on an open wait."""
+    """`attempts` has those of the retried steps, by key. `waiting` ends it on an open wait."""
+    runs_by_id: dict[str | None, Run] = {run.run_id: run for run in runs}
     tries: dict[int, Sequence[Step | Attempt]] = {
-        step.number: attempts.get(step.number) or (step,) for step in steps
+        step.number: attempts.get(step.key, ())[-_MOST_ATTEMPTS:] or (step,) for step in steps
     }
     spans = {number: [_span(each, now) for each in tried] for number, tried in tries.items()}
     axis = Axis([span for each in spans.values() for span in each])
@@ -117,16 +156,18 @@ def lay_out(
     latest: datetime | None = None
     unplaced = [f for f in forks if steps and (is_first or f.created_at >= steps[0].started_at)]
     for run_id, within in groupby(steps, lambda step: step.run_id):
-        members, previous = list(within), None
-        run = runs.get(run_id)
+        members, previous = _by_agent(list(within)), None
+        run = runs_by_id.get(run_id)
         sections.append(section := Section(run, (run or members[0]).started_at, bool(run_id)))
+        section.graphs = list(dict.fromkeys(step.graph for step in members if step.graph))
         for step in members:
             own, superstep = spans[step.number], _superstep(step)
             start, end = min(span[0] for span in own), max(span[1] for span in own)
             while unplaced and unplaced[0].created_at <= end:
                 section.rows.append(unplaced.pop(0))
             task = step.checkpoint_ns, step.node, step.task_path
-            if (since := asked.pop(task, None)) and since <= start:
+            since = asked.pop(task, None)
+            if since and since <= start:
                 section.rows.append(Wait(True, start - since, axis.bar((since, start), "wait")))
             elif latest and start - latest >= _NOTABLE_PAUSE:
                 section.rows.append(Wait(False, start - latest, axis.bar((latest, start), "wait")))
@@ -136,8 +177,35 @@ def lay_out(
             ]
             section.rows.append(Line(step, bars, branches[superstep], superstep != previous))
             previous, latest = superstep, max(latest or end, end)
-            if step.status == "interrupted":
+            # The node around a subagent is interrupted with it, and that is the same wait.
+            if step.status == "interrupted" and not (
+                step.agent and _has_interrupted_caller(step, steps)
+            ):
                 asked[task] = end
     if waiting and asked:
         sections[-1].rows.append(Wait(True, max(now - max(asked.values()), timedelta()), None))
+    _add_runs_without_steps(sections, runs, steps, is_first=is_first, is_last=is_last)
     return sections
+
+
+def _has_interrupted_caller(inner: Step, steps: Sequence[Step]) -> bool:
+    node = inner.checkpoint_ns.partition(":")[0]
+    return any(step.node == node and step.status == "interrupted" for step in steps)
+
+
+def _add_runs_without_steps(
+    sections: list[Section],
+    runs: Sequence[Run],
+    steps: Sequence[Step],
+    *,
+    is_first: bool,
+    is_last: bool,
+) -> None:
+    """A run can fail before its first step, and that is worth seeing."""
+    drawn = {section.run for section in sections}
+    for run in runs:
+        after_start = is_first or (steps and run.started_at >= steps[0].started_at)
+        is_on_page = after_start and (is_last or run.started_at < steps[-1].started_at)
+        if is_on_page and not run.steps and run not in drawn:
+            earlier = sum(other.started_at <= run.started_at for other in sections)
+            sections.insert(earlier, Section(run, run.started_at))

@@ -375,5 +375,7 @@ async def test_state_at_gives_a_delta_channel_whole_or_raises(store):
             outcomes.add("value")
         except StepstoreError as error:
             assert "DeltaChannel 'log'. Use graph.aget_state" in str(error)
+            log = (await store.state_at(step, unreduced=True))["log"]
+            assert extend(log.get("snapshot", []), log["updates"]) == truth
             outcomes.add("error")
     assert outcomes == {"value", "error"}

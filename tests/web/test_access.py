@@ -6,7 +6,7 @@ from starlette.responses import HTMLResponse
 from starlette.routing import Route
 
 from stepstore.errors import ConfigurationError
-from stepstore.web import create_app, server
+from stepstore.web import create_app, server, sign_in
 from tests.checkpoints.scenarios import Log, count
 from tests.checkpoints.workflows import thread
 from tests.support.agents import chain
@@ -102,23 +102,48 @@ async def test_a_browser_signs_in_and_only_named_sites_may_call(store, host, pag
 
     await page.goto(named)
     assert await page.evaluate(DECODE, url) == 401
-    await page.goto(f"{url}/?q=x")
+    await page.goto(f"{url}/?q=x#message-5")
     for typed in ("wrong", TOKEN):
         await expect(page.get_by_role("alert")).to_have_count(int(typed == TOKEN))
         await page.get_by_label("Token").fill(typed)
         await page.get_by_role("button", name="Sign in").click()
     await expect(page.locator("h1")).to_have_text("Sessions")
-    assert page.url == f"{url}/?q=x"
+    assert page.url == f"{url}/?q=x#message-5"
     await page.goto(named)
     assert await page.evaluate(DECODE, url) == 200
     await page.goto(other)
     assert await page.evaluate(DECODE, url) == "blocked"
 
     await page.goto(url)
+    async with page.expect_popup() as opened:
+        await page.evaluate("void open('/charts')")
+    other_tab = await opened.value
+    await expect(other_tab.locator("main h1")).to_be_visible()
     await page.get_by_role("button", name="Sign out").click()
     await expect(page.get_by_label("Token")).to_be_visible()
+    await expect(other_tab.get_by_role("alert")).to_contain_text("You are signed out")
+    await expect(other_tab.locator("main")).to_be_hidden()
     await page.goto(named)
     assert await page.evaluate(DECODE, url) == 401
+
+
+async def test_a_sign_in_ends_in_every_process_and_expires(store, open_store, ask, monkeypatch):
+    first, second = await ask(store, token=TOKEN), await ask(await open_store(), token=TOKEN)
+
+    async def new_cookie():
+        first.cookies.clear()
+        return (await first.post("/", data={"token": TOKEN})).headers["set-cookie"].split(";")[0]
+
+    async def status(cookie):
+        return (await second.get("/", headers={"Cookie": cookie})).status_code
+
+    kept, ended = await new_cookie(), await new_cookie()
+    assert await status(ended) == 200
+    await first.post("/sign-out")
+    assert [await status(each) for each in (kept, ended)] == [200, 401]
+    assert await status(kept.replace(".", ".9", 1)) == 401  # A later time of expiry.
+    monkeypatch.setattr(sign_in, "SIGN_IN_SECONDS", -1)
+    assert await status(await new_cookie()) == 401
 
 
 async def test_a_token_in_the_address_or_the_form_leads_only_to_this_site(store, ask):
@@ -128,8 +153,8 @@ async def test_a_token_in_the_address_or_the_form_leads_only_to_this_site(store,
         assert (response.status_code, response.headers["location"]) == (303, "./charts?since=1h")
         assert (await http.get("/")).status_code == 200
     http = await ask(store, token=TOKEN)
-    for target in ("//other.test", "http://other.test", "\\other.test\r\nA: b"):
-        response = await http.post("/sign-in", data={"token": TOKEN, "next": target})
+    for path in ("/sign-in", "/a//other.test", "/http:other.test", "/%5C%5Cother.test%0D%0AA:b"):
+        response = await http.post(path, data={"token": TOKEN})
         assert response.next_request.url.host == "127.0.0.1"
     for body in (b"\xff", b"token=" + b"x" * 100_000, b""):
         assert (await http.post("/sign-in", content=body)).status_code == 401

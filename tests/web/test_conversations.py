@@ -188,6 +188,27 @@ async def test_a_long_session_with_a_fork_and_a_huge_message(store, host, page, 
     await expect(page.locator("#message-1")).to_be_visible()
 
 
+async def test_a_search_opens_at_its_match(store, host, page):
+    filler = [HumanMessage(f"Message {n}.") for n in range(1100)]
+    order = {"items": [{"sku": f"a{n}"} for n in range(40)], "note": f"{SCRIPT} Ask for Ingrid."}
+    results = [json.dumps(order), "log line\n" * 5000 + "Lost in Reykjavik."]
+    filler[700], filler[1050] = (ToolMessage(text, tool_call_id="c") for text in results)
+    await compiled(store, reply).ainvoke({"messages": filler}, thread("t"))
+    url = await host(create_app(store))
+
+    for typed, position, word in [("ingrid", 701, "Ingrid"), ("Reykjavik.", 1051, "Reykjavik")]:
+        await page.goto(f"{url}/?q={typed}")
+        await page.locator("td.id a").click()
+        await expect(page.locator(f"#message-{position} mark")).to_have_text(word)
+        await expect(page.locator("mark")).to_be_in_viewport()
+    await page.get_by_role("link", name="Earlier messages").click()
+    await expect(page.locator("#found")).to_contain_text("No message on this page")
+    await page.goto(f"{url}/session?id=t&q=alert(1)</script>")
+    await expect(page.locator(".match")).to_contain_text(SCRIPT)
+    await page.goto(f"{url}/session?id=t#message-800")
+    await expect(page.locator("#message-800")).to_be_in_viewport()
+
+
 async def test_a_steps_link_outlasts_its_number(store, ask):
     gate = asyncio.Event()
 

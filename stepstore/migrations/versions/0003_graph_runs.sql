@@ -179,6 +179,17 @@ LEFT JOIN _scope w ON w.id = r.workflow;
 COMMENT ON COLUMN model_calls.agent IS 'The subgraph or subagent that made it. Null for the root graph.';
 COMMENT ON COLUMN model_calls.graph_run_id IS 'The call of a graph that it belongs to. Null outside store.graphs.';
 
+-- An exception in a subgraph also fails the node that called it, and one in a task of the
+-- Functional API its entrypoint. These are such outer steps, which count as no failure of their own.
+CREATE VIEW _passed_on_failure AS
+SELECT run, key, attempt FROM _attempt a WHERE EXISTS (
+    SELECT FROM _attempt inside
+    WHERE inside.session = a.session AND inside.status IN ('failed', 'timed_out')
+        AND NOT inside.rejected AND inside.ended_at BETWEEN a.started_at AND a.ended_at
+        AND (starts_with(inside.checkpoint_ns || ':', concat_ws('|', a.checkpoint_ns, a.node) || ':')
+            OR (inside.checkpoint_id = a.checkpoint_id AND inside.graph = a.node
+                AND inside.node <> inside.graph AND inside.path IS NOT NULL AND a.path IS NULL)));
+
 -- A graph run that is queued, or that no worker has taken, now counts as open.
 CREATE OR REPLACE VIEW _session_summary AS
 SELECT s.id, s.digest, own.active_at, own.loaded_at, s.exact_name, s.namespace, s.name AS session_id,
@@ -212,12 +223,13 @@ FROM _session own JOIN _scope s ON s.id = own.id LEFT JOIN _thread t ON t.sessio
 LATERAL (SELECT ARRAY(SELECT run FROM _session_run WHERE session = s.id) AS runs OFFSET 0) served,
 LATERAL (
     SELECT count(*) AS steps,
-        count(*) FILTER (WHERE status IN ('failed', 'timed_out') AND NOT _failed_within(
-            session, checkpoint_ns, checkpoint_id, node, path, started_at, ended_at)) AS failed_steps,
+        count(*) FILTER (WHERE status IN ('failed', 'timed_out') AND NOT EXISTS (
+            SELECT FROM _passed_on_failure WHERE (run, key, attempt) = (a.run, a.key, a.attempt) OFFSET 0
+        )) AS failed_steps,
         bool_or(status = 'interrupted') AS interrupted, bool_or(status = 'running') AS running,
         array_agg(DISTINCT graph) FILTER (WHERE graph IS NOT NULL) AS graphs,
         min(started_at) AS first_at, max(coalesce(ended_at, started_at)) AS last_at
-    FROM _attempt_status
+    FROM _attempt_status a
     WHERE session = s.id AND joined_run = ANY (served.runs) AND is_final AND inherited_from IS NULL
 ) a,
 LATERAL (

@@ -5,9 +5,10 @@
 CREATE VIEW _node_run AS
 SELECT session, graph, agent, node, started_at, attempt - 1 AS retries,
     extract(epoch FROM ended_at - started_at) AS seconds,
-    CAST(status IN ('failed', 'timed_out') AND NOT _failed_within(
-        session, checkpoint_ns, checkpoint_id, node, path, started_at, ended_at) AS int) AS failures
-FROM _attempt_status
+    CAST(status IN ('failed', 'timed_out') AND NOT EXISTS (
+        SELECT FROM _passed_on_failure WHERE (run, key, attempt) = (a.run, a.key, a.attempt) OFFSET 0
+    ) AS int) AS failures
+FROM _attempt_status a
 WHERE is_final AND inherited_from IS NULL AND status <> 'running' AND kind NOT IN ('cached', 'update');
 
 CREATE OR REPLACE VIEW node_stats AS
