@@ -32,7 +32,7 @@ class MessageMemo(Generic[T]):
         made = make(value)
         if is_message(value) and not value.__pydantic_extra__:
             try:
-                fields = snapshot(value.__dict__)
+                fields = comparable_copy(value.__dict__)
             except (TypeError, RecursionError):
                 return made
             alive = weakref.ref(value, partial(self._entries.pop, id(value)))
@@ -40,13 +40,13 @@ class MessageMemo(Generic[T]):
         return made
 
 
-def snapshot(value: Any) -> Any:
+def comparable_copy(value: Any) -> Any:
     """A copy of plain data that shares its strings. Raises TypeError for anything else."""
     kind = type(value)
     if kind is dict:
-        return {key: snapshot(item) for key, item in value.items()}
+        return {key: comparable_copy(item) for key, item in value.items()}
     if kind is list:
-        return [snapshot(item) for item in value]
+        return [comparable_copy(item) for item in value]
     if kind not in _IMMUTABLE:
         raise TypeError("It could change without that showing.")
     return value

@@ -1,19 +1,24 @@
 """Looks into a graph's state, whose values may be plain data or live objects."""
 
+import dataclasses
 from collections.abc import Mapping
 from copy import copy
+from functools import partial
 from typing import Any
 
 _LAST_MESSAGES = 4
 
 
 def fields_of(value: Any) -> Any:
-    """An object as the dict of its fields, and anything else as it is."""
+    """A dataclass or a Pydantic model as the dict of its fields, and anything else as it is."""
     if type(value) is dict or isinstance(value, str | list | tuple | Mapping):
         return value
-    if hasattr(value, "__dataclass_fields__"):
-        return {name: getattr(value, name, None) for name in value.__dataclass_fields__}
-    return vars(value) if hasattr(value, "__pydantic_fields_set__") else value
+    if hasattr(type(value), "__dataclass_fields__"):
+        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
+    if not hasattr(type(value), "__pydantic_fields__"):
+        return value
+    fields, extra = getattr(value, "__dict__", {}), getattr(value, "__pydantic_extra__", None)
+    return fields | extra if extra else fields
 
 
 def equal(plain: Any, live: Any, depth: int = 0) -> bool:
@@ -35,20 +40,29 @@ def equal(plain: Any, live: Any, depth: int = 0) -> bool:
     return False
 
 
-def outer_copy(value: Any, levels: int) -> Any:
-    """It does not go into a long list's items, so it costs little however much they hold."""
+def outer_copy(value: Any, levels: int, *, of_long_ones: bool = False) -> Any:
+    """A copy of the lists and dicts in the top `levels`, which shares all that is below them.
+
+    By default it stops at the items of a long list or dict, so that it costs little in any state.
+    """
     if type(value) not in (list, dict) or not levels:
         return value
-    if len(value) > (64 if type(value) is dict else 8):
+    if not of_long_ones and len(value) > (64 if type(value) is dict else 8):
         return value.copy()
+    inner = partial(outer_copy, levels=levels - 1, of_long_ones=of_long_ones)
     if type(value) is dict:
-        return {key: outer_copy(item, levels - 1) for key, item in value.items()}
-    return [outer_copy(item, levels - 1) for item in value]
+        return {key: inner(item) for key, item in value.items()}
+    return list(map(inner, value))
 
 
-def state_copy(state: Mapping[str, Any]) -> dict[str, Any]:
+def state_copy(state: Any) -> Any:
     """Enough of a copy that a node which appends to a list of its state does not change it."""
-    return {key: outer_copy(value, 1) for key, value in state.items()}
+    if isinstance(fields := fields_of(state), dict):
+        return {
+            key: value.copy() if type(value) in (list, dict) else value
+            for key, value in fields.items()
+        }
+    return outer_copy(state, 1)
 
 
 def with_own_last_messages(state: Any) -> Any:
@@ -63,16 +77,9 @@ def with_own_last_messages(state: Any) -> Any:
 def _message_copy(item: Any) -> Any:
     if not (type(item) is dict or type(item).__module__.startswith("langchain_core.messages")):
         return item
-    fields = fields_of(item := copy(item))
+    item = copy(item)
+    fields = item if type(item) is dict else vars(item)
     for key in ("content", "tool_calls"):
         if type(fields.get(key)) is list:
-            fields[key] = _containers_copy(fields[key], 6)
+            fields[key] = outer_copy(fields[key], 6, of_long_ones=True)
     return item
-
-
-def _containers_copy(value: Any, levels: int) -> Any:
-    if levels and type(value) is list:
-        return [_containers_copy(item, levels - 1) for item in value]
-    if levels and type(value) is dict:
-        return {key: _containers_copy(item, levels - 1) for key, item in value.items()}
-    return value

@@ -1,8 +1,7 @@
 """The local activity that carries out a workflow's checkpoint operations."""
 
 import json
-import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -11,9 +10,11 @@ from temporalio import activity, workflow
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from stepstore.checkpoints.fence import SupersededError
+from stepstore.checkpoints.local_calls import LocalCalls
 from stepstore.checkpoints.own_runs import ThreadInUseError, require_own
 from stepstore.checkpoints.reader import ThreadReader
-from stepstore.checkpoints.records import Fence, Put, Query, Writes, pack_saved
+from stepstore.checkpoints.records import Change, Fence, Query, pack_saved
+from stepstore.checkpoints.replayed_ids import StoredIds
 from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import Database
 from stepstore.errors import ErasedError, TooLargeError
@@ -21,25 +22,24 @@ from stepstore.sessions.records import RunRef
 from stepstore.sessions.registry import SessionRegistry
 from stepstore.upstream import temporal as upstream
 
-ACTIVITY = "stepstore_checkpoint"
-
 HANDOVER = "stepstore-last-operation"
 """A header with the id of the run that continued as new, and how many operations it made."""
-ATTEMPT = timedelta(seconds=60)
 
 
 @dataclass(eq=False)
 class Operation:
     run: workflow.Info
-    work: Query | list[Put | Writes]
+    work: Query | list[Change]
     only_own: bool = False
+    """Whether a read is to fail if it finds the checkpoints of another workflow."""
+    replayed_ids: Collection[str] = ()
+    """The checkpoint ids that the run drew while it was being replayed."""
 
 
-# A local activity runs in its workflow's process, and no history keeps its input. So it is given
-# only a number, and finds its work here: nothing is converted, encrypted or stored on the way.
-# After an eviction, replay puts the work back before the activity can run again.
-operations: "weakref.WeakValueDictionary[tuple[str, int], Operation]" = (
-    weakref.WeakValueDictionary()
+operations = LocalCalls[Operation](
+    "stepstore_checkpoint",
+    timedelta(seconds=60),
+    failing_the_task=(SupersededError.__name__, ThreadInUseError.__name__),
 )
 
 
@@ -58,13 +58,11 @@ class CheckpointActivity:
         self._reader = reader
         self._writer = writer
 
-    @activity.defn(name=ACTIVITY)
+    @activity.defn(name=operations.name)
     async def serve(self, number: int) -> bytes | None:
         info = activity.info()
         run = RunRef(info.workflow_id or "", info.workflow_run_id or "", info.workflow_type)
-        operation = operations.get((run.run_id, number))
-        if operation is None:
-            raise ApplicationError("The workflow that asked for this has left the worker.")
+        operation = operations.request(number)
         fence = Fence(
             run,
             number,
@@ -73,13 +71,11 @@ class CheckpointActivity:
             original_run=operation.run.original_execution_run_id or None,
             handover=_handover(operation.run),
         )
-        work: Callable[[], Awaitable[bytes | None]]
-        if isinstance(operation.work, Query):
-            work = partial(self._read, operation, operation.work, fence)
-        else:
-            work = partial(self._writer.write, info.namespace, operation.work, run, fence)
+        perform = partial(self._perform, operation, fence)
         try:
-            return await self._database.with_retries(work, ATTEMPT.total_seconds() / 2)
+            return await self._database.with_retries(
+                perform, operations.timeout.total_seconds() / 2
+            )
         except (SupersededError, ThreadInUseError) as error:
             raise ApplicationError(
                 str(error),
@@ -91,6 +87,15 @@ class CheckpointActivity:
             raise ApplicationError(
                 str(error), type=type(error).__name__, non_retryable=True
             ) from None
+
+    async def _perform(self, operation: Operation, fence: Fence) -> bytes | None:
+        namespace, work = operation.run.namespace, operation.work
+        stored = StoredIds(self._database, namespace, fence, operation.replayed_ids)
+        if isinstance(work, Query):
+            return await self._read(operation, await stored.in_query(work), fence)
+        changes = [await stored.in_change(change) for change in work]
+        await self._writer.write(namespace, changes, fence.run, fence)
+        return None
 
     async def _read(self, operation: Operation, query: Query, fence: Fence) -> bytes:
         namespace = operation.run.namespace

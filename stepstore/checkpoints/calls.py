@@ -70,6 +70,8 @@ class StepCalls:
     task: str | None
     """A task keeps its id when it is retried or resumed, and has another on a loop's next visit."""
     checkpoint: str | None
+    saver: Checkpointer | None = None
+    """That of the task's graph, which may not have stored the task's checkpoint yet."""
 
     def name(self, *parts: str) -> CallName:
         in_task = name_digest("task", self.task or "", *parts)
@@ -96,6 +98,8 @@ class StepCalls:
             run = await self.run_context()
             return await self.records.take(lease, run, self._own(name), bool(self.task))
 
+        if self.saver:
+            await self.saver.checkpoints_stored()
         pause = _FIRST_PAUSE
         while name not in self.execution.finished:
             is_ours = True
@@ -192,8 +196,8 @@ def current_calls() -> StepCalls | None:
     key = attempt.key if attempt else "", config.get("checkpoint_ns") or ""
     thread = None if config.get("thread_id") is None else str(config["thread_id"])
     task = get_runtime().execution_info if keys.READ in config else None
-    saver = config.get(keys.CHECKPOINTER)
-    if task and thread is not None and isinstance(saver, Checkpointer):
+    saver = given if isinstance(given := config.get(keys.CHECKPOINTER), Checkpointer) else None
+    if task and thread is not None and saver:
         records, loop, context = (
             saver.calls,
             saver.loop,
@@ -207,7 +211,7 @@ def current_calls() -> StepCalls | None:
     if task is None:
         return StepCalls(records, loop, context, _execution(attempt), key, None, None)
     execution = _execution(config[keys.READ], task.node_attempt)
-    return StepCalls(records, loop, context, execution, key, task.task_id, checkpoint)
+    return StepCalls(records, loop, context, execution, key, task.task_id, checkpoint, saver)
 
 
 def _execution(owner: object, attempt: int = 1) -> Execution:

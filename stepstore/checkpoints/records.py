@@ -89,7 +89,7 @@ class FenceState:
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class Predecessor:
     """The checkpoint that a write continues."""
 
     session: int

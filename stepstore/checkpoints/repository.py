@@ -16,7 +16,7 @@ from stepstore.checkpoints.records import (
     Fence,
     FenceState,
     NewCheckpoint,
-    Origin,
+    Predecessor,
     Query,
     StatusChange,
     StoredCheckpoint,
@@ -243,17 +243,17 @@ def add_writes(
     )
 
 
-_ORIGIN_IS_DELETED = """EXISTS (
+_PREDECESSOR_IS_DELETED = """EXISTS (
     SELECT FROM $_session WHERE id = :session
         AND cleared_at > coalesce(CAST(:loaded_at AS timestamptz), '-infinity')
         AND NOT EXISTS (SELECT FROM $_checkpoint WHERE ref = :ref))
 """
 
 
-def require_origin(work: UnitOfWork, origin: Origin) -> None:
+def require_predecessor(work: UnitOfWork, predecessor: Predecessor) -> None:
     """Refuse work that goes on from a checkpoint of a deleted thread, and answer `deleted`."""
-    work.guard(f"SELECT FROM required WHERE NOT {_ORIGIN_IS_DELETED}", **asdict(origin))
-    work.ask("deleted", _ORIGIN_IS_DELETED, **asdict(origin))
+    work.guard(f"SELECT FROM required WHERE NOT {_PREDECESSOR_IS_DELETED}", **asdict(predecessor))
+    work.ask("deleted", _PREDECESSOR_IS_DELETED, **asdict(predecessor))
 
 
 # A thread's status
@@ -364,12 +364,12 @@ def _move_fence(condition: str = "true") -> str:
     """
 
 
-def advance_fence(work: UnitOfWork, fence: Fence, origin: Origin | None) -> None:
-    """The work is allowed only if there is nothing to undo first, and as in `require_origin`."""
+def advance_fence(work: UnitOfWork, fence: Fence, predecessor: Predecessor | None) -> None:
+    """The work is allowed only if there is nothing to undo first, and as in `require_predecessor`."""
     params = _params(fence) | {"sequence": fence.sequence, "backwards": False}
-    if origin:
-        work.guard(_move_fence(f"NOT {_ORIGIN_IS_DELETED}"), **params, **asdict(origin))
-        work.ask("deleted", _ORIGIN_IS_DELETED, **asdict(origin))
+    if predecessor:
+        work.guard(_move_fence(f"NOT {_PREDECESSOR_IS_DELETED}"), **params, **asdict(predecessor))
+        work.ask("deleted", _PREDECESSOR_IS_DELETED, **asdict(predecessor))
     else:
         work.guard(_move_fence(), **params)
 
@@ -398,6 +398,26 @@ async def fence_state(db: Executor, fence: Fence) -> FenceState:
         **_params(fence),
     )
     return FenceState(*row)
+
+
+async def id_before_replay(
+    db: Executor, namespace: str, address: Address, fence: Fence
+) -> str | None:
+    """A stored id with the same random part, unless this operation is about to undo it."""
+    found = await db.column(
+        f"""
+        SELECT id FROM $_checkpoint c
+        WHERE {_OF_THREAD} AND ns = :ns AND id <= :id AND right(id, 17) = right(:id, 17)
+            AND (run <> :run OR write_sequence < :sequence)
+        ORDER BY id DESC LIMIT 1
+        """,
+        thread=name_digest(namespace, address.thread),
+        ns=sql_safe(address.ns),
+        id=address.id,
+        run=fence.run.run_id,
+        sequence=fence.sequence,
+    )
+    return found[0] if found else None
 
 
 async def cut_predecessor_short(connection: Connection, fence: Fence) -> bool:

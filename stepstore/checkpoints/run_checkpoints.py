@@ -2,14 +2,11 @@
 
 import asyncio
 import weakref
-from datetime import timedelta
 from itertools import groupby
 from typing import Any, NoReturn
 from uuid import UUID
 
 from temporalio import workflow
-from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError, ApplicationError
 from temporalio.worker import (
     ContinueAsNewInput,
     ExecuteWorkflowInput,
@@ -20,25 +17,17 @@ from temporalio.worker import (
     WorkflowOutboundInterceptor,
 )
 
-from stepstore.checkpoints.activity import ACTIVITY, ATTEMPT, HANDOVER, Operation, operations
-from stepstore.checkpoints.fence import SupersededError
+from stepstore.checkpoints.activity import HANDOVER, Operation, operations
 from stepstore.checkpoints.memory import ThreadMemory
-from stepstore.checkpoints.own_runs import ThreadInUseError
 from stepstore.checkpoints.records import Change, Query, Saved, unpack_saved
 from stepstore.checkpoints.stable_ids import StableIds
 from stepstore.checkpoints.write_queue import WriteQueue
-from stepstore.errors import StepstoreError
 from stepstore.history_sink.nodes import node_of
 from stepstore.sessions.records import StepKind
 from stepstore.upstream import plugin_hooks
-from stepstore.upstream import temporal as upstream
 from stepstore.values.plain import json_payload
 
 _WAITS_FOR_WRITES = "stepstore-waits-for-writes"
-_FAIL_THE_TASK = (SupersededError.__name__, ThreadInUseError.__name__)
-_RETRIES = RetryPolicy(
-    initial_interval=timedelta(seconds=0.2), maximum_interval=timedelta(seconds=5)
-)
 _runs: "weakref.WeakValueDictionary[int, RunCheckpoints]" = weakref.WeakValueDictionary()
 
 
@@ -143,20 +132,8 @@ class RunCheckpoints(WorkflowOutboundInterceptor):
 
     async def _perform(self, work: Query | list[Change], only_own: bool = False) -> bytes:
         self._number += 1
-        operation = Operation(self._info, work, only_own)
-        operations[self._info.run_id, self._number] = operation
-        try:
-            result: bytes | None = await workflow.execute_local_activity(
-                ACTIVITY, self._number, start_to_close_timeout=ATTEMPT, retry_policy=_RETRIES
-            )
-        except (ActivityError, ApplicationError) as error:
-            cause = error.cause if isinstance(error, ActivityError) else error
-            if isinstance(cause, ApplicationError) and cause.type in _FAIL_THE_TASK:
-                # A failed task leaves no trace of this activity, so the next one asks again.
-                upstream.fail_workflow_task(StepstoreError(cause.message))
-            raise
-        del operation
-        return result or b""
+        operation = Operation(self._info, work, only_own, self.ids.replayed)
+        return await operations.call(self._number, operation)
 
 
 class CheckpointInterceptor(Interceptor):

@@ -87,6 +87,8 @@ class Checkpointer(RecordSaver):
         self._loop = loop
         self._graph = graph
         self._commits = CommitQueue(self._commit)
+        self._open_loops: tuple[LoopView, ...] = ()
+        """Each call of a graph has its own copy of the saver. These are that call and its parents."""
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop | None:
@@ -106,7 +108,15 @@ class Checkpointer(RecordSaver):
     def on_loaded(self, loop: LoopView) -> Invocation:
         if fenced_attempt.get():  # A node under `store.graphs` is calling this graph.
             check_resumable(loop)
+        self._open_loops = (*self._open_loops, loop)
         return super().on_loaded(loop)
+
+    async def checkpoints_stored(self) -> None:
+        """Wait for the checkpoints that the calling task comes from, since its id depends on them."""
+        for put in (loop.last_put for loop in self._open_loops):
+            # A graph on another event loop is blocked by its own call, and so cannot be waited for.
+            if put and not (asyncio.isfuture(put) and put.get_loop() is not running_loop()):
+                await asyncio.shield(asyncio.wrap_future(put))
 
     @contextmanager
     def around_task(self, task: Any) -> Iterator[None]:

@@ -18,7 +18,7 @@ from stepstore.checkpoints.records import (
     Address,
     Document,
     Fence,
-    Origin,
+    Predecessor,
     Put,
     StatusChange,
     Writes,
@@ -89,20 +89,20 @@ class ThreadWriter:
                 raise
             context = await enter(begun=_AFTER_ANY_ERASURE)
         sequence = fence.sequence if fence else sequence_of_plan(attempt.plan if attempt else 0)
-        origin = None if begun else self._origin(namespace, context.session.id, first)
+        predecessor = None if begun else self._predecessor(namespace, context.session.id, first)
         while True:
             work = UnitOfWork()
             if attempt:
                 require_attempt(work, attempt)
             if fence:
-                repository.advance_fence(work, fence, origin)
-            elif origin:
-                repository.require_origin(work, origin)
+                repository.advance_fence(work, fence, predecessor)
+            elif predecessor:
+                repository.require_predecessor(work, predecessor)
             graph_run = attempt.run if attempt else None
             await self.commit(work, context, run, changes, at, sequence, graph_run)
             if work.is_true("allowed"):
                 break
-            if fence:  # First, since a superseded task's origin has been undone, not deleted.
+            if fence:  # First, since a superseded task's predecessor has been undone, not deleted.
                 await self.rewind(fence, refused=True)
             if work.is_true("deleted"):
                 raise ErasedError(
@@ -168,25 +168,31 @@ class ThreadWriter:
         found = await self._reader.document(namespace, address)
         return found[1] if found else None
 
-    def _origin(self, namespace: str, session: int, change: Put | Writes) -> Origin | None:
+    def _predecessor(
+        self, namespace: str, session: int, change: Put | Writes
+    ) -> Predecessor | None:
         """A run holds its thread's whole state, which it must not store again after a deletion."""
         address = change.address
         if isinstance(change, Put) and change.parent_id:
-            return Origin(session, ref_of(namespace, replace(address, id=change.parent_id)), None)
+            return Predecessor(
+                session, ref_of(namespace, replace(address, id=change.parent_id)), None
+            )
         own = change.continues() if isinstance(change, Writes) else None
         # A subgraph with nothing stored yet holds what the root graph gave it.
-        ns, origin = (address.ns, own) if own or not address.ns else ("", change.root.checkpoint_id)
-        if not (made_at := time_of(origin)):
+        ns, predecessor = (
+            (address.ns, own) if own or not address.ns else ("", change.root.checkpoint_id)
+        )
+        if not (made_at := time_of(predecessor)):
             return None
-        ref = ref_of(namespace, Address(address.thread, ns, str(origin)))
-        return Origin(session, ref, change.root.loaded_at or made_at)
+        ref = ref_of(namespace, Address(address.thread, ns, str(predecessor)))
+        return Predecessor(session, ref, change.root.loaded_at or made_at)
 
     async def _continues_erased(self, namespace: str, change: Put | Writes) -> bool:
         """Such work must not bring the thread back. No clock can tell it from a fresh start."""
-        origin = change.parent_id if isinstance(change, Put) else change.continues()
-        if origin is None:
+        predecessor = change.parent_id if isinstance(change, Put) else change.continues()
+        if predecessor is None:
             return False
-        ref = ref_of(namespace, replace(change.address, id=origin))
+        ref = ref_of(namespace, replace(change.address, id=predecessor))
         return not await repository.document_of(self._database, ref)
 
     def forget_messages(self) -> None:

@@ -333,7 +333,9 @@ def advance(work: UnitOfWork, run: RunRow, progress: Progress, ending: Ending | 
         work.add("fences", f"DELETE FROM $_task_fence WHERE run = :id AND {IF_ALLOWED}", id=run.id)
 
 
-async def replace_state(db: Executor, id: UUID, after: UUID, version: UUID, state: bytes) -> bool:
+async def replace_state(
+    db: Executor, id: UUID, after: UUID, version: UUID, state: bytes | None
+) -> bool:
     return await db.exists(
         "UPDATE $_graph_run SET version = :version, state = :state "
         f"WHERE id = :id AND version = :after AND {_MAY_WRITE} RETURNING id",

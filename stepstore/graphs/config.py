@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 from uuid import UUID
 
-from langchain_core.runnables.config import CONFIG_KEYS
-
 from stepstore.errors import ConfigurationError
+from stepstore.upstream.langgraph import top_level_keys
 
 _ADDRESS = ("thread_id", "checkpoint_ns", "checkpoint_id", "checkpoint_map")
 _LONGEST_RUN_ID = 200
@@ -31,9 +30,13 @@ def config_of_thread(config: Any) -> dict[str, Any]:
     return given
 
 
-def thread_of(config: Mapping[str, Any]) -> str | None:
-    thread = config["configurable"].get("thread_id")
-    return None if thread in (None, "") else str(thread)
+def thread_of(config: Any) -> str | None:
+    """None also for a malformed config, which `normalized` refuses."""
+    if not isinstance(config, Mapping):
+        return None
+    if (thread := config.get("thread_id")) is None:
+        return thread_of(config.get("configurable"))
+    return str(thread) or None
 
 
 def run_name(run_id: object) -> str | None:
@@ -59,10 +62,10 @@ def only_address(config: Any) -> Any:
 
 def normalized(config: Any) -> dict[str, Any]:
     """LangGraph takes any key that it does not know, such as `thread_id`, as configurable."""
-    given = _as_dict(config, "A graph's config")
+    given, known = _as_dict(config, "A graph's config"), top_level_keys()
     configurable = _as_dict(given.get("configurable"), "A config's `configurable`")
-    configurable |= {k: v for k, v in given.items() if k not in CONFIG_KEYS and v is not None}
-    return {k: v for k, v in given.items() if k in CONFIG_KEYS} | {"configurable": configurable}
+    configurable |= {k: v for k, v in given.items() if k not in known and v is not None}
+    return {k: v for k, v in given.items() if k in known} | {"configurable": configurable}
 
 
 def _as_dict(value: Any, what: str) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """What a graph offers alike in a workflow and from a backend."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from stepstore.errors import ConfigurationError
 
 if TYPE_CHECKING:
     from langchain_core.runnables import RunnableConfig
-    from langgraph.types import StateSnapshot
+    from langgraph.types import StateSnapshot, StateUpdate
 
     from stepstore.graphs.values import Values
 
@@ -54,6 +54,14 @@ class GraphMethods:
         updated: RunnableConfig = await self._update(config, values, options)
         return updated
 
+    async def abulk_update_state(
+        self, config: "RunnableConfig", supersteps: "Sequence[Sequence[StateUpdate]]"
+    ) -> "RunnableConfig":
+        """Write `supersteps` in turn. Each has one checkpoint, with one or more nodes' updates."""
+        plain = [[list(update) for update in updates] for updates in supersteps]
+        updated: RunnableConfig = await self._update(config, plain, {"is_bulk": True})
+        return updated
+
     async def _read(self, method: str, config: Any, arguments: Mapping[str, Any]) -> Any:
         raise NotImplementedError
 
@@ -65,10 +73,10 @@ class GraphMethods:
 
     def _only_async(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ConfigurationError(
-            "A graph on Temporal has ainvoke, astream, aget_state, aget_state_history and "
-            "aupdate_state. In place of astream_events, use astream with the modes messages, "
-            "tools and updates."
+            "A graph on Temporal has ainvoke, astream, aget_state, aget_state_history, "
+            "aupdate_state and abulk_update_state. In place of astream_events, use astream with "
+            "the modes messages, tools and updates."
         )
 
     invoke = stream = get_state = get_state_history = update_state = _only_async
-    astream_events = astream_log = abulk_update_state = _only_async
+    astream_events = astream_log = bulk_update_state = _only_async

@@ -16,6 +16,7 @@ from temporalio.common import VersioningBehavior
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from stepstore.errors import ConfigurationError
+from stepstore.graphs.runner.activities import unknown_activity
 from stepstore.graphs.runner.catalog import Served
 from stepstore.graphs.runner.heartbeats import HeartbeatInterceptor
 from stepstore.graphs.runner.host import GraphHost
@@ -70,6 +71,8 @@ class GraphsPlugin(worker.Plugin):
         )
         own = self._add_graphs(config, UpgradingGraphWorkflow if needs_behaviour else GraphWorkflow)
         config["activities"] = [*config.get("activities", []), *own.host.activities]
+        if not any(map(upstream.is_dynamic_activity, config["activities"])):
+            config["activities"] = [*config["activities"], unknown_activity]
         if config.get("max_heartbeat_throttle_interval") == _SDK_THROTTLE:
             config["max_heartbeat_throttle_interval"] = _THROTTLE
         if config.get("graceful_shutdown_timeout") is _NO_TIME_TO_FINISH:

@@ -7,14 +7,10 @@ it calls the driver. So the result is stored here first, where it can wait and s
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 from temporalio import activity
 from temporalio.api.common.v1 import Payload
-from temporalio.worker import ActivityOutboundInterceptor
 
 from stepstore._util.temporal import Namespace
 from stepstore._util.text import first_line
@@ -30,38 +26,6 @@ logger = logging.getLogger("stepstore")
 HISTORY_BUDGET = 10 * 1024 * 1024
 """Results go inline only while a history stays below this. Temporal ends a run at 50 MiB."""
 _LAST_SECONDS = 5.0
-
-
-class Heartbeats(ActivityOutboundInterceptor):
-    """Goes on with an activity's heartbeats after its own code has ended."""
-
-    def __init__(self, next: ActivityOutboundInterceptor) -> None:
-        super().__init__(next)
-        self._timer: asyncio.TimerHandle
-        # A heartbeat replaces the details, from which a retry may resume.
-        self._details = next.info().heartbeat_details
-
-    def heartbeat(self, *details: Any) -> None:
-        self._details = details
-        super().heartbeat(*details)
-
-    @contextmanager
-    def continued(self) -> Iterator[None]:
-        timeout = self.info().heartbeat_timeout
-        if not timeout:
-            yield
-            return
-        loop, pause = asyncio.get_running_loop(), timeout.total_seconds() / 10
-
-        def beat() -> None:
-            self.heartbeat(*self._details)
-            self._timer = loop.call_later(pause, beat)
-
-        self._timer = loop.call_later(min(pause, 0.05), beat)
-        try:
-            yield
-        finally:
-            self._timer.cancel()
 
 
 class Delivery:

@@ -28,12 +28,13 @@ from temporalio.worker import (
     WorkflowOutboundInterceptor,
 )
 
+from stepstore._util.heartbeats import Heartbeats
 from stepstore._util.settings import MAINTENANCE
 from stepstore.conversations import tool_runs
 from stepstore.history_sink import agent_plugins, oversize
 from stepstore.history_sink.attempt import RunningAttempt, current_attempt
 from stepstore.history_sink.copy_policy import contained
-from stepstore.history_sink.delivery import Delivery, Heartbeats
+from stepstore.history_sink.delivery import Delivery
 from stepstore.history_sink.events import STOPPED
 from stepstore.history_sink.nodes import Node, is_graph_node, node_of
 from stepstore.history_sink.reconciler_loop import ReconcilerLoop

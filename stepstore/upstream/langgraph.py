@@ -30,6 +30,11 @@ def is_interrupt(error: BaseException | None) -> bool:
     return isinstance(error, module("langgraph.errors").GraphInterrupt)
 
 
+def top_level_keys() -> Sequence[str]:
+    """Those that a config may have beside `configurable`."""
+    return module("langchain_core.runnables.config").CONFIG_KEYS  # type: ignore[no-any-return]
+
+
 def running_task() -> RunningTask | None:
     """The task whose code is calling."""
     config = module("langchain_core.runnables.config").var_child_runnable_config.get()

@@ -27,7 +27,7 @@ class _Observed(_loop.PregelLoop):
 
     def queue_through(self, submit: Any) -> None:
         """Take the function by which LangGraph queues work, and show the saver what it queues."""
-        self._queued_puts: list[Any] = []
+        self.queued_puts: list[Any] = []
         self._from_cache: set[str] = set()
         self._queue = submit
         self.submit = self._show_and_queue if self.checkpointer else submit
@@ -80,7 +80,7 @@ class _Observed(_loop.PregelLoop):
         put = self._queue(
             self._put_checkpoint_after_previous, previous, writes, config, checkpoint, *rest
         )
-        self._queued_puts = [*self._unfinished_puts(), put]
+        self.queued_puts = [*self._unfinished_puts(), put]
         return put
 
     def _queue_writes(self, config: Any, writes: Any, task_id: str, *rest: Any) -> Any:
@@ -92,7 +92,7 @@ class _Observed(_loop.PregelLoop):
         return self._queue(self.checkpointer_put_writes, config, writes, task_id, *rest)
 
     def _unfinished_puts(self) -> list[Any]:
-        return [put for put in self._queued_puts if not put.done()]
+        return [put for put in self.queued_puts if not put.done()]
 
     def _begin_superstep(self) -> list[Any]:
         """The put to wait for, if any. Each holds a serialized state, so few may be queued."""

@@ -89,6 +89,11 @@ class LoopView:
         configurable = {**self.config["configurable"], keys.LOADED_AT: at}
         self._pregel.config = {**self.config, "configurable": configurable}
 
+    @property
+    def last_put(self) -> Any:
+        """The future of its latest put, if any. It is asyncio's, or from a thread pool."""
+        return next(reversed(self._pregel.queued_puts), None)
+
     def state(self) -> dict[str, Any]:
         """The channels' own objects, which the next nodes may change."""
         values = {name: getattr(each, "value", None) for name, each in self.channels.items()}

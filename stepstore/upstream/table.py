@@ -195,6 +195,7 @@ GRAPHS = Feature(
         "temporalio.worker:Worker()._bridge_worker",
         "temporalio.bridge.worker:Worker.record_activity_heartbeat(self, comp)",
         *_in("temporalio.activity", "_Context.current()", "Info._workflow_task"),
+        "temporalio.activity:_Definition.from_callable(fn)",
         "temporalio.workflow:_Runtime.current()",
     ],
     needs=[SAVERS],

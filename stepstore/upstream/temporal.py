@@ -61,6 +61,11 @@ def let_workflows_compute(worker: Any) -> None:
         inner._deadlock_timeout_seconds = max(limit, 8)
 
 
+def is_dynamic_activity(function: Callable[..., Any]) -> bool:
+    definition = activity._Definition.from_callable(function)
+    return definition is not None and definition.name is None
+
+
 def activity_canceller() -> Callable[[], None]:
     """A function that makes `activity.is_cancelled()` true in the current activity."""
     return activity._Context.current().cancelled_event.set

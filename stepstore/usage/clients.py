@@ -16,7 +16,7 @@ from typing import Any
 from uuid import UUID
 
 from stepstore.upstream import model_clients
-from stepstore.usage.fields import fields_of, first_at, items_at, values_at
+from stepstore.usage.fields import dict_of, first_at, items_at, values_at
 from stepstore.usage.hosted_tools import blocks_of
 from stepstore.usage.meter import Call, Meter, current_meter
 from stepstore.usage.records import Usage
@@ -68,7 +68,7 @@ class _Response:
         fields = self._fields
         fields["content"] += blocks_of(data)
         # A stream's counts are running totals, and its later events leave some of them out.
-        usage = fields_of(first_at(data, "usage x_groq.usage choices.usage"))
+        usage = dict_of(first_at(data, "usage x_groq.usage choices.usage"))
         counts = {name: count for name, count in usage.items() if count is not None}
         if self._call and not (counts or done):
             return
@@ -129,7 +129,7 @@ def _on_converse(model: str, reply: Mapping[str, Any]) -> Callable[[Any], None] 
 
     def on_event(event: Any) -> None:
         metadata = first_at(event, "metadata")
-        response.update(metadata or fields_of(event), done=bool(metadata))
+        response.update(metadata or dict_of(event), done=bool(metadata))
 
     return _harmless(on_event)
 
@@ -210,7 +210,7 @@ def _langchain_handler() -> Any:
 def _reply(result: Any) -> dict[str, Any]:
     """Each of several candidates bears the counts of the whole request, so the first will do."""
     first = next((each for candidates in result.generations for each in candidates), None)
-    message = fields_of(getattr(first, "message", None))
+    message = dict_of(getattr(first, "message", None))
     metadata = {**(result.llm_output or {}), **message.get("response_metadata", {})}
     return {**message, "response_metadata": metadata}
 

@@ -1,26 +1,20 @@
 """Reads a response alike, whether it is a client's object or the JSON that it becomes."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
+from stepstore._util.states import fields_of
 
-def fields_of(value: Any) -> Mapping[str, Any]:
+
+def dict_of(value: Any) -> Mapping[str, Any]:
     """The fields of a dict, a Pydantic model or a dataclass. Anything else has none."""
-    if isinstance(value, dict):
-        return value
-    if hasattr(type(value), "__pydantic_fields__"):
-        fields, extra = getattr(value, "__dict__", {}), getattr(value, "__pydantic_extra__", None)
-        return fields | extra if extra else fields
-    if hasattr(type(value), "__dataclass_fields__"):
-        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
-    return {}
+    return fields if isinstance(fields := fields_of(value), dict) else {}
 
 
 def values_at(value: Any, paths: str) -> Iterator[Any]:
     """Those that are set, of paths like `a.b c`. A path through a list goes through each item."""
-    fields = fields_of(value)
+    fields = dict_of(value)
     for first, rest in _split(paths):
         if (found := fields.get(first)) is None:
             continue

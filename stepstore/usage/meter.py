@@ -10,6 +10,7 @@ from datetime import datetime
 from typing import Any
 from uuid import UUID
 
+from stepstore._util.states import state_copy
 from stepstore.sessions.records import RunContext
 from stepstore.usage import results
 from stepstore.usage.records import Usage
@@ -85,7 +86,7 @@ class Meter:
         self.watches_clients = False
         """Whether the patched model SDKs report to it. LangChain's callback always does."""
         self._on_change = on_change
-        self._given: Any = results.snapshot(arguments)
+        self._given: Any = list(map(state_copy, arguments))
         self._known_ids: set[str] = set()
         self._known_totals: set[tuple[int, int]] = set()
         self._known_models: set[str | None] = set()
@@ -101,7 +102,7 @@ class Meter:
 
     def set_input(self, *arguments: Any) -> None:
         """For a step whose input can be read only once it has begun."""
-        self._given = results.snapshot(arguments)
+        self._given = list(map(state_copy, arguments))
 
     def add(self, passes: list[Usage], **details: Any) -> Call:
         call = Call(len(self.calls), self.origin.now(), passes, **details)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 
-from stepstore.usage.fields import fields_of
+from stepstore.usage.fields import dict_of
 from stepstore.usage.usage import HOLDERS, has_counts, read_usage, response_id
 
 Response = Mapping[str, Any]
@@ -16,18 +16,6 @@ _DEEPEST = 64
 _CONTENT = ("content", "choices", "candidates", "output")
 _LATEST = 16
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
-
-
-def snapshot(arguments: Iterable[Any]) -> list[Any]:
-    """Enough of a copy that a node which appends to its state in place does not change it."""
-
-    def copied(value: Any) -> Any:
-        return value.copy() if type(value) in (list, dict) else value
-
-    return [
-        {name: copied(value) for name, value in fields_of(argument).items()} or copied(argument)
-        for argument in arguments
-    ]
 
 
 def new_responses(result: Any, given: Any, known_ids: Collection[str] = ()) -> list[Response]:
@@ -96,7 +84,7 @@ class _Search:
         if isinstance(value, list | tuple):
             yield from self._among(self._worth_reading(value), depth)
             return
-        fields = fields_of(value)
+        fields = dict_of(value)
         is_message = "content" in fields and ("role" in fields or "type" in fields)
         if (
             not HOLDERS.isdisjoint(fields)

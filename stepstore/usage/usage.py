@@ -10,7 +10,7 @@ from typing import Any
 from stepstore._util.text import sql_safe
 from stepstore.upstream.model_clients import PLACEHOLDER_ID
 from stepstore.usage import hosted_tools, prices
-from stepstore.usage.fields import count_at, fields_of, first_at, is_count, items_at, values_at
+from stepstore.usage.fields import count_at, dict_of, first_at, is_count, items_at, values_at
 from stepstore.usage.records import UNREPORTED, Usage
 
 _PLACES = """
@@ -105,7 +105,7 @@ def read_usage(response: Mapping[str, Any]) -> list[Usage]:
 def _tier(response: Mapping[str, Any]) -> str | None:
     if _name(response, _SPEED) == "fast":
         return "fast"
-    details = fields_of(first_at(response, "usage_metadata.input_token_details"))
+    details = dict_of(first_at(response, "usage_metadata.input_token_details"))
     tier = _name(response, _TIER) or next((t for t in ("priority", "flex") if t in details), "")
     tier = tier.lower().removeprefix("on_demand_")
     return None if _STANDARD.fullmatch(tier) else tier
@@ -149,7 +149,7 @@ def _unreported(response: Mapping[str, Any], tokens: Counter[str]) -> Iterator[s
 def _tokens(holder: Any, provider: str | None = None) -> Counter[str]:
     """Each count is the highest that any reader finds, since each knows only some of the fields."""
     is_gemini = count_at(holder, "prompt_token_count candidates_token_count")
-    fields = _as_json(fields_of(holder), camel_case=bool(is_gemini))
+    fields = _as_json(dict_of(holder), camel_case=bool(is_gemini))
     counts = Counter({name: count_at(fields, paths) for name, paths in _OTHER_NAMES.items()})
     form = next((form for form in _FORMS if count_at(fields, form)), None)
     if form is None:
@@ -198,7 +198,7 @@ def _as_json(value: Any, camel_case: bool, depth: int = 4) -> Any:
         return value
     return {
         re.sub("_(.)", lambda m: m[1].upper(), name) if camel_case else name: plain
-        for name, field in (fields_of(value) if depth else {}).items()
+        for name, field in (dict_of(value) if depth else {}).items()
         if isinstance(name, str) and (plain := _as_json(field, camel_case, depth - 1))
     }
 

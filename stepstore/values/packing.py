@@ -130,7 +130,7 @@ class Packer:
             return self._ext(plain.KEYWORDS, *name_of(cls), fields)
         elif form := form_of(cls):
             self._seen[name_of(cls)] = cls
-            return self._ext(form.code, *name_of(cls), form.argument(value))
+            return self._ext(form.code, *name_of(cls), form.argument(value), *form.marks)
         for base, convert in _BASES.items():
             if isinstance(value, base):
                 return Ext(PACKED, self.pack(convert(value)))

@@ -16,6 +16,8 @@ from stepstore.upstream.channels import END, RETURN, ROOT, is_state_key
 _ARGUMENTS = b"json/stepstore-arguments"
 _WRITES_FORMAT = 1
 _SECRET_MODULES = ("pydantic.types", "pydantic.v1.types")
+SECRET_MARK = "secret"
+"""Follows the argument of one of pydantic's secrets, whose class may be a subclass of any name."""
 
 FIELDS_FORMAT = "fields"
 """LangGraph's msgpack format, with the extension codes from 16 up added to it."""
@@ -83,7 +85,7 @@ def _unpack_object(code: int, data: bytes) -> Any:
     parts = _unpack(data)
     if code == OBJECT and len(parts) > 3:
         return parts[3].get("shown", parts[2])
-    if code == ONE_ARGUMENT and parts[0] in _SECRET_MODULES and parts[1].startswith("Secret"):
+    if code == ONE_ARGUMENT and _is_secret(*parts):
         return "**********"  # As pydantic prints it.
     if code == OBJECT or code <= PYDANTIC:
         return parts[2]
@@ -92,6 +94,11 @@ def _unpack_object(code: int, data: bytes) -> Any:
     if code == PAIRS:
         return {key: value for (key,), value in zip(parts[2], parts[1], strict=True)}
     return parts[0] if code == DATETIME else parts
+
+
+def _is_secret(module: str, name: str, argument: Any, *marks: Any) -> bool:
+    # LangGraph's own format, and that of release 0.2, have no mark.
+    return SECRET_MARK in marks or (module in _SECRET_MODULES and name.startswith("Secret"))
 
 
 def update_of(writes: list[tuple[str, Typed]]) -> Any:

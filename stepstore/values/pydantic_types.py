@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import MultiHostUrl, Url
 
 from stepstore.values.classes import name_of
-from stepstore.values.plain import KEYWORDS, ONE_ARGUMENT
+from stepstore.values.plain import KEYWORDS, ONE_ARGUMENT, SECRET_MARK
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +18,8 @@ class Form:
     code: int
     argument: Callable[[Any], Any]
     build: Callable[[type, Any], Any]
+    marks: tuple[str, ...] = ()
+    """Stored after the argument, for readers that do not have the class."""
 
 
 def _new(cls: type, **attributes: Any) -> Any:
@@ -45,6 +47,7 @@ _SECRET = Form(
     ONE_ARGUMENT,
     lambda secret: secret.get_secret_value(),
     lambda cls, value: _new(cls, _secret_value=value),
+    (SECRET_MARK,),
 )
 _NAME_EMAIL = Form(
     KEYWORDS,

@@ -24,6 +24,7 @@ from temporalio.testing import ActivityEnvironment
 
 import stepstore
 from stepstore._util.text import name_digest
+from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.errors import ConfigurationError, UnavailableError
 from stepstore.history_sink.attempt import current_attempt
 from stepstore.storage_driver.writer import BlobBatch
@@ -398,3 +399,29 @@ async def was_begun_by_the_first_release(state):
 
 async def test_a_result_of_the_first_release_is_found(client):
     assert await run(client, was_begun_by_the_first_release) == ["old"]
+
+
+@pytest.mark.parametrize("is_async", [True, False])
+async def test_a_call_waits_for_the_checkpoints_that_name_its_task(store, monkeypatch, is_async):
+    write, stored = ThreadWriter.write, set()
+
+    async def slowly(self, namespace, changes, *args, **options):
+        await asyncio.sleep(0.1)
+        await write(self, namespace, changes, *args, **options)
+        stored.update(each.address.id for each in changes if hasattr(each, "head"))
+
+    def buy(state, config):
+        needed = set(config["configurable"]["checkpoint_map"].values())
+        return {"log": [stepstore.once("buy", lambda: [len(needed), needed <= stored])]}
+
+    monkeypatch.setattr(ThreadWriter, "write", slowly)
+    inner = StateGraph(Log).add_node(buy).add_edge(START, "buy").compile()
+    app = (
+        StateGraph(Log)
+        .add_node("inner", inner)
+        .add_edge(START, "inner")
+        .compile(store.checkpointer())
+    )
+    given = {"log": []}, thread("t")
+    result = await (app.ainvoke(*given) if is_async else asyncio.to_thread(app.invoke, *given))
+    assert result == {"log": [[2, True]]}

@@ -324,6 +324,11 @@ def test_pydantics_urls_and_secrets_come_back(value):
     assert_same(loads(stored, type(value)), value)
 
 
+@pytest.mark.parametrize("kind", [SecretStr, OwnSecret, v1.SecretStr, pydantic.Secret[str]])
+def test_a_secret_is_masked_in_plain_data(kind):
+    assert typed_value(dumps({"key": kind("hunter2")})) == {"key": "**********"}
+
+
 def test_a_url_is_text_in_plain_data():
     page = Box[pydantic.HttpUrl](item="https://a.test/b")
     assert typed_value(dumps(page)) == {"item": "https://a.test/b"}

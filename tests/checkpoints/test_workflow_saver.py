@@ -25,6 +25,7 @@ from tests.checkpoints.workflows import (
     AskingInMemory,
     AskingOnTheWayOut,
     BreaksAtInterrupt,
+    Chat,
     EveryKind,
     LeavesEarly,
     ManyThreads,
@@ -371,6 +372,43 @@ async def test_writes_slower_than_a_workflow_task_replay(store, client, monkeypa
     await Replayer(
         workflows=[Agent], namespace=client.namespace, plugins=[store.plugin(), langgraph]
     ).replay_workflow(await handle.fetch_history())
+
+
+async def test_a_replay_at_a_later_time_continues_the_stored_checkpoint(store, client, monkeypatch):
+    # On replay, the SDK merges a task that ended during a slow write with the task after it.
+    write, delays = ThreadWriter.write, []
+
+    async def slowly(*args):
+        await asyncio.sleep(delays.pop() if delays else 0)
+        await write(*args)
+
+    async def say(text, turns):
+        async def is_done():
+            return await handle.query(Chat.turns_taken) == turns
+
+        await handle.signal(Chat.say, text)
+        await eventually(is_done)
+
+    def builder():
+        return chain((count_again, IN_WORKFLOW), state=Log)
+
+    monkeypatch.setattr(ThreadWriter, "write", slowly)
+    async with serving(client, builder(), workflows=[Chat]) as queue:
+        handle = await client.start_workflow(
+            Chat.run, id="w", task_queue=queue, task_timeout=timedelta(seconds=2)
+        )
+        await say("a", turns=1)
+        await say("", turns=1)  # It merges only tasks that follow one without commands.
+        delays.append(2.2)
+        await say("b", turns=2)
+    async with serving(client, builder(), workflows=[Chat], task_queue=queue):
+        await handle.signal(Chat.say, "c")
+        result = await handle.result()
+    history = await scenarios.history_of(builder().compile(store.checkpointer()), T)
+    assert (
+        result == history[-1]["values"] == {"log": ["a", "again 1", "b", "again 3", "c", "again 5"]}
+    )
+    assert [each["parent"] for each in history] == [None, *(each["id"] for each in history[:8])]
 
 
 async def test_a_reset_run_forks_from_what_it_inherits(store, client):

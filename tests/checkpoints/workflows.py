@@ -196,3 +196,29 @@ class BreaksAtInterrupt:
         if then == "continue":
             workflow.continue_as_new(args=[durability, "resume"])
         return None
+
+
+@workflow.defn
+class Chat:
+    """Takes a turn at each signal that has a text, and ends after the third."""
+
+    def __init__(self):
+        self.said = []
+        self.turns = 0
+
+    @workflow.signal
+    def say(self, text: str) -> None:
+        self.said += [text] if text else []
+
+    @workflow.query
+    def turns_taken(self) -> int:
+        return self.turns
+
+    @workflow.run
+    async def run(self) -> Any:
+        app = graph("agent").compile(checkpointer=stepstore.WorkflowSaver())
+        while self.turns < 3:
+            await workflow.wait_condition(lambda: self.said)
+            state = await app.ainvoke({"log": [self.said.pop()]}, thread("t"))
+            self.turns += 1
+        return state

@@ -10,7 +10,7 @@ from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import Command, RetryPolicy, Send, interrupt
+from langgraph.types import Command, RetryPolicy, Send, StateUpdate, interrupt
 from temporalio import activity
 
 import stepstore
@@ -19,9 +19,11 @@ from stepstore.errors import (
     ConfigurationError,
     NotFoundError,
     ThreadBusyError,
+    UnavailableError,
 )
 from stepstore.graphs.queue import RunQueue
-from stepstore.graphs.workflow import driver, remote_workflow
+from stepstore.graphs.runner.run_writer import RunWriter
+from stepstore.graphs.workflow import follower, remote_workflow
 from stepstore.storage_driver.writer import BlobWriter
 from tests.graphs.patterns.parts import EMPTY, Log, chain, says, side_by_side
 from tests.graphs.support import THREAD, collect, events, repeating
@@ -291,7 +293,7 @@ async def test_a_wait_holds_no_workflow_and_survives_a_new_graph(serve):
 
 
 async def test_a_wide_fan_out_starts_a_few_at_a_time_and_continues_as_new(serve, monkeypatch, sql):
-    monkeypatch.setattr(driver, "MOST_ACTIVITIES", 5)
+    monkeypatch.setattr(follower, "MOST_ACTIVITIES", 5)
     monkeypatch.setattr(remote_workflow, "_MOST_EVENTS", 60)
     ran = []
     builder = StateGraph(Log).add_node("work", lambda n: ran.append(n) or {"log": [n]})
@@ -341,3 +343,21 @@ async def test_join_does_not_give_a_deleted_thread(serve, how):
             assert plan.sessions == 1
         with pytest.raises(NotFoundError):
             await app.join(THREAD)
+
+
+async def test_a_bulk_update_that_is_lost_midway_is_applied_once(serve, sql, monkeypatch):
+    commit, faults = RunWriter.commit, [UnavailableError("down")]
+
+    async def fail_before_the_end(self, *args, **options):
+        if options.get("outcome") and faults:
+            raise faults.pop()
+        await commit(self, *args, **options)
+
+    monkeypatch.setattr(RunWriter, "commit", fail_before_the_end)
+    async with serve(chain(a=says("a"), b=says("b"))) as served:
+        app = served.remote()
+        await app.abulk_update_state(THREAD, [[StateUpdate({"log": [n]}, n)] for n in "ab"])
+        states = [each.values["log"] async for each in app.aget_state_history(THREAD)]
+    assert not faults
+    assert states == [["a", "b"], ["a"]]
+    assert await sql.column("SELECT node FROM stepstore.steps ORDER BY node") == ["a", "b"]

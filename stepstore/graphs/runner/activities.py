@@ -1,12 +1,13 @@
 """The activity of a node, and how its failures reach Temporal."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from uuid import UUID
 
 from langgraph.errors import is_invalid_resume
 from temporalio import activity
+from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
 from stepstore._util.text import from_bytes, name_digest
@@ -32,6 +33,31 @@ from stepstore.graphs.runner.node import NodeRun
 from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.history_sink.content import describe_error
 
+_OFFERS = 6
+_BETWEEN_OFFERS = timedelta(seconds=1)
+
+
+def no_such_node(given: TaskInput) -> ApplicationError:
+    """In the middle of a deploy another worker may have it, so it is offered a few more times.
+
+    Whatever its retry policy, the run's loop then decides. If that lacks the node too, the run fails.
+    """
+    return ApplicationError(
+        f"This worker has no node {given.node!r} in {given.graph!r}",
+        type=NO_SUCH_NODE,
+        non_retryable=activity.info().attempt >= _OFFERS,
+        next_retry_delay=_BETWEEN_OFFERS,
+    )
+
+
+@activity.defn(dynamic=True)
+async def unknown_activity(arguments: Sequence[RawValue]) -> None:
+    """The SDK calls this for any activity that the worker lacks, such as a removed node's."""
+    if len(arguments) == 1 and (given := TaskInput.read(arguments[0].payload.data)):
+        raise no_such_node(given)
+    name = activity.info().activity_type
+    raise ApplicationError(f"Activity {name} is not registered on this worker", type=NO_SUCH_NODE)
+
 
 async def run_node(
     graphs: Mapping[str, Served], storage: GraphStorage, attempts: Attempts, given: TaskInput
@@ -40,9 +66,7 @@ async def run_node(
         raise stopped()  # Release 0.2 scheduled it, and its run is taken over from its checkpoint.
     graph = graphs.get(given.graph)
     if not (isinstance(graph, RegisteredGraph) and (target := graph.targets.get(tuple(given.key)))):
-        # In the middle of a deploy, another worker may have it.
-        message = f"This worker has no node {given.node!r} in {given.graph!r}"
-        raise ApplicationError(message, type=NO_SUCH_NODE)
+        raise no_such_node(given)
     heartbeats, values, info = current_heartbeats.get(), graph.values, activity.info()
     run_id, thread = UUID(bytes=given.run), from_bytes(given.thread or b"")
     try:

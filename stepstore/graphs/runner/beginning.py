@@ -6,12 +6,12 @@ from uuid import UUID
 from temporalio import activity
 
 from stepstore._util.concurrency import in_thread
-from stepstore._util.temporal import Namespace
 from stepstore._util.text import name_digest
 from stepstore.graph_runs import repository
 from stepstore.graph_runs.records import NewRun, RunRow
 from stepstore.graphs.call import make_call
 from stepstore.graphs.runner.attempts import current_run
+from stepstore.graphs.runner.going_back import checkpoint_before_lost_calls
 from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.graphs.workflow.contract import NewCall
 
@@ -38,7 +38,7 @@ async def begin(storage: GraphStorage, id: UUID, new: NewCall) -> tuple[RunRow, 
             await queue.end(first, "cancelled")
         given = call.private.config
         if "checkpoint_id" not in given["configurable"] and (
-            start := await _before_lost_calls(storage, thread, new.continued_from)
+            start := await checkpoint_before_lost_calls(storage, thread, new.continued_from)
         ):
             config = given | {"configurable": given["configurable"] | {"checkpoint_id": start}}
             call = await in_thread(
@@ -66,28 +66,3 @@ async def begin(storage: GraphStorage, id: UUID, new: NewCall) -> tuple[RunRow, 
         config={**call.private.config, "context": call.private.context},
     )
     return row, row.id != id
-
-
-async def _before_lost_calls(
-    storage: GraphStorage, thread: str, previous: str | None
-) -> str | None:
-    """The checkpoint to fork from, where a restore has made a workflow continue as new again.
-
-    The run that it first continued as is gone from Temporal, and this one repeats its calls.
-    """
-    if not previous:
-        return None
-    client, ref = activity.client(), current_run()
-    runs = await storage.query(
-        repository.since_workflow_run, client.namespace, thread, UUID(previous)
-    )
-    later = runs[1:]
-    if not later or any(
-        run.is_remote or run.workflow_id != ref.workflow_id or run.workflow_run == UUID(ref.run_id)
-        for run in later
-    ):
-        return None
-    # Temporal still has a run that was reset.
-    temporal = Namespace(client.service_client, client.namespace)
-    is_lost = await temporal.describe_run(ref.workflow_id, str(later[0].workflow_run)) is None
-    return runs[0].checkpoint_id if is_lost else None

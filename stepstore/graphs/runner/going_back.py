@@ -1,20 +1,26 @@
-"""Takes a run back to its workflow's last plan, after a reset or a restore of Temporal.
+"""Takes a thread back to where Temporal's history has it, after a reset or a restore of Temporal.
 
-Each checkpoint, pending write and step that a run stores bears the number of a plan: the loop's
-that of the plan which follows, and a node's that of the plan which started it. So all that bears a
-later number is from a time that Temporal no longer has.
+A run that is still open goes back to its workflow's last plan. Each checkpoint, pending write and
+step that it stores bears the number of a plan: the loop's that of the plan which follows, and a
+node's that of the plan which started it. So all that bears a later number is undone.
+
+Runs that had ended are kept, and a workflow that repeats them forks the thread from before them.
 """
 
 import zlib
 from dataclasses import replace
 from functools import partial
-from uuid import uuid4
+from uuid import UUID, uuid4
 
+from temporalio import activity
+
+from stepstore._util.temporal import Namespace
 from stepstore.checkpoints import repository as checkpoints
 from stepstore.checkpoints.records import sequence_of_plan
 from stepstore.database import LONG, Connection
 from stepstore.errors import FencedError
 from stepstore.graph_runs import repository
+from stepstore.graphs.runner.attempts import current_run
 from stepstore.graphs.runner.run_writer import RunState, RunWriter
 from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.graphs.workflow.contract import Advance, Result
@@ -31,13 +37,19 @@ async def follow_history(
 ) -> RunState:
     """The state from which the run goes on."""
     plan = request.previous
-    if not (plan and plan.state and (last := sequence_of_plan(plan.number))):
+    if not (plan and plan.state and plan.number and _has_gone_back(request, plan.number, latest)):
         return latest
-    if not _has_gone_back(request, plan.number, latest):
-        return latest
-    row, version = writer.row, uuid4()
     state = replace(RunState.unpack(plan.state), number=latest.number)
-    sealed = await storage.seal(row.namespace, row.thread, state.pack())
+    await undo_after(storage, writer, plan.number, state.pack())
+    return state
+
+
+async def undo_after(
+    storage: GraphStorage, writer: RunWriter, plan: int, state: bytes | None = None
+) -> None:
+    """Delete what a run has stored for later plans than this one, and give the run this `state`."""
+    row, version, last = writer.row, uuid4(), sequence_of_plan(plan) or 0
+    sealed = state and await storage.seal(row.namespace, row.thread, state)
 
     async def undo(connection: Connection) -> None:
         await lock_scope(connection, row.session)
@@ -49,7 +61,31 @@ async def follow_history(
     await storage.patiently(partial(storage.database.with_timeout(LONG).transact, undo))
     storage.threads.forget_messages()
     writer.version = version
-    return state
+
+
+async def checkpoint_before_lost_calls(
+    storage: GraphStorage, thread: str, previous: str | None
+) -> str | None:
+    """The checkpoint to fork from, where a restore has made a workflow continue as new again.
+
+    The run that it first continued as is gone from Temporal, and this one repeats its calls.
+    """
+    if not previous:
+        return None
+    client, ref = activity.client(), current_run()
+    runs = await storage.query(
+        repository.since_workflow_run, client.namespace, thread, UUID(previous)
+    )
+    later = runs[1:]
+    if not later or any(
+        run.is_remote or run.workflow_id != ref.workflow_id or run.workflow_run == UUID(ref.run_id)
+        for run in later
+    ):
+        return None
+    # Temporal still has a run that was reset.
+    temporal = Namespace(client.service_client, client.namespace)
+    is_lost = await temporal.describe_run(ref.workflow_id, str(later[0].workflow_run)) is None
+    return runs[0].checkpoint_id if is_lost else None
 
 
 def _has_gone_back(request: Advance, plan: int, latest: RunState) -> bool:

@@ -11,13 +11,15 @@ from typing import Any
 
 from temporalio import activity, worker
 
+from stepstore._util.heartbeats import Heartbeats
+
 _PAUSE = 1.0
 _FAILURES = "stepstore_failures"
 
-current_heartbeats: ContextVar["Heartbeats"] = ContextVar("stepstore_heartbeats")
+current_heartbeats: ContextVar["NodeHeartbeats"] = ContextVar("stepstore_heartbeats")
 
 
-class Heartbeats(worker.ActivityOutboundInterceptor):
+class NodeHeartbeats(Heartbeats):
     """Also counts the attempts that raised, in a last detail that the node does not see.
 
     Temporal's own count includes the attempts that were lost.
@@ -28,7 +30,6 @@ class Heartbeats(worker.ActivityOutboundInterceptor):
         self._info = next.info()
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
-        self._details = list(self._info.heartbeat_details)
         self.failures = 0
         if self._details and isinstance(last := self._details[-1], dict) and _FAILURES in last:
             self.failures = self._details.pop()[_FAILURES]
@@ -40,13 +41,6 @@ class Heartbeats(worker.ActivityOutboundInterceptor):
     def info(self) -> activity.Info:
         return self._info
 
-    def heartbeat(self, *details: Any) -> None:
-        self._details = list(details)
-        if threading.get_ident() == self._thread:
-            self._beat()
-        else:  # A synchronous node runs in a thread, and the SDK's heartbeat needs the loop.
-            self._loop.call_soon_threadsafe(self._beat)
-
     @property
     def details(self) -> list[Any]:
         return [*self._details, *([{_FAILURES: self.failures}] if self.failures else [])]
@@ -55,30 +49,18 @@ class Heartbeats(worker.ActivityOutboundInterceptor):
         self.failures += 1
         self._beat()
 
-    @contextmanager
-    def automatic(self) -> Iterator[None]:
-        timer: asyncio.TimerHandle
-
-        def again() -> None:
-            nonlocal timer
-            self._beat()
-            timer = self._loop.call_later(self.pause, again)
-
-        timer = self._loop.call_later(self.pause, again)
-        try:
-            yield
-        finally:
-            timer.cancel()
-
     def _beat(self) -> None:
-        self.last_beat = time.monotonic()
-        super().heartbeat(*self.details)
+        if threading.get_ident() == self._thread:
+            self.last_beat = time.monotonic()
+            self.next.heartbeat(*self.details)
+        else:  # A synchronous node runs in a thread, and the SDK's heartbeat needs the loop.
+            self._loop.call_soon_threadsafe(self._beat)
 
 
 class HeartbeatInterceptor(worker.Interceptor):
     def __init__(self, activity_names: Collection[str]) -> None:
         self._names = activity_names
-        self._running: dict[bytes, Heartbeats] = {}
+        self._running: dict[bytes, NodeHeartbeats] = {}
 
     def intercept_activity(
         self, next: worker.ActivityInboundInterceptor
@@ -108,13 +90,13 @@ class HeartbeatInterceptor(worker.Interceptor):
 
 class _Inbound(worker.ActivityInboundInterceptor):
     def __init__(
-        self, next: worker.ActivityInboundInterceptor, running: dict[bytes, Heartbeats]
+        self, next: worker.ActivityInboundInterceptor, running: dict[bytes, NodeHeartbeats]
     ) -> None:
         super().__init__(next)
         self._running = running
 
     def init(self, outbound: worker.ActivityOutboundInterceptor) -> None:
-        self._heartbeats = Heartbeats(outbound)
+        self._heartbeats = NodeHeartbeats(outbound)
         super().init(self._heartbeats)
 
     async def execute_activity(self, input: worker.ExecuteActivityInput) -> Any:
@@ -124,5 +106,6 @@ class _Inbound(worker.ActivityInboundInterceptor):
         # The event loop may also stall after the node has ended, while its result is stored.
         if task := asyncio.current_task():
             task.add_done_callback(lambda _: self._running.pop(token))
-        with self._heartbeats.automatic():
+        pause = self._heartbeats.pause
+        with self._heartbeats.repeated(first=pause, pause=pause):
             return await super().execute_activity(input)

@@ -30,7 +30,7 @@ from stepstore.graphs.runner.planner import RUN_ACTIVITY, WAIT_ACTIVITY, Planner
 from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.graphs.runner.whole_run import run_whole
 from stepstore.graphs.values import Values
-from stepstore.graphs.workflow.contract import LOCAL_ACTIVITY, Advance, Read, Stop, requests
+from stepstore.graphs.workflow.contract import Advance, Read, Stop, requests
 from stepstore.values.serializer import StrictSerializer
 
 logger = logging.getLogger("stepstore")
@@ -115,16 +115,14 @@ class GraphHost:
         task.add_done_callback(self._background.discard)
 
     def _local_activity(self) -> Callable[..., Any]:
-        @activity.defn(name=LOCAL_ACTIVITY)
+        @activity.defn(name=requests.name)
         async def perform(number: int) -> bytes:
-            request = requests.get((activity.info().workflow_run_id or "", number))
+            request = requests.request(number)
             if isinstance(request, Advance):
                 return (await self._planner.advance(request)).pack()
             if isinstance(request, Stop):
                 return (await self._planner.stop(request)).pack()
-            if isinstance(request, Read):
-                return await self._read(request)
-            raise ApplicationError("The workflow that asked for this has left the worker.")
+            return await self._read(request)
 
         return perform
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from cachetools import TTLCache
 
-from stepstore._util.message_memo import is_message, snapshot
+from stepstore._util.message_memo import comparable_copy, is_message
 from stepstore.values.plain import FIELDS_FORMAT, Typed
 
 _MOST_BYTES = 256 * 1024 * 1024
@@ -60,7 +60,7 @@ class RevivedList:
         fields = [[vars(each), each.model_extra] if is_message(each) else each for each in new]
         self._fields += fields
         try:
-            self._copies += snapshot(fields)
+            self._copies += comparable_copy(fields)
         except (TypeError, RecursionError):
             self.is_comparable = False
 

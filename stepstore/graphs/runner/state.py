@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from langgraph.types import StateSnapshot
+from langgraph.types import StateSnapshot, StateUpdate
 
 from stepstore._util.concurrency import in_thread
 from stepstore.checkpoints.records import Query, Saved
 from stepstore.errors import ConfigurationError
 from stepstore.graphs.call import PrivatePart
 from stepstore.graphs.config import only_address
+from stepstore.graphs.runner import going_back
 from stepstore.graphs.runner.catalog import Graph, RegisteredGraph
 from stepstore.graphs.runner.run_writer import Outcome, RunWriter
 from stepstore.graphs.runner.saver import LoopSaver
@@ -50,18 +51,24 @@ async def update(
     call: PrivatePart,
     values: Any,
 ) -> Outcome:
-    """Its checkpoint is committed with the end of its run, so that a repeat cannot add another."""
+    """Its last checkpoint is committed with the end of its run, so that a repeat cannot add another."""
+    if writer.row.status == "running":  # An earlier try was lost between two checkpoints.
+        await going_back.undo_after(storage, writer, 0)
 
     async def read(query: Query) -> list[Saved]:
-        if saver.changes:  # A copy of a checkpoint is read back before it is updated.
-            await writer.commit(saver.take())
+        if saver.changes:  # LangGraph reads each checkpoint back before it makes the next.
+            await writer.commit(saver.take(), plan=1)
         return await storage.read_thread(writer.row.namespace, writer.ref, query)
 
     graph = copy.copy(registered.root.graph)
     saver = LoopSaver(registered, storage.label_keys, read, lambda: datetime.now(UTC), "workflow")
     graph.checkpointer = saver
     config: Any = call.config
-    updated = await graph.aupdate_state(config, values, **call.options)
+    if call.options.get("is_bulk"):
+        supersteps = [[StateUpdate(*update) for update in updates] for updates in values]
+        updated = await graph.abulk_update_state(config, supersteps)
+    else:
+        updated = await graph.aupdate_state(config, values, **call.options)
     outcome = Outcome.of_value(registered.values, only_address(updated))
     await writer.commit(saver.take(), outcome=outcome)
     return outcome

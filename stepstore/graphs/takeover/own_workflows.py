@@ -13,7 +13,7 @@ from temporalio.converter import DataConverter, WorkflowSerializationContext
 from stepstore._util.concurrency import concurrently
 from stepstore._util.temporal import FindNamespace, Namespace
 from stepstore._util.text import escape_id
-from stepstore.checkpoints.activity import ACTIVITY
+from stepstore.checkpoints.activity import operations
 from stepstore.database import LONG, Database
 from stepstore.errors import RefusedError, StepstoreError
 from stepstore.graph_runs.payloads import MAGIC
@@ -79,7 +79,7 @@ async def _has_called_a_graph(temporal: Namespace, run: RunRef, converter: DataC
     uses_activity = uses_saver = False
     for event in await temporal.events(run.workflow_id, run.run_id, 1) or ():
         uses_saver = uses_saver or _detail(event, "patch-data").get("id") == _SAVER_PATCH
-        if _detail(event, "data").get("activity_type") == ACTIVITY:
+        if _detail(event, "data").get("activity_type") == operations.name:
             uses_activity = True
             results += event.marker_recorded_event_attributes.details["result"].payloads
     if not (uses_activity and uses_saver):

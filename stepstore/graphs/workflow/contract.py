@@ -1,17 +1,12 @@
-"""What a workflow asks of its worker, through one local activity.
+"""What a workflow asks of its worker, through one local activity."""
 
-A local activity runs in its workflow's process, and no history keeps its input. So it is given only
-a number, and finds its request in `requests`: nothing is converted or stored on the way, and a
-call's config never reaches Temporal. After an eviction, replay puts the request back.
-"""
-
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
+from stepstore.checkpoints.local_calls import LocalCalls
 from stepstore.graph_runs.payloads import Plan
 from stepstore.values.plain import Typed
 
@@ -19,7 +14,6 @@ if TYPE_CHECKING:
     from stepstore.graphs.values import Values
 
 WORKFLOW_TYPE = "stepstore.run"
-LOCAL_ACTIVITY = "stepstore.advance"
 WHOLE_RUN = "run"
 """The key, in a plan, of an activity that has a whole run inside it."""
 SUPERSEDED = "stepstore.Superseded"
@@ -99,4 +93,6 @@ class Read:
 
 
 Request = Advance | Stop | Read
-requests: "weakref.WeakValueDictionary[tuple[str, int], Request]" = weakref.WeakValueDictionary()
+requests = LocalCalls[Request](
+    "stepstore.advance", timedelta(minutes=10), failing_the_task=[SUPERSEDED]
+)

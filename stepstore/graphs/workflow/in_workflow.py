@@ -10,10 +10,11 @@ from temporalio import workflow
 from stepstore.checkpoints.run_checkpoints import current_run
 from stepstore.errors import StepstoreError
 from stepstore.graph_runs.payloads import Answer, Plan
+from stepstore.graphs.config import thread_of
 from stepstore.graphs.methods import GraphMethods
 from stepstore.graphs.stream_shape import Shape, load_chunk, streamed_for
 from stepstore.graphs.workflow.contract import NewCall, Read
-from stepstore.graphs.workflow.driver import Driver
+from stepstore.graphs.workflow.follower import PlanFollower
 from stepstore.graphs.workflow.interceptor import (
     GraphUseError,
     WorkerLink,
@@ -95,8 +96,8 @@ class WorkflowGraph(GraphMethods):
         new = NewCall(
             self.name, method, input, config, given, self._values(), link.awaited, previous
         )
-        driver = Driver(link, workflow.uuid4(), new, wants_chunks=streamed.has_chunks)
-        return WorkflowRun(link, driver, Shape(streamed), self._values(), _thread_in(config))
+        follower = PlanFollower(link, workflow.uuid4(), new, wants_chunks=streamed.has_chunks)
+        return WorkflowRun(link, follower, Shape(streamed), self._values(), thread_of(config))
 
     def _link(self) -> WorkerLink:
         link = current_link(self.name)
@@ -120,11 +121,16 @@ class WorkflowRun:
     """A call's chunks. The run goes on only while the workflow asks for them."""
 
     def __init__(
-        self, link: WorkerLink, driver: Driver, shape: Shape, values: "Values", thread: str | None
+        self,
+        link: WorkerLink,
+        follower: PlanFollower,
+        shape: Shape,
+        values: "Values",
+        thread: str | None,
     ) -> None:
         self._link = link
         self._thread = thread
-        self._driver = driver
+        self._follower = follower
         self._shape = shape
         self._values = values
         self._info = workflow.info()
@@ -132,10 +138,10 @@ class WorkflowRun:
         self._is_closed = False
 
     async def output(self) -> Any:
-        while not self._driver.has_ended:
+        while not self._follower.has_ended:
             await self._next_plan()
-        assert self._driver.plan and self._driver.plan.answer
-        return _value_of(self._values, Answer.unpack(self._driver.plan.answer))
+        assert self._follower.plan and self._follower.plan.answer
+        return _value_of(self._values, Answer.unpack(self._follower.plan.answer))
 
     def __aiter__(self) -> Self:
         return self
@@ -146,7 +152,7 @@ class WorkflowRun:
                 ns, mode, data = self._chunks.popleft()
                 if self._shape.wants(ns, mode):
                     return self._shape.of(tuple(ns), mode, load_chunk(self._values, mode, data))
-            if self._driver.has_ended:
+            if self._follower.has_ended:
                 self._is_closed = True
                 await self.output()
             else:
@@ -156,44 +162,36 @@ class WorkflowRun:
     async def aclose(self) -> None:
         """Cancel the run. What has finished is stored."""
         self._is_closed = True
-        if self._driver.plan:
-            await self._driver.stop()
+        if self._follower.plan:
+            await self._follower.stop()
 
     def __del__(self) -> None:
         # A `break` drops the stream. So does an eviction, but that cancels every task first. When
         # an object is dropped need not be the same on replay, so this must issue no command.
         is_own = workflow.in_workflow() and workflow.info() is self._info
-        if is_own and self._driver.plan and not self._driver.has_ended:
+        if is_own and self._follower.plan and not self._follower.has_ended:
             task = asyncio.current_task()
             if task and not task.cancelling():
-                self._link.host.stream_dropped(self._driver.run, self._info)
+                self._link.host.stream_dropped(self._follower.run, self._info)
 
     async def _next_plan(self) -> Plan:
         if (length := self._info.get_current_history_length()) > _MOST_EVENTS:
-            await self._driver.stop()
+            await self._follower.stop()
             with from_graph():
                 raise StepstoreError(
                     f"This run has {length:,} events, and Temporal allows few more. Continue as "
                     "new between calls of the graph; ainvoke(None, config) goes on from here."
                 )
-        self._link.awaited.append(run := self._driver.run)
+        self._link.awaited.append(run := self._follower.run)
         saved = current_run()  # A WorkflowSaver may use the same thread, before and after.
         try:
-            if saved and not self._driver.plan:
+            if saved and not self._follower.plan:
                 await saved.finish_writing()
-            return await self._driver.next_plan()
+            return await self._follower.next_plan()
         finally:
             if saved and self._thread:
                 saved.memory.forget(self._thread)
             self._link.awaited.remove(run)
-
-
-def _thread_in(config: Any) -> str | None:
-    """The worker checks the config, and refuses a malformed one."""
-    if not isinstance(config, Mapping):
-        return None
-    thread = config.get("thread_id")
-    return _thread_in(config.get("configurable")) if thread is None else str(thread)
 
 
 def _value_of(values: "Values", answer: Answer) -> Any:

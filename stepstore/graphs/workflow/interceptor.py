@@ -3,28 +3,23 @@
 import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Protocol
 from uuid import UUID
 
 from temporalio import worker, workflow
-from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError, ApplicationError, FailureError
+from temporalio.exceptions import ApplicationError, FailureError
 
 from stepstore.checkpoints.run_checkpoints import current_run
-from stepstore.errors import ConfigurationError, StepstoreError
+from stepstore.errors import ConfigurationError
 from stepstore.graph_runs.payloads import TaskInput
 from stepstore.graphs.failures import as_failure
-from stepstore.graphs.workflow.contract import LOCAL_ACTIVITY, SUPERSEDED, Request, requests
+from stepstore.graphs.workflow.contract import Request, requests
 from stepstore.storage_driver.claims import blobs_header
-from stepstore.upstream.temporal import fail_workflow_task
 
 if TYPE_CHECKING:
     from stepstore.graphs.values import Values
 
 _FROM_GRAPH = "_stepstore_from_graph"
-_ATTEMPT = timedelta(minutes=10)
-_RETRIES = RetryPolicy(timedelta(seconds=0.2), maximum_interval=timedelta(seconds=5))
 
 _links: "weakref.WeakValueDictionary[int, WorkerLink]" = weakref.WeakValueDictionary()
 
@@ -73,18 +68,7 @@ class WorkerLink(worker.WorkflowOutboundInterceptor):
         if run := current_run():
             run.calls_graphs = True
         self._number += 1
-        requests[self._info.run_id, self._number] = request
-        try:
-            answer: bytes = await workflow.execute_local_activity(
-                LOCAL_ACTIVITY, self._number, start_to_close_timeout=_ATTEMPT, retry_policy=_RETRIES
-            )
-        except (ActivityError, ApplicationError) as error:
-            cause = error.cause if isinstance(error, ActivityError) else error
-            if isinstance(cause, ApplicationError) and cause.type == SUPERSEDED:
-                # A failed task leaves no trace of this activity, so the next one asks again.
-                fail_workflow_task(StepstoreError(cause.message))
-            raise
-        return answer
+        return await requests.call(self._number, request)
 
     def start_activity(self, input: worker.StartActivityInput) -> workflow.ActivityHandle[Any]:
         given = TaskInput.read(input.args[0]) if len(input.args) == 1 else None

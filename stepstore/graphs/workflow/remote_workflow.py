@@ -9,7 +9,7 @@ from temporalio.exceptions import ApplicationError
 
 from stepstore.graph_runs.payloads import Request
 from stepstore.graphs.workflow.contract import WORKFLOW_TYPE, Read
-from stepstore.graphs.workflow.driver import Driver
+from stepstore.graphs.workflow.follower import PlanFollower
 from stepstore.graphs.workflow.interceptor import current_link
 
 _MOST_EVENTS = 4000
@@ -43,26 +43,26 @@ async def _serve(data: bytes) -> bytes | None:
     if request.arguments:
         private = UUID(bytes=request.run) if request.run else None
         return await link.perform(Read(request.graph, request.method, request.arguments, private))
-    driver = Driver(link, UUID(bytes=request.run))
+    follower = PlanFollower(link, UUID(bytes=request.run))
     try:
-        await _follow(driver, data)
+        await _follow(follower, data)
     except asyncio.CancelledError:
         # A run that had ended by itself before the cancellation came keeps its outcome.
-        if not (driver.plan and driver.plan.status in ("completed", "interrupted", "failed")):
+        if not (follower.plan and follower.plan.status in ("completed", "interrupted", "failed")):
             raise
-    assert driver.plan
-    if driver.plan.failure:
-        kind, message = driver.plan.failure
+    assert follower.plan
+    if follower.plan.failure:
+        kind, message = follower.plan.failure
         raise ApplicationError(message, type=kind, non_retryable=True)
     return None
 
 
-async def _follow(driver: Driver, data: bytes) -> None:
-    while not (await driver.next_plan()).status:
+async def _follow(follower: PlanFollower, data: bytes) -> None:
+    while not (await follower.next_plan()).status:
         info = workflow.info()
         is_long = info.get_current_history_length() >= _MOST_EVENTS
-        if driver.has_started and (is_long or info.is_continue_as_new_suggested()):
-            driver.starts_more = False
-            if driver.is_idle:
+        if follower.has_started and (is_long or info.is_continue_as_new_suggested()):
+            follower.starts_more = False
+            if follower.is_idle:
                 # The run's row has all that the next workflow needs.
                 workflow.continue_as_new(data)

@@ -22,7 +22,7 @@ from langgraph.pregel import NodeBuilder, Pregel
 from langgraph.runtime import Runtime
 from langgraph.store.base import BaseStore
 from langgraph.store.memory import InMemoryStore
-from langgraph.types import Command, Overwrite, Send, interrupt
+from langgraph.types import Command, Overwrite, Send, StateUpdate, interrupt
 from pydantic import BaseModel, Field
 
 from tests.graphs.patterns.parts import EMPTY, Log, chain, says, side_by_side
@@ -271,6 +271,9 @@ def delta_channel():
     async def script(probe):
         await runs({"log": ["in"]}, Command(resume="yes"), {"log": ["more"]})(probe)
         await probe.update({"log": ["edit"]}, as_node="ask")
+        edits = [StateUpdate({"log": [f"by {node}"]}, node) for node in ("a", "b", "ask")]
+        await probe.app.abulk_update_state(probe.config, [edits[:2], edits[2:]])
+        await probe.history()
         await probe.run(None)
         await probe.state()
 

@@ -4,6 +4,7 @@ import itertools
 import operator
 import random
 import time
+from datetime import timedelta
 from typing import Annotated, TypedDict
 
 import pytest
@@ -11,6 +12,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send, interrupt
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
+from temporalio.common import RetryPolicy
 from temporalio.worker import Replayer
 
 import stepstore
@@ -230,9 +232,13 @@ async def test_new_input_starts_afresh_on_a_thread_whose_waiting_node_is_gone(ba
         assert await soon(backend.call(EMPTY, THREAD, name="new")) == {"log": ["a", "b"]}
 
 
-async def test_renaming_a_running_node_fails_the_run_and_the_old_code_finishes_it(backend):
+async def test_renaming_a_running_node_fails_the_run_and_the_old_code_finishes_it(
+    backend, activity_per
+):
     node, gate = Nodes(), Gate()
     old = chain(a=node("a"), render=node("render", gate), b=node("b"))
+    if activity_per == "node":  # Under this policy, Temporal would offer the node for ever.
+        old.nodes["render"].metadata = {"retry_policy": RetryPolicy(timedelta(seconds=0.2))}
     call = await stop_at(gate, backend, old)
     async with backend.worker(chain(a=node("a"), draw=node("draw"), b=node("b"))):
         with pytest.raises(errors.StepstoreError, match="render") as raised:

@@ -21,7 +21,7 @@ _SECONDS_TO_STOP = 5
 _ANY_TIMEOUT = timedelta(days=1)
 
 
-class Driver:
+class PlanFollower:
     def __init__(
         self,
         link: WorkerLink,
