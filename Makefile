@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+USERS_EXTRAS := anthropic langfuse local openai web
 
-.PHONY: demo test lint bench chaos langgraph-tests clean
+.PHONY: demo test test-lowest lint bench chaos langgraph-tests clean
 
 .venv/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "stepstore needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -16,6 +17,20 @@ test: .venv/.installed
 	tests/install-system-packages
 	$(BIN)/python -m compileall -q stepstore tests
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+# Our own dependencies are at their lower bounds, and the test tools at the newest that fit them.
+LOWEST := .venv-lowest
+test-lowest: .venv/.installed
+	tests/install-system-packages
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip compile --quiet --python $(LOWEST)/bin/python pyproject.toml --no-deps \
+		--resolution lowest-direct --output-file $(LOWEST)/lowest.txt \
+		$(addprefix --extra ,$(USERS_EXTRAS))
+	$(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python --constraint $(LOWEST)/lowest.txt \
+		--editable '.[dev]' pip
+	$(LOWEST)/bin/python -m compileall -q stepstore tests
+	$(LOWEST)/bin/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

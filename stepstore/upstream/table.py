@@ -11,11 +11,11 @@ SUPPORTED = {
     "temporalio": ">=1.38,<1.39",
     "temporalio-langgraph": ">=0.1,<0.2",
     "langgraph": ">=1.3.6,<1.4",
-    "langchain-core": ">=1.4.7,<2",
+    "langchain-core": ">=1.9.4,<2",
     "aioboto3": ">=15.5,<16",
 }
 """The releases whose private names these are. `pyproject.toml` has the same bounds."""
-OPTIONAL = {"openai": ">=2,<4", "anthropic": ">=0.120,<3", "langfuse": ">=4,<6"}
+OPTIONAL = {"openai": ">=2.45,<4", "anthropic": ">=0.120,<3", "langfuse": ">=4,<6"}
 """The same for packages that stepstore does not install. Each has an extra of its name."""
 
 

@@ -76,8 +76,8 @@ def test_a_response_with_no_id_is_compared_with_few_old_messages(monkeypatch):
     def reply(n):
         return {"role": "assistant", "content": "ok", "usage": {"input_tokens": n}}
 
-    read, fields_of = [], results.fields_of
-    monkeypatch.setattr(results, "fields_of", lambda value: read.append(1) or fields_of(value))
+    read, dict_of = [], results.dict_of
+    monkeypatch.setattr(results, "dict_of", lambda value: read.append(1) or dict_of(value))
     state = {"messages": [reply(n) for n in range(1, 5000)]}
     old = [reply(1), state["messages"][2000], reply(4999)]
     assert results.new_responses({"messages": [*old, reply(7000)]}, [state]) == [reply(7000)]

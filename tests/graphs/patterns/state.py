@@ -271,13 +271,22 @@ def delta_channel():
     async def script(probe):
         await runs({"log": ["in"]}, Command(resume="yes"), {"log": ["more"]})(probe)
         await probe.update({"log": ["edit"]}, as_node="ask")
-        edits = [StateUpdate({"log": [f"by {node}"]}, node) for node in ("a", "b", "ask")]
-        await probe.app.abulk_update_state(probe.config, [edits[:2], edits[2:]])
-        await probe.history()
         await probe.run(None)
         await probe.state()
 
     return chain(State, a=grow, b=grow, ask=ask, c=grow), script
+
+
+@pattern
+def bulk_update():
+    async def script(probe):
+        await runs({"log": ["in"]})(probe)
+        edits = [StateUpdate({"log": [f"by {node}"]}, node) for node in ("a", "b", "ask")]
+        await probe.app.abulk_update_state(probe.config, [edits[:2], edits[2:]])
+        await probe.history()
+        await probe.run(None)
+
+    return delta_channel()[0], script
 
 
 @pattern
