@@ -3,6 +3,7 @@
 The views `_node_run`, `_call_figures` and `_scope_owner` say what counts, here as in the public views.
 """
 
+import asyncio
 import json
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -37,14 +38,17 @@ _STORAGE_TOTALS = ", ".join(
     f"CAST(sum({name}) OVER () AS bigint) AS all_{name}" for name in _STORAGE
 )
 _LARGEST = f"""
-SELECT top.*, s.name, s.exact_name FROM (
-    SELECT *, {_STORAGE_TOTALS} FROM (
-        SELECT session, count(*) AS blobs, sum(size) AS payload_bytes, sum(stored_size) AS stored_bytes,
-            coalesce(sum(stored_size) FILTER (WHERE in_s3), 0) AS s3_bytes
-        FROM (SELECT id, session FROM $_scope_owner WHERE {{owners}} OFFSET 0) owned
-        JOIN $_sized_blob b ON b.scope = owned.id GROUP BY session
-    ) sizes ORDER BY stored_bytes DESC LIMIT 10
-) top JOIN $_scope s ON s.id = top.session ORDER BY stored_bytes DESC
+WITH owned AS MATERIALIZED (SELECT id, session FROM $_scope_owner WHERE {{owners}}), sizes AS (
+    SELECT scope, count(*) AS blobs, sum(size) AS payload_bytes, sum(stored_size) AS stored_bytes,
+        coalesce(sum(stored_size) FILTER (WHERE in_s3), 0) AS s3_bytes
+    FROM $_sized_blob WHERE scope {{scopes}} GROUP BY scope
+), by_session AS (
+    SELECT session, {", ".join(f"CAST(sum({name}) AS bigint) AS {name}" for name in _STORAGE)}
+    FROM owned JOIN sizes ON sizes.scope = owned.id GROUP BY session
+)
+SELECT top.*, s.name, s.exact_name
+FROM (SELECT *, {_STORAGE_TOTALS} FROM by_session ORDER BY stored_bytes DESC LIMIT 10) top
+JOIN $_scope s ON s.id = top.session ORDER BY stored_bytes DESC
 """
 COST_GROUPS = {
     "day": "day",
@@ -79,23 +83,28 @@ async def stats(db: Executor, selection: Selection) -> Stats:
         {LABELLED} AND namespace = :namespace {_is_among(selection, "id")}
             AND active_at >= CAST(:since AS timestamptz) - interval '2 minutes'
     """
-    is_narrowed = selection.since or selection.labels or selection.among is not None
-    owners = f"session = ANY (ARRAY({sessions}))" if is_narrowed else "namespace = :namespace"
-    largest = await db.fetch(_LARGEST.format(owners=owners), **params)
-
-    async def rows(query: str) -> list[dict[str, Any]]:
-        return [dict(row) for row in await db.fetch(query.format(sessions=sessions), **params)]
-
+    # The blobs of some sessions are found by an index, and those of a namespace by one scan.
+    if selection.since or selection.labels or selection.among is not None:
+        owners, scopes = f"session = ANY (ARRAY({sessions}))", "= ANY (ARRAY(SELECT id FROM owned))"
+    else:
+        owners = "namespace = :namespace"
+        scopes = f"IN (SELECT id FROM $_scope WHERE {owners})"
+    largest, nodes, failed_tool_calls, tokens = await asyncio.gather(
+        db.fetch(_LARGEST.format(owners=owners, scopes=scopes), **params),
+        db.fetch(_NODES.format(sessions=sessions), **params),
+        db.fetch(_FAILED_TOOL_CALLS.format(sessions=sessions), **params),
+        costs(db, selection, ("day", "model")),
+    )
     return Stats(
-        nodes=await rows(_NODES),
-        tokens=await costs(db, selection, ("day", "model")),
+        nodes=list(map(dict, nodes)),
+        tokens=tokens,
         storage={name: largest[0][f"all_{name}"] if largest else 0 for name in _STORAGE},
         largest=[
             {"session_id": exact_name(row), **{name: row[name] for name in _STORAGE[1:3]}}
             for row in largest
         ],
         currency=await currency(db),
-        failed_tool_calls=await rows(_FAILED_TOOL_CALLS),
+        failed_tool_calls=list(map(dict, failed_tool_calls)),
     )
 
 
