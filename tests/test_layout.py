@@ -103,7 +103,9 @@ def test_every_public_class_and_argument_has_a_docstring(name):
         public
     ):
         return
-    functions = [public] if inspect.isfunction(public) else vars(public).values()
+    functions = (
+        [public] if inspect.isfunction(public) else dict(inspect.getmembers(public)).values()
+    )
     for function in filter(inspect.isfunction, functions):
         is_own = name in ("Stepstore", "History") and not function.__name__.startswith("_")
         if function is public or function.__name__ == "__init__" or is_own:

@@ -1,73 +1,47 @@
 """`store.history`: typed, paged reads of sessions, runs and steps."""
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from datetime import UTC, date, datetime, timedelta
-from functools import partial
 from typing import Any, cast, get_args
 
-from stepstore._util.concurrency import chunks
-from stepstore._util.json_text import to_json
-from stepstore._util.text import escape_id, name_digest, unescape_id
-from stepstore._util.times import parse_time
+from stepstore._util.text import escape_id, unescape_id
 from stepstore.conversations.records import Message
-from stepstore.database import LONG, Database
-from stepstore.errors import ConfigurationError, NotFoundError
+from stepstore.database import LONG
+from stepstore.errors import NotFoundError
 from stepstore.graph_runs.records import GraphRun
 from stepstore.graph_runs.repository import summaries
-from stepstore.history import change_queries, queries, session_queries, total_queries
-from stepstore.history.cursor import Cursor
-from stepstore.history.exact import ExactValues
+from stepstore.history import queries, session_queries
+from stepstore.history.base import Moment, as_time
 from stepstore.history.exact_messages import MessageReader
+from stepstore.history.exports import Exports
 from stepstore.history.page_reads import PageReads
 from stepstore.history.records import (
     Attempt,
-    Changes,
     Fork,
     Input,
     Run,
-    Selection,
     Session,
     SessionFilter,
-    Stats,
     Step,
     step_key,
 )
-from stepstore.history_sink.rows import AttemptKey, id_in_key
+from stepstore.history.totals import Totals
 from stepstore.sessions import repository as sessions
 from stepstore.sessions.labels import checked
-from stepstore.sessions.records import SessionRef, SessionStatus, StepStatus
+from stepstore.sessions.records import SessionStatus, StepStatus
 from stepstore.sessions.registry import unknown_session
-from stepstore.storage_driver.codecs import Converters
-from stepstore.storage_driver.reader import BlobReader
-
-Moment = datetime | date | timedelta | str
-"""A time, the start of a day in UTC, a duration ago, or any of those as text."""
 
 STEP_STATUSES = get_args(StepStatus)
 SESSION_STATUSES = get_args(SessionStatus)
-_READ_SECONDS = 60.0
-_STREAM_PAGE = 200
 
 
-class History(ExactValues):
+class History(Exports, Totals):
     """Reads of sessions, runs and steps. Get it as `store.history`.
 
     A `session_id` may be any value whose `str` is the id, and an unknown one raises NotFoundError.
     `namespace` is by default `store.namespace`. `limit` and `offset` pick a page of the result.
     `labels` keeps the sessions that have all of those labels.
     """
-
-    def __init__(
-        self,
-        database: Database,
-        reader: BlobReader,
-        converters: Converters,
-        namespace_or_default: Callable[[str | None], str],
-    ) -> None:
-        super().__init__(reader, converters)
-        self._database = database.with_timeout(_READ_SECONDS)
-        self._namespace_or_default = namespace_or_default
 
     async def sessions(
         self,
@@ -264,144 +238,6 @@ class History(ExactValues):
             "`stepstore show` lists its steps."
         )
 
-    async def stream(
-        self,
-        session_id: object = None,
-        *,
-        namespace: str | None = None,
-        labels: Mapping[str, Any] | None = None,
-        graph: str | None = None,
-        status: str | None = None,
-        since: Moment | None = None,
-        until: Moment | None = None,
-    ) -> AsyncIterator[Step]:
-        """Every matching step of one session or of all, in bounded memory.
-
-        Args:
-            graph: Only this graph's steps.
-            status: Only steps with this status.
-            since: Only steps that ended then or later. One that still runs counts by its start.
-            until: Only steps that started before then.
-        """
-        since, until = _moment(since), _moment(until)
-        async for session in self._one_or_all(session_id, namespace, labels, since, until):
-            order = await queries.step_order(
-                self._database, session, graph=graph, status=status, since=since, until=until
-            )
-            async for step in self._paged(session, order):
-                yield step
-
-    async def changes(
-        self,
-        cursor: str | None = None,
-        *,
-        session_id: object = None,
-        namespace: str | None = None,
-        labels: Mapping[str, Any] | None = None,
-        graph: str | None = None,
-        status: str | None = None,
-    ) -> Changes:
-        """The steps that were added or corrected since an earlier result's `cursor`, or else all.
-
-        Each step's final form comes at least once, so keep the last one of each `Step.key`.
-
-        Args:
-            graph: Only this graph's steps.
-            status: Only steps with this status.
-        """
-        database, namespace = (
-            self._database.with_timeout(LONG),
-            self._namespace_or_default(namespace),
-        )
-        only = None if session_id is None else str(session_id)
-        about = await change_queries.store_id(database), namespace, only, checked(labels or {})
-        subject = name_digest(to_json([*about, graph, status], sort_keys=True)).hex
-        earlier = None if cursor is None else Cursor.from_text(cursor, subject)
-        # Taken first, so that whatever changes while the steps are read comes again next time.
-        now = await change_queries.cursor_now(database, subject, namespace)
-
-        async def changed(earlier: Cursor) -> AsyncIterator[Step]:
-            found = await change_queries.changed_steps(database, namespace, earlier)
-            if labels:
-                wanted = set(await sessions.labelled(database, namespace, checked(labels)))
-                found = {session: keys for session, keys in found.items() if session in wanted}
-            for session, keys in found.items():
-                if only in (None, session.name):
-                    order = await queries.step_order(database, session, graph=graph, status=status)
-                    if keys is not None:
-                        order = [(n, k) for n, k in order if (k.run, id_in_key(k.key)) in keys]
-                    async for step in self._paged(session, order):
-                        yield step
-
-        everything = partial(self.stream, only, labels=labels, graph=graph, status=status)
-        return Changes(
-            changed(earlier) if earlier else everything(namespace=namespace), now.to_text()
-        )
-
-    async def _paged(
-        self, session: SessionRef, order: Sequence[tuple[int, AttemptKey]]
-    ) -> AsyncIterator[Step]:
-        for page in chunks(order, _STREAM_PAGE):
-            for step in await queries.steps(self._database, session, page):
-                yield step
-
-    async def stats(
-        self,
-        *,
-        namespace: str | None = None,
-        labels: Mapping[str, Any] | None = None,
-        since: Moment | None = None,
-        until: Moment | None = None,
-        among: Sequence[int] | None = None,
-    ) -> Stats:
-        """Totals of nodes, tokens and storage.
-
-        Args:
-            since: Only steps and calls from then on, and the storage of sessions active since then.
-            until: Only steps and calls before then.
-            among: Only these sessions, which `matching` has given.
-        """
-        selection = self._selection(namespace, labels, since, until, among)
-        return await total_queries.stats(self._database.with_timeout(LONG), selection)
-
-    async def costs(
-        self,
-        by: str | Sequence[str] = (),
-        *,
-        label: str | None = None,
-        namespace: str | None = None,
-        labels: Mapping[str, Any] | None = None,
-        since: Moment | None = None,
-        until: Moment | None = None,
-        among: Sequence[int] | None = None,
-        limit: int | None = None,
-    ) -> list[dict[str, Any]]:
-        """Sums of model calls, under the names that `token_usage` has.
-
-        With a `limit`, the dearest come first. `cost` leaves out the `unpriced_calls`.
-
-        Args:
-            by: Any of day, hour, session_id, graph, agent, node, provider, model and service_tier.
-            label: Also sum by the value of this label, which each row then has as `label`.
-            since: Only calls from then on. Those of removed sessions count at the start of their day.
-            until: Only calls before then.
-            among: Only these sessions, which `matching` has given.
-        """
-        groups = [by] if isinstance(by, str) else list(by)
-        known = total_queries.COST_GROUPS
-        if unknown := [name for name in groups if name not in known]:
-            raise ConfigurationError(
-                f"Cannot sum costs by {unknown[0]!r}. Use any of: {', '.join(known)}."
-            )
-        selection = self._selection(namespace, labels, since, until, among)
-        return await total_queries.costs(
-            self._database.with_timeout(LONG), selection, groups, label, limit
-        )
-
-    async def storage(self, session_id: object, *, namespace: str | None = None) -> tuple[int, int]:
-        """The bytes handed over for a session and its workflows, and the bytes stored."""
-        return await queries.storage(self._database, await self._find(session_id, namespace))
-
     async def attempts(self, step: Step) -> list[Attempt]:
         """Every attempt at a `step`, each with its exact error."""
         return [
@@ -413,10 +249,6 @@ class History(ExactValues):
         """The attempts at several `steps`, by `Step.key`. Their errors are the SQL copies."""
         found = await queries.attempts(self._database, steps) if steps else {}
         return {key: [attempt for attempt, _ in tried] for key, tried in found.items()}
-
-    async def currency(self) -> str | None:
-        """That of every cost. None until that of prices from release 0.1 has been stated."""
-        return await total_queries.currency(self._database)
 
     async def page_reads(self, session_id: object, *, namespace: str | None = None) -> PageReads:
         """The further reads that the viewer makes of a session. They may change in any release."""
@@ -438,63 +270,10 @@ class History(ExactValues):
             self._namespace_or_default(namespace),
             search and search.strip(),
             checked(labels or {}),
-            _moment(since),
-            _moment(until),
+            as_time(since),
+            as_time(until),
             status,
             graph,
             has_failed_step,
             has_failed_tool_call,
         )
-
-    def _selection(
-        self,
-        namespace: str | None,
-        labels: Mapping[str, Any] | None,
-        since: Moment | None,
-        until: Moment | None,
-        among: Sequence[int] | None,
-    ) -> Selection:
-        namespace = self._namespace_or_default(namespace)
-        return Selection(namespace, checked(labels or {}), _moment(since), _moment(until), among)
-
-    async def _find(self, session_id: object, namespace: str | None) -> SessionRef:
-        namespace = self._namespace_or_default(namespace)
-        found = await sessions.find(self._database, namespace, str(session_id))
-        if found and found.is_session:
-            return found
-        raise unknown_session(session_id, namespace)
-
-    async def _one_or_all(
-        self,
-        session_id: object,
-        namespace: str | None,
-        labels: Mapping[str, Any] | None,
-        since: datetime | None,
-        until: datetime | None,
-    ) -> AsyncIterator[SessionRef]:
-        if labels:
-            namespace = self._namespace_or_default(namespace)
-            for session in await sessions.labelled(self._database, namespace, checked(labels)):
-                if session_id is None or session.name == str(session_id):
-                    yield session
-            return
-        if session_id is not None:
-            yield await self._find(session_id, namespace)
-            return
-        namespace = self._namespace_or_default(namespace)
-        if since or until:
-            for session in await sessions.sessions_with_steps(
-                self._database, namespace, since, until
-            ):
-                yield session
-            return
-        async for session in sessions.sessions_in(self._database, namespace):
-            yield session
-
-
-def _moment(given: Moment | None) -> datetime | None:
-    if isinstance(given, timedelta):
-        return datetime.now(UTC) - given
-    if isinstance(given, datetime):
-        return given if given.tzinfo else given.replace(tzinfo=UTC)
-    return None if given is None else parse_time(str(given))

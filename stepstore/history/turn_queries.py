@@ -15,7 +15,8 @@ _TURNS = """
 SELECT min(position), began FROM $_scope s, LATERAL (
     SELECT position, role, CASE
         WHEN activity_id IS NULL THEN created_at
-        WHEN role = 'user' AND lag(role) OVER earlier = 'assistant' THEN lag(created_at) OVER earlier
+        WHEN role = 'user' AND lag(role, 1, 'system') OVER earlier IN ('assistant', 'system')
+            THEN lag(created_at, 1, created_at) OVER earlier
     END AS began
     FROM $messages WHERE namespace = s.namespace AND session_id = s.name AND agent IS NULL
     WINDOW earlier AS (ORDER BY position)

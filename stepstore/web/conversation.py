@@ -33,9 +33,17 @@ class Said:
     is_brief: bool
     """An agent said it to a subagent, in the role of a user."""
     caller: str | None
-    """That agent, unless it is the root graph."""
+    """That agent's name, if its call is on the page and has one."""
     matches: int
     """How many terms of the search it has."""
+
+    @property
+    def is_summary(self) -> bool:
+        """LangChain's middleware gives its summary of a conversation the role of a user."""
+        match self.message.value:
+            case {"additional_kwargs": {"lc_source": "summarization"}}:
+                return True
+        return False
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,15 +113,14 @@ class Layout:
         turns = {turn.position: turn for turn in self._around.turns}
         for index, message in enumerate(self._messages):
             rows = self._place_of(message)
-            if rows is self.rows:
-                self._add_events(message.created_at)
+            self._add_events(rows, message.created_at)
             if message.position in turns:
                 self.rows.append(turns[message.position])
             rows.append(said := self._said(index))
             nodes = (node for part, node in said.outline.children if part == "call")
             for call, node in reversed(list(zip(message.tool_calls, nodes, strict=False))):
                 self._calls[call.id].append(_Call(message, call.name, node))
-        self._add_events(next_page_at)
+        self._add_events(self.rows, next_page_at)
 
     def _place_of(self, message: Message) -> list[Row]:
         """The list that a message goes in."""
@@ -176,7 +183,7 @@ class Layout:
         is_inner = message.parent_tool_call_id or (message.agent and self._around.turns)
         is_brief = bool(message.role == "user" and is_inner and not message.step_key)
         parent = self._parent_of(message) if is_brief and message.parent_tool_call_id else None
-        caller = parent.message.agent if parent else None
+        caller = (parent.message.agent or parent.message.name) if parent else None
         said = Said(message, outline, *self._step_of(index), spend, is_brief, caller, matches)
         self.matches += [said] if matches else []
         return said
@@ -199,14 +206,17 @@ class Layout:
                     return step.key, step.node
         return None, None
 
-    def _add_events(self, until: datetime | None) -> None:
+    def _add_events(self, rows: list[Row], until: datetime | None) -> None:
+        """An answer goes with the agent that then goes on. Other events are the whole graph's."""
         while self._events and (until is None or self._events[-1].created_at <= until):
+            if rows is not self.rows and not isinstance(self._events[-1], Input):
+                return
             event, last = self._events.pop(), self.rows[-1] if self.rows else None
             if isinstance(event, Input):
                 outline = Outliner(2000, 50).node(event.value, 0)
                 if matches := self._search.terms_in(event.value):
                     self._search.mark(outline, event.value)
-                self.rows.append(Answer(event.created_at, outline, matches))
+                rows.append(Answer(event.created_at, outline, matches))
                 continue
             if isinstance(event, Stop):
                 if isinstance(last, Stop) and merged(last, event):

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from stepstore.web.parameters import DATE
 
 # Besides line breaks, the spaces and joiners that ordinary text and emoji need.
 _HARMLESS = "\n\r\t\u00a0\u200c\u200d\u202f\u3000"
-_NAME_PARTS = re.compile(r"[^._/ -]*[._/ -]+|.+", re.DOTALL)
+_LONGEST_PART = 24
 
 
 def _visible(value: Any) -> Any:
@@ -52,6 +52,12 @@ def _counted(names: list[str]) -> str:
     times = "\N{MULTIPLICATION SIGN}"
     listed = (name if n == 1 else f"{name} {times}{n}" for name, n in Counter(names).items())
     return ", ".join(listed)[:200]
+
+
+def _name_parts(name: str) -> Iterator[str]:
+    """A name may break after a dot or a slash and, where that is not enough, an underscore."""
+    for part in re.split("(?<=[./])", name):
+        yield from re.split("(?<=[^_]_)", part) if len(part) > _LONGEST_PART else [part]
 
 
 def static_file(name: str) -> FileResponse:
@@ -87,7 +93,7 @@ def templates() -> Environment:
         counted=_counted,
         kind=lambda row: type(row).__name__,
         money=money,
-        name_parts=_NAME_PARTS.findall,
+        name_parts=_name_parts,
         spend=spend_of,
         since=lambda moment: max(datetime.now(UTC) - moment, timedelta()),
         duration=lambda length: "" if length is None else human_duration(length),

@@ -98,46 +98,44 @@ class SessionPage:
         history, name, session = self._history, self._name, self._session
         forks = await history.forks(name) if session.forks else []
         runs = await history.runs(name, limit=_MOST_RUNS) if session.runs else []
-        spends, attempts, tools = await asyncio.gather(
+        spends, attempts, tools, turns = await asyncio.gather(
             self._reads.step_spends(),
             history.attempts_by_step([step for step in steps if step.attempt > 1]),
             self._tools_of(steps),
+            self._reads.turns(),
         )
-        lines = timeline.lay_out(
-            steps,
-            attempts,
-            runs,
-            forks,
-            now=datetime.now(UTC),
-            waiting=session.status == "waiting" and is_last,
-            is_first=is_first,
-            is_last=is_last,
-        )
+        is_waiting = session.status == "waiting"
+        events: list[conversation.Event] = []
         questions: list[Question] = []
-        rows: list[conversation.Row] = []
-        matches: list[conversation.Said] = []
         try:
-            if not page.problem:
-                turns, events = await asyncio.gather(self._reads.turns(), self._events(runs, forks))
-                around = conversation.Surroundings(events, turns, steps, spends)
-                search, is_start = Search(self._search), page.start == 1
-                layout = conversation.Layout(page.messages, around, search, is_first=is_start)
-                await asyncio.to_thread(layout.build, page.next_page_at)
-                rows, matches = layout.rows, layout.matches
-                questions = (
-                    await open_questions(history, name) if session.status == "waiting" else []
-                )
+            events = await self._events(runs, forks)
+            questions = await open_questions(history, name) if is_waiting else []
         except StepstoreError as error:
             page.problem = str(error)
+        around = conversation.Surroundings(events, turns, steps, spends)
+        search = Search(self._search)
+        layout = conversation.Layout(page.messages, around, search, is_first=page.start == 1)
+        await asyncio.to_thread(layout.build, page.next_page_at)
+        order = list(conversation.subagents_in(layout.rows))
         return {
-            "rows": rows,
-            "matches": matches,
-            "best": max(matches, key=lambda said: said.matches, default=None),
+            "rows": layout.rows,
+            "matches": layout.matches,
+            "best": max(layout.matches, key=lambda said: said.matches, default=None),
             "questions": questions,
-            "sections": lines,
+            "sections": timeline.lay_out(
+                steps,
+                attempts,
+                runs,
+                forks,
+                order,
+                now=datetime.now(UTC),
+                waiting=is_waiting and is_last,
+                is_first=is_first,
+                is_last=is_last,
+            ),
             "spends": spends,
             "tools": tools,
-            "agent_names": timeline.agent_names(steps, list(conversation.subagents_in(rows))),
+            "agent_names": timeline.agent_names(steps, order),
         }
 
     async def _events(self, runs: list[Run], forks: list[Fork]) -> list[conversation.Event]:

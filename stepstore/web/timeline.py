@@ -115,18 +115,20 @@ def agent_names(steps: Sequence[Step], order: Sequence[str]) -> dict[str, str]:
     return names
 
 
-def _by_agent(steps: Sequence[Step]) -> list[Step]:
+def _by_agent(steps: Sequence[Step], order: Sequence[str]) -> list[Step]:
     """Subagents that work side by side take turns in time. Put each one's steps together."""
     ordered: list[Step] = []
+    ranks = {ns: rank for rank, ns in enumerate(order)}
     for _, within in groupby(steps, lambda step: step.agent is not None):
-        first_seen: dict[tuple[str, ...], int] = {}
-        places = []
-        for step in within:
+        first_seen: dict[str, int] = {}
+        places = {}
+        for step in (group := list(within)):
             path = step.checkpoint_ns.split("|")
-            graphs = (tuple(path[: depth + 1]) for depth in range(len(path)))
-            place = [first_seen.setdefault(graph, step.number) for graph in graphs]
-            places.append(([*place, step.number], step))
-        ordered += [step for _, step in sorted(places, key=lambda each: each[0])]
+            graphs = ["|".join(path[: depth + 1]) for depth in range(len(path))]
+            rank = next((ranks[graph] for graph in graphs if graph in ranks), len(ranks))
+            firsts = [first_seen.setdefault(graph, step.number) for graph in graphs]
+            places[step.number] = [rank, *firsts, step.number]
+        ordered += sorted(group, key=lambda step: places[step.number])
     return ordered
 
 
@@ -135,13 +137,16 @@ def lay_out(
     attempts: Mapping[str, Sequence[Attempt]],
     runs: Sequence[Run],
     forks: Sequence[Fork],
+    order: Sequence[str],
     *,
     now: datetime,
     waiting: bool,
     is_first: bool,
     is_last: bool,
 ) -> list[Section]:
-    """`attempts` has those of the retried steps, by key. `waiting` ends it on an open wait."""
+    """`attempts` has those of the retried steps, by key, and `order` the subagents' namespaces as
+    the conversation lists them. `waiting` ends it on an open wait.
+    """
     runs_by_id: dict[str | None, Run] = {run.run_id: run for run in runs}
     tries: dict[int, Sequence[Step | Attempt]] = {
         step.number: attempts.get(step.key, ())[-_MOST_ATTEMPTS:] or (step,) for step in steps
@@ -156,7 +161,7 @@ def lay_out(
     latest: datetime | None = None
     unplaced = [f for f in forks if steps and (is_first or f.created_at >= steps[0].started_at)]
     for run_id, within in groupby(steps, lambda step: step.run_id):
-        members, previous = _by_agent(list(within)), None
+        members, previous = _by_agent(list(within), order), None
         run = runs_by_id.get(run_id)
         sections.append(section := Section(run, (run or members[0]).started_at, bool(run_id)))
         section.graphs = list(dict.fromkeys(step.graph for step in members if step.graph))

@@ -4,17 +4,20 @@ import asyncio
 from contextlib import suppress
 
 import pytest
+from anthropic import AsyncAnthropic
 from langchain.agents import create_agent
 from langchain.tools import tool
 from langgraph.errors import GraphRecursionError
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, Send
+from openai import AsyncOpenAI
 from playwright.async_api import expect
 from temporalio.client import WorkflowFailureError
 from temporalio.common import RetryPolicy
 
 from stepstore.web import create_app, pages
+from tests.graphs.providers import providers
 from tests.support.agents import Job, chain, run_agent
 from tests.support.codecs import ENCRYPTING
 from tests.support.servers import appears_in, eventually
@@ -109,6 +112,15 @@ async def test_parallel_subagents_an_approval_and_a_failure(way, store, client, 
     )
     await expect(figure(page, "Failures")).to_have_text("1")
     await expect(page.locator("#failures .name").first).to_have_text("researcher / tools")
+
+
+async def test_a_page_that_begins_within_subagents_keeps_them_apart(store, host, page):
+    desk = agents.desk().copy({"checkpointer": store.checkpointer()})
+    await desk.ainvoke(says(TWO_FLIGHTS), thread("t"))
+    await page.goto(f"{await host(create_app(store))}/session?id=t&from=3")
+    await expect(page.locator("#messages > .subagent")).to_have_count(2)
+    for code in agents.BOOKINGS:
+        await expect(page.locator(".subagent", has_text=code).locator(".message")).to_have_count(4)
 
 
 async def test_nothing_breaks_in_mid_word_or_leaves_a_narrow_screen(store, host, page):
@@ -268,6 +280,23 @@ async def test_a_plain_graph_has_the_name_that_it_was_compiled_with(store, sql):
             (None, "get_booking"),
             ("front", None),
         ]
+
+
+async def test_the_system_prompt_of_a_providers_own_client(store):
+    async def ask(state):
+        system, user = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}
+        options = {"base_url": url, "api_key": "none", "max_retries": 0}
+        async with AsyncOpenAI(**options) as openai, AsyncAnthropic(**options) as anthropic:
+            await openai.chat.completions.create(model="gpt-4o", messages=[system, user])
+            blocks = [{"type": "text", "text": text} for text in ("Be kind.", "Be exact.")]
+            await anthropic.messages.create(model="m", max_tokens=9, system=blocks, messages=[user])
+
+    with providers() as url:
+        app = chain(ask, state=MessagesState).compile(store.checkpointer())
+        await app.ainvoke(says("Hi"), thread("t"))
+
+    (details,) = await store.history.details(await store.history.steps("t"))
+    assert details.system_prompts == ["Be brief.", "Be kind.\n\nBe exact."]
 
 
 async def test_a_system_prompt_is_content_and_is_stored_once(open_store, client, sql):

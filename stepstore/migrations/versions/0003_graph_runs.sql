@@ -179,7 +179,7 @@ LEFT JOIN _scope w ON w.id = r.workflow;
 COMMENT ON COLUMN model_calls.agent IS 'The subgraph or subagent that made it. Null for the root graph.';
 COMMENT ON COLUMN model_calls.graph_run_id IS 'The call of a graph that it belongs to. Null outside store.graphs.';
 
--- An exception in a subgraph also fails the node that called it, and one in a task of the
+-- An exception in a subgraph also fails the node or activity that called it, and one in a task of the
 -- Functional API its entrypoint. These are such outer steps, which count as no failure of their own.
 CREATE VIEW _passed_on_failure AS
 SELECT run, key, attempt FROM _attempt a WHERE EXISTS (
@@ -187,6 +187,7 @@ SELECT run, key, attempt FROM _attempt a WHERE EXISTS (
     WHERE inside.session = a.session AND inside.status IN ('failed', 'timed_out')
         AND NOT inside.rejected AND inside.ended_at BETWEEN a.started_at AND a.ended_at
         AND (starts_with(inside.checkpoint_ns || ':', concat_ws('|', a.checkpoint_ns, a.node) || ':')
+            OR ((a.kind, inside.kind) = ('activity', 'graph') AND (a.run, a.error) = (inside.run, inside.error))
             OR (inside.checkpoint_id = a.checkpoint_id AND inside.graph = a.node
                 AND inside.node <> inside.graph AND inside.path IS NOT NULL AND a.path IS NULL)));
 
