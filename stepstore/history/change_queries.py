@@ -16,9 +16,10 @@ _WAS_UNCOMMITTED = """NOT pg_visible_in_snapshot(CAST(CAST(greatest(0, (
 
 
 def _is_newer(row: str, column: str, longest: str = "2 hours") -> str:
-    """A row is committed at most `longest` after its time. The time alone would miss it then.
+    """Whether a row changed after the cursor was taken, or was still uncommitted then.
 
-    The snapshot alone would not do either, since a restore from a dump numbers transactions anew.
+    A row may be committed up to `longest` after its time, which only the snapshot reveals. The time
+    is needed too, since a restore from a dump numbers transactions anew.
     """
     return f"""({row}.{column} > CAST(:at AS timestamptz) - interval '{longest}'
         AND ({row}.{column} >= :at OR {_WAS_UNCOMMITTED.format(row=row)}))"""

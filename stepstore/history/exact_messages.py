@@ -37,7 +37,7 @@ class MessageReader:
         return await self._messages(await self._read(listed))
 
     async def conversation(self) -> list[Message]:
-        """The root graph's own, on the branch of the thread's head."""
+        """The root graph's own messages, on the branch of the thread's head."""
         database, session = self._database, self._session.id
         mentions = branch.of_head(
             await conversations.mentions(database, session),

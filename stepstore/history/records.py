@@ -35,7 +35,7 @@ class Session:
     """The start of the user's first message, as SQL sees it."""
     error: str | None
     next_nodes: list[str]
-    """Those that it waits to run, if one of stepstore's savers has recorded them."""
+    """The nodes that it waits to run, if one of stepstore's savers has recorded them."""
     participants: list[dict[str, str]]
     tokens: int
     """The input and output tokens of its model calls."""
@@ -142,7 +142,7 @@ class Step:
 
     @property
     def key(self) -> str:
-        """Names it for good, while its `number` can change. `History.step` takes either."""
+        """A permanent id, whereas its `number` can change. `History.step` takes either."""
         return step_key(self._location.run, self._location.key)
 
     @property
@@ -199,7 +199,7 @@ class Stats:
     largest: list[dict[str, Any]]
     """The ten sessions that take the most space."""
     currency: str | None
-    """That of every cost. None until that of prices from release 0.1 has been stated."""
+    """The currency of every cost. None while that of prices from release 0.1 is not stated."""
     failed_tool_calls: list[dict[str, Any]]
     """The `failures` of each tool's `name` and `agent`, the most first."""
 

@@ -69,7 +69,7 @@ class Totals(Reads):
         )
 
     async def currency(self) -> str | None:
-        """That of every cost. None until that of prices from release 0.1 has been stated."""
+        """The currency of every cost. None while that of prices from release 0.1 is not stated."""
         return await total_queries.currency(self._database)
 
     async def storage(self, session_id: object, *, namespace: str | None = None) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 LangChain's callback covers every model of its own. It drops some of what is billed, mostly from
 streams, and is not called for a response that fails to parse. So the OpenAI, Anthropic and Bedrock
-clients are watched as well, and where both report a call, theirs stands.
+clients are watched as well, and where both report a call, the client's counts stand.
 """
 
 import json
@@ -38,7 +38,7 @@ def watch(meter: Meter) -> None:
 
 
 def _watching_meter() -> Meter | None:
-    """A patch holds for the whole process, also for a store that has not asked for it."""
+    """The clients are patched for the whole process, so each store's own setting is checked here."""
     meter = current_meter.get()
     return meter if meter and meter.watches_clients else None
 
@@ -136,7 +136,7 @@ def _on_converse(model: str, reply: Mapping[str, Any]) -> Callable[[Any], None] 
 
 @dataclass(frozen=True, slots=True)
 class _Run:
-    """A LangChain model at work."""
+    """A call of a LangChain model, from its start to its end."""
 
     meter: Meter
     earlier_calls: int

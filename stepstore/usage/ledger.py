@@ -68,7 +68,8 @@ class Ledger:
         rows = [
             row
             for meter, call in calls
-            if context or call.saved is None  # Any other is in its removed session's totals.
+            if context
+            or call.saved is None  # A saved one went into the totals of its removed session.
             for row in rows_of(meter, call, context)
         ]
 
@@ -96,7 +97,7 @@ class Ledger:
             await asyncio.wait([writer], timeout=seconds)
 
     async def close(self) -> None:
-        await asyncio.sleep(0)  # For the changes that are on their way here.
+        await asyncio.sleep(0)  # Lets the callbacks run that other threads have queued.
         waiting = [*self._timers, *self._writers]
         await asyncio.gather(*(self.flush(meter, _LAST_SECONDS) for meter in waiting))
         for meter, writer in list(self._writers.items()):
@@ -140,7 +141,7 @@ class Ledger:
         with suppress(ErasedError):
             context = await origin.context()
         if context and origin.attempt and meter.failed is False:
-            # The reconciler may have come first, with the part of them that the result shows.
+            # The reconciler may have written first, and found only the calls that the result shows.
             await repository.delete_rebuilt_calls(
                 self._database, context, origin.key, origin.attempt
             )

@@ -63,7 +63,7 @@ class Call:
     """A keyed digest of `id`, fixed when its rows are first written."""
     nonce: int = field(default_factory=lambda: 1 + secrets.randbelow(2**30))
     saved: object = None
-    """What its rows last said."""
+    """Its passes, agent and outcome when its rows were last written."""
 
 
 class Meter:
@@ -120,7 +120,7 @@ class Meter:
             self._on_change(self)
 
     def know(self, id: str | None, usage: Usage) -> None:
-        """This response is accounted for, should this step or an outer one return it."""
+        """Note a response as counted, so that it is not counted again in a step's result."""
         self._known_totals.add(usage.totals)
         self._known_models.add(usage.model)
         if id:
@@ -166,7 +166,7 @@ class Meter:
 
 
 def _may_sum_up(model: str | None, counted: set[str | None]) -> bool:
-    """A provider names the model with its date, where a program may not."""
+    """Whether it may be a model that was counted. Providers add a date, as in `gpt-4o-2024-08-06`."""
     return any(not model or (each or "").startswith(model) for each in counted)
 
 

@@ -23,7 +23,8 @@ def add_model_calls(work: UnitOfWork, rows: Iterable[ModelCallRow]) -> None:
     """A watched call is always added, and updated as more is known. Any other counts only once."""
     distinct = {(row.mark, row.nonce): row for row in rows}.values()
     calls = [{name: getattr(row, name) for name in _CALL_NAMES} for row in distinct]
-    # The lock waits for a prune or an erase. The foreign key then sends the writer back.
+    # The lock waits for a prune or an erase. If that removed the session, the foreign key fails and
+    # the write starts again.
     work.add(
         "model_calls",
         f"""

@@ -146,6 +146,16 @@ async def test_a_sign_in_ends_in_every_process_and_expires(store, open_store, as
     assert await status(await new_cookie()) == 401
 
 
+async def test_a_viewer_that_cannot_write_still_signs_out(open_store, ask, sql, database_url):
+    name = database_url.rpartition("/")[2]
+    await sql(f"ALTER DATABASE {name} SET default_transaction_read_only = on")
+    http = await ask(await open_store(), token=TOKEN)
+    cookie = (await http.post("/", data={"token": TOKEN})).headers["set-cookie"].split(";")[0]
+    assert (await http.get("/")).status_code == 200
+    assert "other processes" in (await http.post("/sign-out")).text
+    assert (await http.get("/", headers={"Cookie": cookie})).status_code == 401
+
+
 async def test_a_token_in_the_address_or_the_form_leads_only_to_this_site(store, ask):
     for written in ("a+b/c=", "a%2Bb%2Fc%3D"):
         http = await ask(store, token="a+b/c=")
