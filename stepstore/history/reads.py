@@ -70,16 +70,12 @@ class History(Exports, Totals):
             has_failed_step: Only sessions in which a step failed or timed out.
             has_failed_tool_call: Only sessions in which a tool call was answered with an error.
         """
-        wanted = self._filter(
-            namespace,
-            search,
-            labels,
-            since,
-            until,
-            status,
-            graph,
-            has_failed_step,
-            has_failed_tool_call,
+        wanted = replace(
+            self._filter(namespace, search, labels, since, until),
+            status=status,
+            graph=graph,
+            has_failed_step=has_failed_step,
+            has_failed_tool_call=has_failed_tool_call,
         )
         return await session_queries.sessions(self._database, wanted, limit, offset)
 
@@ -261,10 +257,7 @@ class History(Exports, Totals):
         labels: Mapping[str, Any] | None = None,
         since: Moment | None = None,
         until: Moment | None = None,
-        status: str | None = None,
-        graph: str | None = None,
-        has_failed_step: bool = False,
-        has_failed_tool_call: bool = False,
+        **others: Any,
     ) -> SessionFilter:
         return SessionFilter(
             self._namespace_or_default(namespace),
@@ -272,8 +265,5 @@ class History(Exports, Totals):
             checked(labels or {}),
             as_time(since),
             as_time(until),
-            status,
-            graph,
-            has_failed_step,
-            has_failed_tool_call,
+            **others,
         )

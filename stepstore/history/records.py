@@ -55,10 +55,10 @@ class SessionFilter:
     labels: dict[str, str]
     since: datetime | None
     until: datetime | None
-    status: str | None
-    graph: str | None
-    has_failed_step: bool
-    has_failed_tool_call: bool
+    status: str | None = None
+    graph: str | None = None
+    has_failed_step: bool = False
+    has_failed_tool_call: bool = False
 
 
 @dataclass(frozen=True, slots=True)

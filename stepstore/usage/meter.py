@@ -2,14 +2,15 @@
 
 import logging
 import secrets
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 from uuid import UUID
 
+from stepstore._util.concurrency import setting
 from stepstore._util.states import state_copy
 from stepstore.sessions.records import RunContext
 from stepstore.usage import results
@@ -91,14 +92,8 @@ class Meter:
         self._known_totals: set[tuple[int, int]] = set()
         self._known_models: set[str | None] = set()
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        token = current_meter.set(self)
-        try:
-            yield
-        finally:
-            with suppress(ValueError):  # An abandoned coroutine is closed in another context.
-                current_meter.reset(token)
+    def running(self) -> AbstractContextManager[None]:
+        return setting(current_meter, self)
 
     def set_input(self, *arguments: Any) -> None:
         """For a step whose input can be read only once it has begun."""
