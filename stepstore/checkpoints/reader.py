@@ -51,6 +51,11 @@ class ThreadReader:
                 return await self._with_values(rows, documents)
         return []
 
+    async def each(self, refs: Sequence[UUID]) -> list[Saved]:
+        """These checkpoints, of any threads, in a few queries."""
+        rows = await repository.by_ref(self._database, refs)
+        return await self._with_values(rows, await self._documents(rows)) if rows else []
+
     async def _documents(self, rows: Sequence[StoredCheckpoint]) -> dict[UUID, Document]:
         read = await self._blobs.read_many({row.document for row in rows}, as_bases=False)
         return {row.ref: Document.unpack(read[row.document].content) for row in rows}

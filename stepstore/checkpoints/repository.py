@@ -87,6 +87,11 @@ async def find(
     return list(map(_stored, rows))
 
 
+async def by_ref(db: Executor, refs: Collection[UUID]) -> list[StoredCheckpoint]:
+    rows = await db.fetch(f"{_SELECT} WHERE c.ref = ANY (:refs) AND {_IS_WHOLE}", refs=list(refs))
+    return list(map(_stored, rows))
+
+
 async def ancestors(db: Executor, ref: UUID, depth: int) -> list[StoredCheckpoint]:
     rows = await db.fetch(
         f"""

@@ -567,6 +567,111 @@ child_session = _table(
 )
 """The thread of a remote graph that a node has called like a subgraph."""
 
+# api_rows: what the Agent Server's API keeps besides sessions. Each `document` is JSON, through the
+# codec. `terms` are keyed digests of its metadata, by which SQL filters it.
+
+
+def _terms_index(table: str) -> Index:
+    return Index(f"{table}_buckets_idx", text(f"{SCHEMA}._buckets(terms)"), **_GIN)
+
+
+def _to_api_thread() -> ForeignKey:
+    return ForeignKey("_api_thread.session", onupdate="CASCADE", ondelete="CASCADE")
+
+
+api_key = _table(
+    "api_rows",
+    "_api_key",
+    _key("namespace", Text),
+    _required("created_at", _Time, default="now()"),
+    _required("document", LargeBinary),
+)
+"""The key of a namespace's terms."""
+
+api_thread = _table(
+    "api_rows",
+    "_api_thread",
+    _key("session", BigInteger, ForeignKey("_session.id", onupdate="CASCADE", ondelete="CASCADE")),
+    _required("id", Uuid),
+    _required("created_at", _Time, default="now()"),
+    _required("updated_at", _Time, default="now()"),
+    _required("is_temporary", Boolean),  # It was made for one run, and is deleted after that.
+    _required("namespace", Text),
+    _required("terms", ARRAY(Text)),
+    Column("document", LargeBinary),  # Null once it is deleted. Its id may then be used again.
+    _index("namespace", "id", unique=True),
+    Index(
+        "_api_thread_listed",
+        "namespace",
+        "updated_at",
+        postgresql_where=text("document IS NOT NULL"),
+    ),
+    _terms_index("_api_thread"),
+)
+
+api_run = _table(
+    "api_rows",
+    "_api_run",
+    _key("id", Uuid),  # Also that of its graph run, which a delayed one gets when it is due.
+    _required("session", BigInteger, _to_api_thread()),
+    _required("created_at", _Time, default="now()"),
+    Column("due_at", _Time),  # The earliest time for its next chore.
+    _required("tries", Integer, default="0"),  # At that chore.
+    _required("graph", Text),
+    _required("chores", ARRAY(Text)),  # Those left of "start", "webhook" and "delete".
+    Column("outcome", Text),  # The status of a delayed run that ended before it could start.
+    _required("document", LargeBinary),
+    Column("call", LargeBinary),  # A delayed run's input, config and context, until it starts.
+    _index("session", "created_at"),
+    Index("_api_run_delayed", "session", postgresql_where=text("call IS NOT NULL")),
+    _index_if_set("due_at"),
+)
+
+api_assistant = _table(
+    "api_rows",
+    "_api_assistant",
+    _key("namespace", Text),
+    _key("id", Uuid),
+    _required("created_at", _Time, default="now()"),
+    _required("updated_at", _Time, default="now()"),
+    _required("version", Integer),  # The one in use, whose metadata `terms` is of.
+    _required("terms", ARRAY(Text)),
+    _terms_index("_api_assistant"),
+)
+
+api_assistant_version = _table(
+    "api_rows",
+    "_api_assistant_version",
+    _key("namespace", Text),
+    _key("id", Uuid),
+    _key("version", Integer),
+    _required("created_at", _Time, default="now()"),
+    _required("document", LargeBinary),
+    ForeignKeyConstraint(
+        ["namespace", "id"], ["_api_assistant.namespace", "_api_assistant.id"], ondelete="CASCADE"
+    ),
+)
+
+api_cron = _table(
+    "api_rows",
+    "_api_cron",
+    _key("id", Uuid),
+    _required("assistant", Uuid),
+    Column("thread", Uuid),  # Null if each run has a new thread.
+    Column("session", BigInteger, _to_api_thread()),
+    _required("created_at", _Time, default="now()"),
+    _required("updated_at", _Time, default="now()"),
+    Column("next_at", _Time),  # Null once it is past its end.
+    Column("end_time", _Time),
+    _required("is_enabled", Boolean),
+    _required("namespace", Text),
+    _required("graph", Text),
+    _required("terms", ARRAY(Text)),
+    _required("document", LargeBinary),
+    _index("next_at", where="is_enabled"),
+    _index_if_set("session"),
+)
+
 # streams: the chunks of graph runs.
 
 stream = _table(

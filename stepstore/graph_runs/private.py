@@ -23,12 +23,18 @@ async def unseal(converters: Converters, namespace: str, thread: str, stored: by
     return stored[1:]
 
 
+async def seal_again(
+    converters: Converters, namespace: str, thread: str, stored: bytes, *, encoded: bool
+) -> bytes:
+    data = await unseal(converters, namespace, thread, stored)
+    return await seal(converters, namespace, thread, data) if encoded else _PLAIN + data
+
+
 async def store_again(
     database: Database, converters: Converters, namespace: str, *, encoded: bool
 ) -> None:
     """Those of a namespace's open runs, with the codec's current key or without the codec."""
     for row in await repository.open_runs(database, namespace):
         for column, old in (await repository.private_columns(database, row.id)).items():
-            data = await unseal(converters, namespace, row.thread, old)
-            new = await seal(converters, namespace, row.thread, data) if encoded else _PLAIN + data
+            new = await seal_again(converters, namespace, row.thread, old, encoded=encoded)
             await repository.replace_private(database, row.id, column, old, new)

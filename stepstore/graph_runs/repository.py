@@ -170,7 +170,7 @@ def add(
         FROM (
             SELECT count(*) AS ahead, count(*) FILTER (WHERE NOT is_asking) AS at_work
             FROM $_graph_run WHERE {_IN_QUEUE} AND CAST(:own_ns AS text) IS NULL
-        ) queue
+        ) queue, required
         WHERE CASE CAST(:if_busy AS text) WHEN 'reject' THEN at_work = 0
             WHEN 'enqueue' THEN ahead <= {LONGEST_QUEUE} ELSE true END
         ON CONFLICT DO NOTHING RETURNING has_turn
@@ -182,6 +182,7 @@ def add(
         request=request,
         if_busy=if_busy,
     )
+    work.ask("is_wanted", "EXISTS (SELECT FROM required)")
     work.ask("has_turn", "EXISTS (SELECT FROM allowed WHERE has_turn)")
     if if_busy in ("interrupt", "rollback") and run.own_ns is None:
         work.add(

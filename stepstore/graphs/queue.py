@@ -5,7 +5,7 @@ reconciler all do, so a queue moves on even if some of them die.
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -22,6 +22,7 @@ from stepstore.database import LONG, Connection, Database, UnitOfWork
 from stepstore.errors import (
     ConfigurationError,
     ErasedError,
+    NotFoundError,
     RefusedError,
     StepstoreError,
     ThreadBusyError,
@@ -50,6 +51,9 @@ logger = logging.getLogger("stepstore")
 TIME_TO_STOP = timedelta(seconds=8)
 """A run that has been told to stop is ended by force after this long."""
 _SWEEP = 200
+
+AddMore = Callable[[UnitOfWork, int], None]
+"""Is given the id of the session."""
 
 
 class RunQueue:
@@ -82,10 +86,12 @@ class RunQueue:
         if_busy: IfBusy,
         config: Mapping[str, Any],
         parent: str | None = None,
+        add_more: AddMore | None = None,
     ) -> RunRow:
         """Make a run durable, or give the thread's earlier run of that name and input.
 
         `config` has its labels, and `parent` is the thread with which its own is erased.
+        `add_more` adds to the same statement. If what it requires is gone, so is the run.
         """
         namespace = client.namespace
         for content in (input, request):
@@ -112,7 +118,11 @@ class RunQueue:
                 repository.add_parent(work, session.id, name_digest(namespace, parent))
             labels = self._recorder.label_keys.of_config(config)
             await self._recorder.add_labels(work, session, labels)
+            if add_more:
+                add_more(work, session.id)
             await batch.commit(work)
+            if not work.is_true("is_wanted"):
+                raise NotFoundError(f"Thread {escape_id(thread)}, or this run, was deleted.")
             if not work.is_true("allowed"):
                 return await repository.find(self._database, namespace, thread, new.name)
             turn = work.is_true("has_turn")

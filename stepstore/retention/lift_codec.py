@@ -3,6 +3,7 @@
 from functools import partial
 
 from stepstore._util.concurrency import Progress
+from stepstore.api_rows import documents
 from stepstore.database import LONG, Connection, Database
 from stepstore.errors import RefusedError, UnavailableError
 from stepstore.graph_runs import private
@@ -39,6 +40,8 @@ async def lift_codec(
             await sealer.store_again(patient, name, encoded=False)
             async for scope in scopes_in(patient, [name]):
                 await rewriter.store_again(scope, encoded=False)
+        if decode:
+            await documents.store_again(patient, converters, name, encoded=False)
         await database.transact(partial(_lift, name))
         if await count_encoded(patient, name):
             await set_namespace(database, name, has_codec=True)

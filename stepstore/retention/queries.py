@@ -120,6 +120,9 @@ async def session_use(db: Executor, session: int) -> SessionUse | None:
                 WHERE reader.session = s.digest AND r.due_at IS NOT NULL
             ) OR EXISTS (
                 SELECT FROM $_graph_run WHERE session = :session AND ended_at IS NULL
+                UNION ALL SELECT FROM $_api_run WHERE session = :session AND call IS NOT NULL
+                UNION ALL SELECT FROM $_api_cron
+                WHERE session = :session AND is_enabled AND next_at IS NOT NULL
             ) AS is_open,
             greatest(s.last_active_at, s.loaded_at) AS used_at,
             (SELECT count(*) FROM $_attempt_status WHERE session = :session AND is_final

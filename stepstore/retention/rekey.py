@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 from stepstore._util.concurrency import Progress
+from stepstore.api_rows import documents
 from stepstore.checkpoints import repository as checkpoints
 from stepstore.database import LONG, Database
 from stepstore.errors import ConfigurationError
@@ -96,6 +97,7 @@ async def rekey(
         for name in encoded:
             await private.store_again(database, converters, name, encoded=True)
             report.memories += await sealer.store_again(database, name, encoded=True)
+            await documents.store_again(database, converters, name, encoded=True)
         async for scope in scopes_in(database, encoded):
             report.bodies += await rewriter.store_again(scope, encoded=True)
             report.keys += 1

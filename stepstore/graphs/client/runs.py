@@ -15,11 +15,11 @@ from stepstore.database import Database
 from stepstore.errors import NoWorkerError, StepstoreError
 from stepstore.graph_runs import private, repository
 from stepstore.graph_runs.payloads import Answer, Request
-from stepstore.graph_runs.records import NewRun, RunRow
+from stepstore.graph_runs.records import NewRun, RunRow, Stop
 from stepstore.graphs import run_workflows
 from stepstore.graphs.call import Call
 from stepstore.graphs.client.watcher import RunWatcher
-from stepstore.graphs.queue import RunQueue
+from stepstore.graphs.queue import AddMore, RunQueue
 from stepstore.graphs.takeover.old_workflow import OldWorkflow
 from stepstore.graphs.workflow.contract import WORKFLOW_TYPE
 from stepstore.sessions.remote_ids import CALL_WITHOUT_THREAD, remote_workflow_id
@@ -51,8 +51,15 @@ class RemoteRuns:
     task_queue: str
     keep_chunks: timedelta
 
-    async def submit(self, call: Call, parent: str | None = None) -> RunRow:
-        id = uuid4()
+    async def submit(
+        self,
+        call: Call,
+        parent: str | None = None,
+        *,
+        id: UUID | None = None,
+        add_more: AddMore | None = None,
+    ) -> RunRow:
+        id = id or uuid4()
         name = call.name or str(id)
         thread = session_without_thread(name) if call.thread is None else call.thread
         new = NewRun(
@@ -76,6 +83,7 @@ class RemoteRuns:
             if_busy=call.if_busy,
             config={**call.private.config, "context": call.private.context},
             parent=parent,
+            add_more=add_more,
         )
         return await submit
 
@@ -105,8 +113,8 @@ class RemoteRuns:
     async def answer(self, output: UUID) -> Answer:
         return Answer.unpack(await self.database.with_retries(partial(self.reader.read, output)))
 
-    async def stop(self, run: RunRow) -> RunRow | None:
-        await self.queue.stop(self.client, run.id)
+    async def stop(self, run: RunRow, stop: Stop = "cancelled") -> RunRow | None:
+        await self.queue.stop(self.client, run.id, stop)
         stopping = await self.queue.get(run.id)
         return stopping and await self.until_ended(stopping)
 

@@ -18,6 +18,7 @@ _PARTS = (
     "memories",
     "totals",
     "viewer",
+    "server",
     "grants",
 )
 
