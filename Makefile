@@ -4,13 +4,21 @@ USERS_EXTRAS := anthropic langfuse local openai web
 
 .PHONY: demo test test-lowest lint bench chaos langgraph-tests clean
 
-.venv/.installed: pyproject.toml
+.venv/.made:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "stepstore needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
-demo: .venv/.installed
+.venv/.installed: pyproject.toml | .venv/.made
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@ .venv/.demo
+
+# The demo needs no test tool, and imports too few modules for compiling them all to pay.
+.venv/.demo: pyproject.toml | .venv/.made
+	$(BIN)/pip install --quiet --no-compile --editable '.[local,web]'
+	touch $@
+
+demo: .venv/.demo
 	$(BIN)/stepstore demo
 
 test: .venv/.installed

@@ -11,6 +11,8 @@ from stepstore.errors import ConfigurationError
 MAINTENANCE = "stepstore-maintenance"
 """The maintenance workflow's type, its default queue and schedule id, and the start of the names
 of its activities, which are never steps."""
+API_QUEUE = "stepstore-api"
+"""The default task queue of an app that has a `langgraph.json`."""
 
 
 def variable(name: str) -> str | None:

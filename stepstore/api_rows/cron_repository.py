@@ -6,7 +6,7 @@ from datetime import datetime
 from uuid import UUID
 
 from stepstore.api_rows.records import CronRow, Page, Terms
-from stepstore.api_rows.repository import order_of
+from stepstore.api_rows.repository import PAGE, order_of
 from stepstore.database import Executor
 
 _COLUMNS = ", ".join(field.name for field in fields(CronRow))
@@ -37,7 +37,7 @@ class CronFilter:
 
 async def search(db: Executor, wanted: CronFilter, page: Page) -> list[CronRow]:
     rows = await db.fetch(
-        f"SELECT {_COLUMNS} {_MATCHING} {order_of(page, _SORTED_BY)}",
+        f"SELECT {_COLUMNS} {_MATCHING} {order_of(page, _SORTED_BY)} {PAGE}",
         **asdict(wanted),
         limit=page.limit,
         offset=page.offset,

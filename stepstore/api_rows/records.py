@@ -32,6 +32,8 @@ class ThreadRow:
     delayed_runs: int
     graph: str | None
     """That of the last run which has started."""
+    assistant: UUID | None
+    """That of the last run which the API has made."""
     head: str | None
     """The id of its newest checkpoint."""
     last_write: int | None
@@ -43,6 +45,7 @@ class ApiRun:
     id: UUID
     thread: UUID
     session: int
+    assistant: UUID
     created_at: datetime
     updated_at: datetime
     graph: str
@@ -61,6 +64,7 @@ class ApiRun:
 @dataclass(frozen=True, slots=True)
 class NewApiRun:
     id: UUID
+    assistant: UUID
     graph: str
     chores: list[Chore]
     document: bytes

@@ -9,6 +9,7 @@ from stepstore.database import Executor
 
 # The index has only a few bits of each term, so the row is checked too.
 HAS_TERMS = "$_buckets(terms) @> $_buckets(CAST(:terms AS text[])) AND terms @> :terms"
+PAGE = "LIMIT :limit OFFSET :offset"
 
 _OF_RUNS = "FROM $_api_run own JOIN $_api_thread t USING (session)"
 _DOCUMENTS = {
@@ -26,9 +27,9 @@ _DOCUMENTS = {
 
 
 def order_of(page: Page, columns: dict[str, str]) -> str:
-    """The end of a query. `columns` has the expression for each of the protocol's names."""
+    """`columns` has the expression for each of the protocol's names."""
     way = "DESC" if page.descending else "ASC"
-    return f"ORDER BY {columns[page.sort_by]} {way}, id {way} LIMIT :limit OFFSET :offset"
+    return f"ORDER BY {columns[page.sort_by]} {way}, id {way}"
 
 
 async def open_key(db: Executor, namespace: str, new: bytes) -> tuple[datetime, bytes]:

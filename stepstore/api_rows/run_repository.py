@@ -13,8 +13,9 @@ _STATUS = """CASE WHEN g.id IS NULL THEN coalesce(r.outcome, 'pending')
     WHEN g.status = 'queued' THEN 'pending' WHEN g.status = 'running' THEN 'running'
     WHEN g.status IN ('completed', 'interrupted') THEN 'success'
     WHEN g.status IN ('cancelled', 'rolled_back') THEN 'interrupted' ELSE 'error' END"""
-_COLUMNS = f"""r.id, t.id, r.session, r.created_at, greatest(r.created_at, g.started_at, g.ended_at),
-    r.graph, {_STATUS}, g.input, r.chores, r.tries, r.document, r.call"""
+_COLUMNS = f"""r.id, t.id, r.session, r.assistant, r.created_at,
+    greatest(r.created_at, g.started_at, g.ended_at), r.graph, {_STATUS}, g.input, r.chores,
+    r.tries, r.document, r.call"""
 _FROM = """FROM $_api_run r JOIN $_api_thread t USING (session)
     LEFT JOIN $_graph_run g ON g.id = r.id"""
 # A run that Temporal refused has lost its graph run, and one that was rolled back counts as deleted.
@@ -107,8 +108,8 @@ def add(
     work.add(
         "api_run",
         f"""
-        INSERT INTO $_api_run (id, session, graph, chores, document, call, due_at)
-        SELECT :id, :session, :graph, :chores, :document, :call, CASE
+        INSERT INTO $_api_run (id, session, assistant, graph, chores, document, call, due_at)
+        SELECT :id, :session, :assistant, :graph, :chores, :document, :call, CASE
             WHEN CAST(:chores AS text[]) <> '{{}}' THEN now() + CAST(:delay AS interval) END
         WHERE {IF_ALLOWED} ON CONFLICT DO NOTHING
         """,

@@ -6,7 +6,7 @@ from uuid import UUID
 
 from stepstore._util.text import name_digest
 from stepstore.api_rows.records import Page, Terms, ThreadRow, ThreadStatus
-from stepstore.api_rows.repository import HAS_TERMS, order_of
+from stepstore.api_rows.repository import HAS_TERMS, PAGE, order_of
 from stepstore.database import Executor, UnitOfWork
 
 # Subqueries, so that Postgres works them out only for the rows that it returns or filters by them.
@@ -25,8 +25,11 @@ _STATUS = f"""CASE
         SELECT 'interrupted' FROM $_thread WHERE session = t.session AND next_nodes <> '{{}}'
     ), 'idle') END"""
 _STATE_UPDATED_AT = f"coalesce((SELECT written_at {_HEAD}), created_at)"
-_COLUMNS = f"""id, session, created_at, updated_at, {_STATE_UPDATED_AT}, is_temporary, document,
-    {_STATUS}, (SELECT count(*) {_DELAYED}), (SELECT graph {_LAST_RUN}), (SELECT c.id {_HEAD}),
+_COLUMNS = f"""id, session, created_at, updated_at, {_STATE_UPDATED_AT} AS written_at,
+    is_temporary, document, {_STATUS}, (SELECT count(*) {_DELAYED}),
+    (SELECT graph {_LAST_RUN}),
+    (SELECT assistant FROM $_api_run WHERE session = t.session ORDER BY created_at DESC LIMIT 1),
+    (SELECT c.id {_HEAD}) AS head,
     (SELECT (SELECT max(position) FROM $_checkpoint_write w
         WHERE (w.session, w.checkpoint) = (c.session, c.ref)) {_HEAD})"""
 _SORTED_BY = {
@@ -75,7 +78,7 @@ async def get(db: Executor, namespace: str, id: UUID, terms: Terms) -> ThreadRow
 async def search(db: Executor, wanted: ThreadFilter, page: Page) -> list[ThreadRow]:
     order = order_of(page, _SORTED_BY)
     rows = await db.fetch(
-        f"SELECT {_COLUMNS} FROM (SELECT * {wanted.sql} {order}) t {order.partition(' LIMIT :')[0]}",
+        f"SELECT {_COLUMNS} FROM (SELECT * {wanted.sql} {order} {PAGE}) t {order}",
         **wanted.params,
         limit=page.limit,
         offset=page.offset,

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from stepstore.cli import costs, demo, namespace, reading, retention, serving, setup
+from stepstore.cli import api, costs, demo, namespace, reading, retention, serving, setup
 from stepstore.cli.output import note
 from stepstore.errors import StepstoreError
 
@@ -15,7 +15,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for commands in (demo, setup, reading, costs, serving, retention, namespace):
+for commands in (demo, api, setup, reading, costs, serving, retention, namespace):
     app.add_typer(commands.app)
 
 

@@ -2,13 +2,16 @@
 
 import asyncio
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stepstore._util.settings import MAINTENANCE, from_environment
+from stepstore._util.settings import API_QUEUE, MAINTENANCE, from_environment
+from stepstore.cli.api import ACTIVITY_PER, ActivityPer, run_graphs
 from stepstore.cli.context import Json, Local, Namespace, asynchronous, open_store
 from stepstore.cli.output import note, print_json, say
+from stepstore.errors import ConfigurationError
 
 if TYPE_CHECKING:
     from temporalio.client import Client
@@ -43,11 +46,28 @@ async def _connect() -> "Client":
 
 @asynchronous
 async def worker(
-    task_queue: TaskQueue = MAINTENANCE, namespace: Namespace = None, local: Local = False
+    graphs: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Run the graphs of this langgraph.json.")
+    ] = None,
+    activity_per: Annotated[
+        ActivityPer | None, typer.Option(help=f"With --graphs. {ACTIVITY_PER} Default: run.")
+    ] = None,
+    task_queue: Annotated[
+        str | None, typer.Option(help=f"Default: {MAINTENANCE}, or with --graphs {API_QUEUE}.")
+    ] = None,
+    namespace: Namespace = None,
+    local: Local = False,
 ) -> None:
-    """Run the worker for scheduled reconcile, prune and gc."""
+    """Run the worker for scheduled reconcile, prune and gc, or with --graphs one for an app."""
     from stepstore.workers.maintenance import maintenance_worker
 
+    if graphs:
+        per = activity_per or ActivityPer.run
+        await run_graphs(graphs, per, task_queue or API_QUEUE, namespace, local)
+        return
+    if activity_per:
+        raise ConfigurationError("--activity-per goes with --graphs.")
+    task_queue = task_queue or MAINTENANCE
     async with open_store(temporal=True, namespace=namespace, local=local) as opened:
         client = await _connect()
         async with maintenance_worker(opened.store, client, task_queue=task_queue):

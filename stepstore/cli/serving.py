@@ -52,7 +52,7 @@ async def serve(
         if not token and await opened.store.namespace_hides_content():
             raise ConfigurationError(access.HIDDEN_CONTENT_NEEDS_TOKEN)
         origins = list(allow_origin or [])
-        if local_ui := _local_ui(opened.stack):
+        if local_ui := ui_of_local_stack(opened.stack):
             origins += [local_ui, local_ui.replace("127.0.0.1", "localhost")]
         viewer = create_app(
             opened.store,
@@ -73,7 +73,7 @@ async def serve(
             await running.serve([listener])
 
 
-def _local_ui(stack: "LocalStack | None") -> str | None:
+def ui_of_local_stack(stack: "LocalStack | None") -> str | None:
     """The local stack's UI, if its Temporal is the one in use. Another command may have started it."""
     address = variable("TEMPORAL_ADDRESS")
     if stack:
@@ -83,5 +83,5 @@ def _local_ui(stack: "LocalStack | None") -> str | None:
 
         if address and (shared := LocalStack()).temporal.find():
             with shared:
-                return _local_ui(shared)
+                return ui_of_local_stack(shared)
     return None

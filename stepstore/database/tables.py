@@ -613,6 +613,7 @@ api_run = _table(
     "api_rows",
     "_api_run",
     _key("id", Uuid),  # Also that of its graph run, which a delayed one gets when it is due.
+    _required("assistant", Uuid),
     _required("session", BigInteger, _to_api_thread()),
     _required("created_at", _Time, default="now()"),
     Column("due_at", _Time),  # The earliest time for its next chore.

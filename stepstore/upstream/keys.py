@@ -17,6 +17,7 @@ RUNTIME = "__pregel_runtime"
 SCRATCHPAD = "__pregel_scratchpad"
 SEND = "__pregel_send"
 STREAM = "__pregel_stream"
+STRICT_RESUME = "__pregel_strict_resume"
 TASK_ID = "__pregel_task_id"
 
 # Ours. A graph's tasks and subgraphs inherit them.

@@ -201,6 +201,18 @@ GRAPHS = Feature(
     needs=[SAVERS],
 )
 
+SERVER = Feature(
+    "The Agent Server's API",
+    "When a `langgraph.json` is loaded.",
+    names=[
+        *_keys("STRICT_RESUME"),
+        *_in(
+            "langgraph_sdk", "Auth._authenticate_handler", "Auth._global_handlers", "Auth._handlers"
+        ),
+        *_in("langgraph_sdk.runtime", "_ExecutionRuntime", "_ReadRuntime"),
+    ],
+)
+
 OPENAI, ANTHROPIC = (
     Feature(
         f"Model calls through `{package}`",

@@ -1,6 +1,6 @@
 """Who may ask: checks of the Host header, the calling site and the caller's address."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from urllib.parse import urlsplit
@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import MutableHeaders
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import Request
+from starlette.requests import HTTPConnection, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -48,6 +48,29 @@ def is_loopback(host: str) -> bool:
     return address.is_loopback if address else host.lower() == "localhost"
 
 
+def is_outsider(request: HTTPConnection) -> bool:
+    """Whether it has come from another machine."""
+    peer = _address(request.client.host) if request.client else None
+    return bool(peer and not peer.is_loopback)
+
+
+def answers_to(host_header: str, hosts: Collection[str], *, any_address: bool) -> bool:
+    """DNS rebinding needs a name, so `any_address` is safe once a token keeps strangers out."""
+    name = _hostname(host_header)
+    return is_loopback(name) or name in hosts or bool(any_address and _address(name))
+
+
+def checked_hosts(given: Iterable[str]) -> frozenset[str]:
+    names = [given] if isinstance(given, str) else given
+    hosts = frozenset(host.lower().strip("[]") for host in names)
+    for host in hosts:
+        if not host or _hostname(f"[{host}]" if ":" in host else host) != host or "*" in host:
+            raise ConfigurationError(
+                f"{host!r} is not a host name. Write it like agents.example.com, with no port."
+            )
+    return hosts
+
+
 def origin_of(url: str) -> str:
     """A site's address in the form in which browsers send it."""
     try:
@@ -72,11 +95,6 @@ class AccessRules:
     """Whether the pages would now show what is hidden from SQL's readers."""
 
     def __post_init__(self) -> None:
-        for host in self.hosts:
-            if not host or _hostname(f"[{host}]" if ":" in host else host) != host or "*" in host:
-                raise ConfigurationError(
-                    f"{host!r} is not a host name. Write it like agents.example.com, with no port."
-                )
         outside = sorted(host for host in self.hosts if not is_loopback(host))
         if outside and not (self.token or self.behind_login):
             raise ConfigurationError(
@@ -102,9 +120,7 @@ class AccessRules:
     async def _check_site(self, request: Request) -> Response | None:
         """CORS only hides the answer from another site. This refuses the request itself."""
         host, origin = request.headers.get("host", ""), request.headers.get("origin")
-        name = _hostname(host)
-        # DNS rebinding needs a name, so an address is safe once a token keeps strangers out.
-        if not (is_loopback(name) or name in self.hosts or (self.token and _address(name))):
+        if not answers_to(host, self.hosts, any_address=bool(self.token)):
             return PlainTextResponse(
                 "The viewer does not answer to this Host. Name it with --allow-host.", 400
             )
@@ -119,8 +135,7 @@ class AccessRules:
         return None
 
     async def _check_without_token(self, request: Request) -> Response | None:
-        peer = _address(request.client.host) if request.client else None
-        if peer and not peer.is_loopback and not self.behind_login:
+        if is_outsider(request) and not self.behind_login:
             return PlainTextResponse(f"Only this machine may ask. {SET_A_TOKEN}", 403)
         try:
             # Asked for each request, since a worker that hides content can start at any time.

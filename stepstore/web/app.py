@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 
 from stepstore.errors import ConfigurationError, StepstoreError
 from stepstore.store import Stepstore
-from stepstore.web.access import HIDDEN_CONTENT_NEEDS_TOKEN, AccessRules, origin_of
+from stepstore.web.access import HIDDEN_CONTENT_NEEDS_TOKEN, AccessRules, checked_hosts, origin_of
 from stepstore.web.codec import CodecServer
 from stepstore.web.pages import Pages
 
@@ -35,7 +35,7 @@ def create_app(
     callers = [*_as_list(origins), *([temporal_ui] if temporal_ui else [])]
     rules = AccessRules(
         token=token or None,
-        hosts=frozenset(host.lower().strip("[]") for host in _as_list(hosts)),
+        hosts=checked_hosts(hosts),
         origins=frozenset(map(origin_of, callers)),
         behind_login=behind_login,
         database=store._parts.database,

@@ -235,12 +235,15 @@ class GraphFactory:
         takes_config = bool(inspect.signature(self._make).parameters)
         async with AsyncExitStack() as stack:
             made = self._make(ensure_config(given)) if takes_config else self._make()
-            made = await made if inspect.isawaitable(made) else made
-            if isinstance(made, AbstractAsyncContextManager):
-                made = await stack.enter_async_context(made)
-            elif isinstance(made, AbstractContextManager):
-                made = stack.enter_context(made)
-            yield RegisteredGraph(self.name, made, self._settings)
+            yield RegisteredGraph(self.name, await entered(stack, made), self._settings)
+
+
+async def entered(stack: AsyncExitStack, made: Any) -> Any:
+    """The graph in what a factory has returned, which may be awaitable or a context manager."""
+    made = await made if inspect.isawaitable(made) else made
+    if isinstance(made, AbstractAsyncContextManager):
+        return await stack.enter_async_context(made)
+    return stack.enter_context(made) if isinstance(made, AbstractContextManager) else made
 
 
 Served = RegisteredGraph | GraphFactory

@@ -22,6 +22,7 @@ CREATE INDEX ON _api_thread USING gin (_buckets(terms)) WITH (fastupdate = off);
 
 CREATE TABLE _api_run (
     id uuid PRIMARY KEY,
+    assistant uuid NOT NULL,
     session bigint NOT NULL REFERENCES _api_thread ON UPDATE CASCADE ON DELETE CASCADE,
     created_at timestamptz NOT NULL DEFAULT now(),
     due_at timestamptz,

@@ -31,13 +31,13 @@ class Parrot(BaseChatModel):
             return [AIMessageChunk("", tool_call_chunks=[call | {"index": 0}])]
         return [AIMessageChunk(f"{word} ") for word in text.split()]
 
-    def _generate(self, messages, **options):
+    def _generate(self, messages, *_, **options):
         first, *rest = self._chunks(messages)
         whole = sum(rest, first)
         answer = AIMessage(whole.content, tool_calls=whole.tool_calls)
         return ChatResult(generations=[ChatGeneration(message=answer)])
 
-    async def _astream(self, messages, **options):
+    async def _astream(self, messages, *_, **options):
         for chunk in self._chunks(messages):
             yield ChatGenerationChunk(message=chunk)
 
