@@ -3,7 +3,7 @@ name: stepstore
 
 x-stepstore: &stepstore
   build: .
-  environment:
+  environment: &environment
     STEPSTORE_DATABASE_URL: postgresql://stepstore:stepstore@postgres/stepstore
     STEPSTORE_S3_URL: s3://stepstore
     AWS_ENDPOINT_URL_S3: http://s3:8333
@@ -19,7 +19,7 @@ x-stepstore: &stepstore
 
 services:
   postgres:
-    image: postgres:18
+    image: pgvector/pgvector:pg18
     environment:
       POSTGRES_USER: stepstore
       POSTGRES_PASSWORD: stepstore
@@ -71,6 +71,18 @@ services:
   demo-worker:
     <<: *stepstore
     command: python -m stepstore.workers.demo_worker
+    restart: unless-stopped
+
+  # STEPSTORE_APP is the folder of a langgraph.json. Unless that has an `auth`, callers send the token.
+  api:
+    <<: *stepstore
+    command: stepstore api /app --host 0.0.0.0
+    environment:
+      <<: *environment
+      STEPSTORE_TOKEN: ${STEPSTORE_TOKEN:-stepstore}
+    ports: ["127.0.0.1:2024:2024"]
+    volumes: ["${STEPSTORE_APP:-./examples/echo}:/app:ro"]
+    stop_grace_period: 30s
     restart: unless-stopped
 
   maintenance:

@@ -41,19 +41,28 @@ async def versions(db: Executor, namespace: str, id: UUID) -> list[AssistantRow]
     return [AssistantRow(*row) for row in rows]
 
 
-async def add(db: Executor, namespace: str, id: UUID, document: bytes, terms: Terms) -> bool:
+async def made_by(db: Executor, user: UUID) -> list[UUID]:
+    return await db.column(
+        "SELECT id FROM $_api_assistant WHERE made_by = :user ORDER BY id", user=user
+    )
+
+
+async def add(
+    db: Executor, namespace: str, id: UUID, user: UUID | None, document: bytes, terms: Terms
+) -> bool:
     """False if an assistant has this id."""
     return await db.exists(
         """
         WITH added AS (
-            INSERT INTO $_api_assistant (namespace, id, version, terms)
-            VALUES (:namespace, :id, 1, :terms) ON CONFLICT DO NOTHING RETURNING *
+            INSERT INTO $_api_assistant (namespace, id, made_by, version, terms)
+            VALUES (:namespace, :id, :user, 1, :terms) ON CONFLICT DO NOTHING RETURNING *
         )
         INSERT INTO $_api_assistant_version (namespace, id, version, document)
         SELECT namespace, id, version, :document FROM added RETURNING id
         """,
         namespace=namespace,
         id=id,
+        user=user,
         document=document,
         terms=terms,
     )

@@ -65,7 +65,7 @@ async def replace(db: Executor, old: CronRow, new: CronRow, terms: Terms) -> boo
     return await db.exists(
         """
         UPDATE $_api_cron SET updated_at = :updated_at, next_at = :next_at, end_time = :end_time,
-            is_enabled = :is_enabled, document = :document, terms = :terms
+            is_enabled = :is_enabled, document = :document, terms = :terms, runs_as = :runs_as
         WHERE id = :id AND updated_at = :before RETURNING id
         """,
         **asdict(new),
@@ -76,6 +76,14 @@ async def replace(db: Executor, old: CronRow, new: CronRow, terms: Terms) -> boo
 
 async def delete(db: Executor, id: UUID) -> None:
     await db.fetch("DELETE FROM $_api_cron WHERE id = :id", id=id)
+
+
+async def count_of_user(db: Executor, user: UUID | None) -> int:
+    return int(await db.value("SELECT count(*) FROM $_api_cron WHERE runs_as = :user", user=user))
+
+
+async def delete_of_user(db: Executor, user: UUID | None) -> None:
+    await db.fetch("DELETE FROM $_api_cron WHERE runs_as = :user", user=user)
 
 
 async def due(db: Executor, namespace: str, graphs: Sequence[str], limit: int) -> list[CronRow]:

@@ -103,6 +103,7 @@ class CronRow:
     is_enabled: bool
     graph: str
     document: bytes
+    runs_as: UUID | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -633,6 +633,7 @@ api_assistant = _table(
     "_api_assistant",
     _key("namespace", Text),
     _key("id", Uuid),
+    Column("made_by", Uuid),  # The digest of a user.
     _required("created_at", _Time, default="now()"),
     _required("updated_at", _Time, default="now()"),
     _required("version", Integer),  # The one in use, whose metadata `terms` is of.
@@ -659,6 +660,7 @@ api_cron = _table(
     _key("id", Uuid),
     _required("assistant", Uuid),
     Column("thread", Uuid),  # Null if each run has a new thread.
+    Column("runs_as", Uuid),  # The digest of a user.
     Column("session", BigInteger, _to_api_thread()),
     _required("created_at", _Time, default="now()"),
     _required("updated_at", _Time, default="now()"),

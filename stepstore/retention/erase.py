@@ -8,6 +8,7 @@ from dataclasses import astuple, dataclass, field
 from stepstore._util.concurrency import Progress
 from stepstore._util.temporal import FindNamespace, Namespace
 from stepstore._util.text import escape_id, first_few, name_digest, sql_safe
+from stepstore.api_rows import cron_repository as crons
 from stepstore.database import LONG, Connection, Database
 from stepstore.errors import (
     ConfigurationError,
@@ -328,6 +329,7 @@ class Erasure:
         ):
             raise self._refusal("the session was used or held meanwhile")
         await items.delete_now(connection, written)
+        await crons.delete_of_user(connection, erased.user)
         await run_repository.delete_loading_runs(connection, erased.scopes)
         # Workflows get tombstones too, since a workflow without a thread is its own session.
         for scope in self._scopes:

@@ -94,7 +94,7 @@ class EraseTargets:
     scopes: list[int]
     """The scopes of the sessions, and of the workflows that are erased with them."""
     user: UUID | None
-    """The digest of a user whose memories go too, if that user wrote any outside a session."""
+    """The digest of a user whose memories and crons go too, if any are outside a session."""
 
 
 @dataclass(frozen=True, slots=True)

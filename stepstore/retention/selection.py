@@ -6,6 +6,8 @@ from typing import Any
 from uuid import UUID
 
 from stepstore._util.text import escape_id
+from stepstore.api_rows import assistant_repository
+from stepstore.api_rows.cron_repository import count_of_user
 from stepstore.database import LONG, Database
 from stepstore.errors import ConfigurationError, NotFoundError
 from stepstore.graph_runs.repository import descendants
@@ -41,7 +43,7 @@ async def selected(
 class EraseSelection:
     sessions: list[str]
     user: UUID | None
-    """The digest of the user whom the labels name, if that user wrote memories outside a session."""
+    """The digest of the user whom the labels name, if that user has memories or crons of their own."""
     obstacles: list[str]
     """One for each session of somebody else's in which the labels' user or tenant took part."""
     not_reached: list[str]
@@ -59,12 +61,17 @@ async def to_erase(
     ]
     user = user_digest(namespace, wanted["user_id"]) if "user_id" in wanted else None
     not_reached = []
-    if user and not await has_written(database, user):
+    if user and (made := await assistant_repository.made_by(database, user)):
+        not_reached.append(
+            "This user has made assistants, which others may be using. Delete those that should go "
+            f"with DELETE /assistants/ID: {', '.join(map(str, made))}."
+        )
+    if user and not (await has_written(database, user) or await count_of_user(database, user)):
         user = None
     elif user and len(wanted) > 1:
         user = None
         not_reached.append(
-            "The memories that this user wrote outside any session have no label but user_id. "
+            "The memories and crons of this user outside any session have no label but user_id. "
             "To remove them, erase by that label alone."
         )
     try:

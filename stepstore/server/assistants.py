@@ -100,7 +100,7 @@ class Assistants:
         }
         stored = await self._sealed(_changed(blank, value))
         if id not in self._defaults and await self._backend.query(
-            repository.add, self._namespace, id, *stored
+            repository.add, self._namespace, id, self._backend.digest_of(caller.user), *stored
         ):
             return await self.find(id, [])
         if body.if_exists == "do_nothing":

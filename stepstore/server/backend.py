@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from typing import Any, Self, TypeVar
+from uuid import UUID
 
 from temporalio.client import Client
 
@@ -14,12 +15,14 @@ from stepstore.database import Database
 from stepstore.errors import ConfigurationError
 from stepstore.graphs.client.runs import RemoteRuns
 from stepstore.graphs.runner.catalog import Served, register
+from stepstore.memories.records import user_digest
 from stepstore.plugin import has_plugin
 from stepstore.server import bodies
 from stepstore.server.errors import InvalidError
 from stepstore.server.graphs import memories_of, with_store
 from stepstore.server.json_values import StoredValues
 from stepstore.server.loading import App
+from stepstore.server.users import User
 from stepstore.store import Stepstore
 from stepstore.wiring import Parts
 
@@ -67,6 +70,10 @@ class Backend:
     async def query(self, statement: Callable[..., Awaitable[T]], *arguments: object) -> T:
         """Call a function of a repository."""
         return await self.database.with_retries(partial(statement, self.database, *arguments))
+
+    def digest_of(self, user: User | None) -> UUID | None:
+        """By this, `erase` finds what a user has outside any session."""
+        return user_digest(self.namespace, user.identity) if user else None
 
     def terms_of(self, metadata: dict[str, Any]) -> Terms:
         try:

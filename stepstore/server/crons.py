@@ -176,6 +176,7 @@ class Crons:
             next_at=_next_time(cron, now),
             end_time=cron.end_time,
             is_enabled=cron.enabled,
+            runs_as=self._backend.digest_of(caller.user),
             document=await self._backend.documents.dump(row.thread, document),
         ), cron.metadata
 

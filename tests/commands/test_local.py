@@ -196,6 +196,7 @@ def test_the_compose_file_is_valid():
         "temporal",
         "s3",
         "migrate",
+        "api",
         "demo-worker",
         "maintenance",
     }, done.stderr

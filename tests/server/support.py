@@ -13,7 +13,7 @@ from pathlib import Path
 
 import httpx
 import pytest
-from langgraph_sdk import get_client
+from langgraph_sdk import Auth, get_client
 from langgraph_sdk.client import LangGraphClient
 
 from tests.support.commands import ROOT
@@ -140,3 +140,14 @@ def webhook_receiver(*statuses):
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}/hook", received
         server.shutdown()
+
+
+def auth_of_names():
+    auth = Auth()
+
+    @auth.authenticate
+    def authenticate(headers, method, path):
+        assert b"x-name" in headers, f"No name for {method} {path}."
+        return headers[b"x-name"].decode()
+
+    return auth

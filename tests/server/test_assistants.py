@@ -26,7 +26,7 @@ async def test_each_graph_has_a_default_assistant(api):
     for name, xray, node in [
         ("nested", False, "inner"),
         ("nested", True, "inner:ask"),
-        ("made", 0, "tell"),
+        ("made", False, "tell"),
     ]:
         drawing = await api.assistants.get_graph(name, xray=xray)
         assert node in [each["id"] for each in drawing["nodes"]]
@@ -112,16 +112,19 @@ async def test_a_cron_is_made_found_changed_and_deleted(api, http):
 
 
 async def test_crons_make_runs(api):
-    thread, own = await new_thread(api), {"group": str(uuid4())}
+    thread, mark = await new_thread(api), str(uuid4())
     options = {"schedule": "* * * * * *", "input": {"log": ["tick"]}}
     crons = [
         await api.crons.create_for_thread(thread, "steps", **options),
-        await api.crons.create("steps", on_run_completed="keep", metadata=own, **options),
+        await api.crons.create(
+            "mirror", on_run_completed="keep", **options | {"input": {"given": mark}}
+        ),
     ]
 
     async def have_run():
-        threads = await api.threads.search(metadata={"cron_id": crons[1]["cron_id"]}, status="idle")
-        return [t for t in threads if t["values"]] and await api.runs.list(thread, status="success")
+        threads = await api.threads.search(metadata={"graph_id": "mirror"}, status="idle")
+        given = [each["values"].get("given") for each in threads if each["values"]]
+        return mark in given and await api.runs.list(thread, status="success")
 
     try:
         await until(have_run)

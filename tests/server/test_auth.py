@@ -5,13 +5,20 @@ from uuid import uuid4
 
 import httpx
 import pytest
-from langgraph_sdk import Auth
 
 from stepstore import Stepstore
 from stepstore.server import routes
 from stepstore.server.config import HttpSection
 from tests.retention.support import talk
-from tests.server.support import held_run, new_thread, only_ours, sdk, status_of, until
+from tests.server.support import (
+    auth_of_names,
+    held_run,
+    new_thread,
+    only_ours,
+    sdk,
+    status_of,
+    until,
+)
 from tests.support.servers import Sql
 
 ROUTES = [(method, path) for method, path, _ in routes.table(HttpSection())]
@@ -205,17 +212,6 @@ async def test_a_crons_threads_are_its_users(users):
         await alice.crons.delete(cron["cron_id"])
     assert thread["metadata"]["owner"] == alice.name
     assert await bob.threads.search() == []
-
-
-def auth_of_names():
-    auth = Auth()
-
-    @auth.authenticate
-    def authenticate(headers, method, path):
-        assert b"x-name" in headers, f"No name for {method} {path}."
-        return headers[b"x-name"].decode()
-
-    return auth
 
 
 async def test_the_most_specific_handler_decides_and_filters_have_operators(embed):

@@ -10,7 +10,7 @@ from temporalio.converter import DataConverter
 from stepstore.errors import ConfigurationError
 from stepstore.server import chores
 from tests.retention.support import talk
-from tests.server.support import new_thread, status_of, until
+from tests.server.support import auth_of_names, new_thread, status_of, until
 from tests.support.codecs import AesCodec
 
 TABLES = ["_api_thread", "_api_run", "_api_cron", "_graph_run"]
@@ -113,3 +113,18 @@ async def test_what_the_api_keeps_passes_through_the_codec(embed, open_store, co
     assert len(await api.assistants.get_versions(assistant["assistant_id"])) == 2
     assert (await api.runs.list(thread))[0]["kwargs"]["input"] == {"log": [private]}
     assert await status_of(embed().client().threads.search()) == 403
+
+
+async def test_erasing_a_user_takes_their_crons_and_names_their_assistants(embed, store, client):
+    server = embed(auth=auth_of_names())
+    ann, bob = (server.client(headers={"x-name": name}) for name in ("ann", "bob"))
+    for user in (ann, bob):
+        await user.threads.create()
+        await user.crons.create("steps", schedule=YEARLY)
+    assistant = await ann.assistants.create("steps")
+    plan = await store.erase(labels={"user_id": "ann"}, client=client, apply=True)
+    assert assistant["assistant_id"] in plan.not_reached[0]
+    assert ([each["user_id"] for each in await bob.crons.search()], await bob.threads.count()) == (
+        ["bob"],
+        1,
+    )

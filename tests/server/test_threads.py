@@ -58,10 +58,10 @@ async def test_search_filters_sorts_and_carries_values(api):
         [1],
         [2],
     ]
-    assert await found(values={"fail": True}) == [2]
+    assert await found(values={"fail": True}, ids=ids[:3]) == [2]
     assert await api.threads.count(metadata=own) == 4
     assert await api.threads.count(metadata=own, status="idle") == 2
-    assert await api.threads.count(metadata=own, values={"fail": True}) == 1
+    assert await api.threads.count(metadata=own | {"graph_id": "steps"}, values={"fail": True}) == 1
     (asking,) = await api.threads.search(ids=[ids[1]])
     assert asking["values"] == {"log": ["first"]}
     ((interrupt,),) = asking["interrupts"].values()

@@ -40,6 +40,7 @@ CREATE INDEX ON _api_run (due_at) WHERE due_at IS NOT NULL;
 CREATE TABLE _api_assistant (
     namespace text,
     id uuid,
+    made_by uuid,
     created_at timestamptz NOT NULL DEFAULT now(),
     updated_at timestamptz NOT NULL DEFAULT now(),
     version integer NOT NULL,
@@ -62,6 +63,7 @@ CREATE TABLE _api_cron (
     id uuid PRIMARY KEY,
     assistant uuid NOT NULL,
     thread uuid,
+    runs_as uuid,
     session bigint REFERENCES _api_thread ON UPDATE CASCADE ON DELETE CASCADE,
     created_at timestamptz NOT NULL DEFAULT now(),
     updated_at timestamptz NOT NULL DEFAULT now(),
