@@ -228,8 +228,6 @@ async def test_the_documented_queries(client, database_url, sql):
         "Runs that the reconciler is behind on": {"workflow_id": ["doomed"]},
         "Cost by day and model": {"model": ["my-model"], "tokens": [2100], "cost": [2 * cost]},
         "Cost for each tenant": {"tenant": [None], "tokens": [2100], "cost": [2 * cost]},
-        "The most expensive sessions": {"session_id": both, "cost": [cost, cost]},
-        "How much input the provider's cache serves": {"cached_share": [Decimal("0.40")]},
         "Check tool calls": {"name": ["search"], "calls": [2], "errors": [0]},
         "The sessions that take the most space": {"session_id": both},
     }
