@@ -97,11 +97,11 @@ def ancestors_needed(metadata: Mapping[str, Any]) -> int:
 class RecordSaver(GraphObserver[Invocation], BaseCheckpointSaver[str]):
     """A subclass supplies the methods that raise NotImplementedError here."""
 
-    private: tuple[str, str] | None = None
-    """For a graph's call without a thread: its session, and a checkpoint namespace of its own."""
+    threadless: tuple[str, str] | None = None
+    """For a call without a thread_id: the session and the namespace that its checkpoints go to."""
     registered_name: str | None = None
     """Under `store.graphs`, the graph that every step belongs to."""
-    only_labels: LabelKeys | None = None
+    label_keys_only: LabelKeys | None = None
     """If set, metadata takes only these from `configurable`, whose other keys may be secrets."""
 
     def __init__(self, allowed_types: AllowedTypes) -> None:
@@ -120,9 +120,9 @@ class RecordSaver(GraphObserver[Invocation], BaseCheckpointSaver[str]):
         """The thread and the checkpoint namespace."""
         configurable = config["configurable"]
         ns = configurable.get("checkpoint_ns") or ""
-        if not self.private:
+        if not self.threadless:
             return str(configurable["thread_id"]), ns
-        thread, prefix = self.private
+        thread, prefix = self.threadless
         return thread, ns if ns.startswith(prefix) else f"{prefix}|{ns}".rstrip("|")
 
     def _thread(self, thread: str) -> _ThreadState:
@@ -134,7 +134,7 @@ class RecordSaver(GraphObserver[Invocation], BaseCheckpointSaver[str]):
             self._step_began[thread, ns] = self._now()
 
     def _author_of(self, checkpoint_ns: str, metadata: Mapping[str, Any]) -> Author:
-        own_ns = self.private[1] if self.private else ""
+        own_ns = self.threadless[1] if self.threadless else ""
         return tool_runs.author_of(checkpoint_ns.removeprefix(own_ns), metadata, self._graph_name)
 
     def _loaded_at(self, thread: str) -> datetime:
@@ -415,10 +415,10 @@ class RecordSaver(GraphObserver[Invocation], BaseCheckpointSaver[str]):
         return put
 
     def _for_metadata(self, config: RunnableConfig) -> RunnableConfig:
-        if self.only_labels is None:
+        if self.label_keys_only is None:
             return config
         configurable = config["configurable"]
-        labels = self.only_labels.of_config({"configurable": configurable})
+        labels = self.label_keys_only.of_config({"configurable": configurable})
         return {
             **config,
             "configurable": {key: configurable[key] for key in labels if key in configurable},
@@ -436,10 +436,7 @@ class RecordSaver(GraphObserver[Invocation], BaseCheckpointSaver[str]):
     ) -> Writes:
         address = Address(*self.thread_of(config), config["configurable"]["checkpoint_id"])
         dump = self.serde.dumps_typed
-        sent = iter(sends.shrink(dump(value) for name, value in writes if name == SENDS))
-        serialized = [
-            (name, next(sent) if name == SENDS else dump(value)) for name, value in writes
-        ]
+        serialized = sends.dump_writes(writes, lambda _, value: dump(value))
         change = Writes(
             address, (task_id, task_path, serialized), root=_root_of(config, invocation)
         )
@@ -538,7 +535,9 @@ class RecordSaver(GraphObserver[Invocation], BaseCheckpointSaver[str]):
             checkpoint,
             load(saved.metadata),
             parent or None,
-            _merged([(task, path, self._loaded(writes)) for task, path, writes in saved.writes]),
+            _merged(
+                [(task, path, sends.load_writes(each, load)) for task, path, each in saved.writes]
+            ),
         )
 
     def _load_channel(self, address: Address, name: str, value: Typed) -> Any:
@@ -547,11 +546,6 @@ class RecordSaver(GraphObserver[Invocation], BaseCheckpointSaver[str]):
 
     def _dump_channel(self, address: Address, name: str, value: Any) -> Typed:
         return self.serde.dumps_typed(value)
-
-    def _loaded(self, writes: Sequence[tuple[str, Typed]]) -> Sequence[tuple[str, Any]]:
-        load = self.serde.loads_typed
-        sent = sends.load_each([value for name, value in writes if name == SENDS], load)
-        return [(name, next(sent) if name == SENDS else load(value)) for name, value in writes]
 
 
 def _queued_in(config: Mapping[str, Any]) -> Pending | None:

@@ -78,7 +78,7 @@ class StepCalls:
         return CallName(in_task, name_digest(*self.activity_key, *parts))
 
     async def recall(self, name: CallName) -> Typed | None:
-        """Also a first attempt has to ask: it may follow an interrupt or a reset."""
+        """Even a first attempt asks for a result, since it may follow an interrupt or a reset."""
 
         async def read() -> Typed | None:
             return await self.records.recall(

@@ -37,7 +37,7 @@ async def _delete_one_thread(database: Database, namespace: str, thread: str) ->
             await delete(connection, session)
 
     await _unless_held(database, namespace, thread, delete)
-    # A write that waited for the lock had already checked its origin, and so has gone through.
+    # A write that waited for the lock had already checked its predecessor, and so has gone through.
     await _unless_held(database, namespace, thread, delete_late_write)
 
 

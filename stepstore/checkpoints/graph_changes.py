@@ -34,7 +34,7 @@ def check_writes(loop: LoopView, writes: Iterable[Write]) -> None:
             )
 
 
-def leading_somewhere(nodes: Any, specs: Any, writes: Iterable[Write]) -> Iterator[Write]:
+def without_unknown_nodes(nodes: Any, specs: Any, writes: Iterable[Write]) -> Iterator[Write]:
     """LangGraph ignores a `goto` to an unknown node. Stored, it would look like a removed one."""
     return (write for write in writes if not _missing(nodes, specs, *write))
 

@@ -15,7 +15,7 @@ class ThreadMemory:
         self._early: dict[Address, list[TaskWrites]] = defaultdict(list)
         """Writes that came before their checkpoint, which waits for the one before it."""
         self._subgraphs: dict[tuple[str | None, str | None], None] = {}
-        """Those that have a head here, the least recently written first."""
+        """The subgraphs that have a head here, the least recently written first."""
         self.loaded_at: dict[str | None, datetime] = {}
         """When each thread was last read from the store, or found to be empty."""
         self.keeps_all = False

@@ -2,8 +2,8 @@
 
 import inspect
 import typing
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from langchain_core.outputs import ChatGeneration, Generation
 from temporalio import activity, workflow
 from temporalio.exceptions import ApplicationError
 
+from stepstore._util.concurrency import setting
 from stepstore.checkpoints.calls import CallName, StepCalls, current_calls
 from stepstore.checkpoints.leases import Lease
 from stepstore.checkpoints.outside import running_loop, wait_from_thread
@@ -72,7 +73,7 @@ def once(key: str, fn: Callable[[], Any], *, allowed_types: AllowedTypes = ()) -
         async with step.execution.locks[name]:
             try:
                 if not (value := await step.result_or_lease(name, lease)):
-                    with _inside(name):
+                    with setting(_enclosing, (*_enclosing.get(), name)):
                         result = await _awaited(fn)
                     value = await _record(step, name, serde, result, lease)
             finally:
@@ -88,22 +89,13 @@ def once(key: str, fn: Callable[[], Any], *, allowed_types: AllowedTypes = ()) -
     with shield():
         try:
             if not (value := wait_from_thread(step.result_or_lease(name, lease), step.loop)):
-                with _inside(name):
+                with setting(_enclosing, (*_enclosing.get(), name)):
                     result = fn()
                 value = wait_from_thread(_record(step, name, serde, result, lease), step.loop)
         finally:
             if step.loop:
                 wait_from_thread(step.release(lease), step.loop)
     return serde.loads_typed(value)
-
-
-@contextmanager
-def _inside(name: CallName) -> Iterator[None]:
-    token = _enclosing.set((*_enclosing.get(), name))
-    try:
-        yield
-    finally:
-        _enclosing.reset(token)
 
 
 async def _awaited(fn: Callable[[], Any]) -> Any:

@@ -90,12 +90,12 @@ class FenceState:
 
 @dataclass(frozen=True, slots=True)
 class Predecessor:
-    """The checkpoint that a write continues."""
+    """The checkpoint that a write continues. If that went with its thread, the write is refused."""
 
     session: int
     ref: UUID
     loaded_at: datetime | None
-    """Set where it may not have been stored yet. Only a deletion after this time then counts."""
+    """Set if the checkpoint may still be unwritten. Then only a deletion after this time counts."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -214,7 +214,7 @@ class Writes:
     task: TaskWrites
     step: StepNote | None = None
     continues: Callable[[], str | None] = lambda: None
-    """Gives the last stored checkpoint that they follow. Their own may be waiting its turn."""
+    """Gives the last stored checkpoint before these writes. Their own may still be queued."""
     inputs: list[StepNote] = field(default_factory=list)
     config: Mapping[str, Any] = field(default_factory=dict)
     status: StatusChange | None = None
@@ -344,5 +344,6 @@ def checkpoint_uuid(ticks: int, random_bits: int) -> UUID:
 
 
 def sequence_of_plan(number: int) -> int | None:
-    """A graph run's writes count down, so that a WorkflowSaver's undo in its workflow spares them."""
+    """The `write_sequence` of a graph run's rows. It is negative, so that a WorkflowSaver in the same
+    workflow, which undoes its own rows from some positive number on, spares them."""
     return -number or None

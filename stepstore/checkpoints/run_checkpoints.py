@@ -31,7 +31,7 @@ _WAITS_FOR_WRITES = "stepstore-waits-for-writes"
 _runs: "weakref.WeakValueDictionary[int, RunCheckpoints]" = weakref.WeakValueDictionary()
 
 
-def current_run() -> "RunCheckpoints | None":
+def current_checkpoints() -> "RunCheckpoints | None":
     return _runs.get(id(workflow.info())) if workflow.in_workflow() else None
 
 
@@ -52,17 +52,18 @@ class RunCheckpoints(WorkflowOutboundInterceptor):
         super().__init__(next)
         self.has_activity = has_activity
         self.has_stable_ids = has_stable_ids
-        """From its start under Temporal's LangGraph plugin, and otherwise from its first saver on.
-        So a replay draws the same ids, whether or not another run has had LangGraph patched."""
+        """Whether LangGraph draws its ids from `self.ids`. Under Temporal's LangGraph plugin it
+        always does, and elsewhere once this run has made a saver. It must not depend on whether
+        another run has had LangGraph patched, or a replay would draw other ids."""
         self.ids = StableIds()
         self.memory = ThreadMemory()
         self.kinds: dict[str, StepKind | None] = {}
         """The kind of each unfinished task that is not workflow-side. None for an activity."""
         self.in_use = False
         self.calls_graphs = False
-        """Through `store.graphs`, which keeps their checkpoints itself."""
+        """Whether the run uses `store.graphs`, which keeps checkpoints without this class."""
         self.began_on_first_release = False
-        """Such a run continues any thread, and must replay its commands in their old order."""
+        """A run from release 0.1 continues any thread, and replays its commands in the old order."""
         self.continuation: ContinueAsNewInput
         self._named_threads: set[str | None] = set()
         self._info = next.info()
@@ -85,7 +86,8 @@ class RunCheckpoints(WorkflowOutboundInterceptor):
         return super().start_activity(input)
 
     def continue_as_new(self, input: ContinueAsNewInput) -> NoReturn:
-        # After a restore, a run may end sooner than it once did. Only its successor can undo the rest.
+        # After a restore of Temporal, a run may end sooner than it once did. The header tells the
+        # next run where this one ended, so that it can undo the later writes.
         if self.uses_store or HANDOVER in self._info.headers:
             handover = json_payload([self._info.run_id, self._number])
             input.headers = {**input.headers, HANDOVER: handover}
@@ -110,7 +112,7 @@ class RunCheckpoints(WorkflowOutboundInterceptor):
         await asyncio.shield(self._queue.add(change))
 
     async def read(self, query: Query, *, memory: bool) -> list[Saved]:
-        """Other runs' checkpoints take `memory`, or one of them having been asked for by id."""
+        """Other runs' checkpoints are an error, unless `memory` is set or one was asked for by id."""
         if self._queue.open_commit:
             await asyncio.shield(self._queue.open_commit)
         async with self._queue.turn:
@@ -167,7 +169,7 @@ class CheckpointInterceptor(Interceptor):
 
 
 def _stable_ids() -> StableIds | None:
-    run = current_run()
+    run = current_checkpoints()
     return run.ids if run and run.has_stable_ids and not workflow.unsafe.is_read_only() else None
 
 
@@ -182,7 +184,7 @@ def _checkpoint_id() -> UUID | None:
 
 
 def _note_cache_hit(task_id: str) -> None:
-    if (run := current_run()) and run.in_use:
+    if (run := current_checkpoints()) and run.in_use:
         run.kinds[task_id] = "cached"
 
 

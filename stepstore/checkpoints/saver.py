@@ -77,7 +77,7 @@ class Checkpointer(RecordSaver):
         super().__init__(allowed_types)
         self.calls: CallStore = calls
         self.clock: Callable[[], datetime] = partial(datetime.now, UTC)
-        """That of the steps, since their times say which attempt made a model call."""
+        """Model calls use the clock of the steps, since times say which attempt made a call."""
         self._database = database
         self._sessions = sessions
         self._reader = reader
@@ -124,7 +124,7 @@ class Checkpointer(RecordSaver):
         configurable, loop = task.config["configurable"], self._loop() or running_loop()
         attempt = current_attempt.get()
         is_activity = attempt and attempt.node and attempt.node.task_id == task.id
-        has_thread = self.private or "thread_id" in configurable
+        has_thread = self.threadless or "thread_id" in configurable
         if is_activity or task.name == START or loop is None or not has_thread:
             yield
             return
@@ -136,11 +136,11 @@ class Checkpointer(RecordSaver):
 
         enter = partial(self._sessions.enter, *group, begun=now(), at=now())
         graph = self._graph_of_task(task)
-        origin = Caller(group[0], graph, task.name, task.id, None, now, enter, group=group)
-        origin.graph_run = fenced.fence.run if (fenced := self._fenced()) else None
+        caller = Caller(group[0], graph, task.name, task.id, None, now, enter, group=group)
+        caller.graph_run = fenced.fence.run if (fenced := self._fenced()) else None
         graph_ns = configurable.get("checkpoint_ns", "").rpartition("|")[0]
-        origin.agent = self._author_of(graph_ns, task.config["metadata"]).agent
-        meter, failed = self._ledger.meter(origin, [task.input], loop), True
+        caller.agent = self._author_of(graph_ns, task.config["metadata"]).agent
+        meter, failed = self._ledger.meter(caller, [task.input], loop), True
         try:
             with meter.running(), self._watching(task, meter.prompts):
                 yield

@@ -1,7 +1,8 @@
 """Works out whether a thread is running, waiting or done.
 
-A status is written only when it changes, and in the statement of the checkpoint or the writes that
-change it. So it is foreseen from the checkpoint, as a workflow could not afford another write.
+A status is written only when it changes, in the same statement as the checkpoint or the writes that
+change it. A separate write would cost a workflow another local activity. So the status is predicted
+from the checkpoint, before the loop has acted on that.
 """
 
 import asyncio

@@ -22,7 +22,11 @@ from stepstore.checkpoints.base import RecordSaver, next_version
 from stepstore.checkpoints.commit_queue import Pending
 from stepstore.checkpoints.invocation import Invocation
 from stepstore.checkpoints.records import Change, Put, Query, Saved
-from stepstore.checkpoints.run_checkpoints import RunCheckpoints, current_run, prepare_langgraph
+from stepstore.checkpoints.run_checkpoints import (
+    RunCheckpoints,
+    current_checkpoints,
+    prepare_langgraph,
+)
 from stepstore.errors import ConfigurationError
 from stepstore.sessions.records import StepKind
 from stepstore.upstream import plugin_hooks
@@ -49,7 +53,7 @@ class WorkflowSaver(RecordSaver):
         self._in_memory = InMemorySaver()
 
     def _saver(self) -> BaseCheckpointSaver[str]:
-        """A run that began under InMemorySaver has no local activities to replay, so stays so."""
+        """A run that began with InMemorySaver keeps it, since its history has no local activities."""
         run = _run()
         run.in_use = run.in_use or workflow.patched(PATCH_ID)
         return cast(RecordSaver, super()) if run.in_use else self._in_memory
@@ -79,7 +83,7 @@ class WorkflowSaver(RecordSaver):
         if isinstance(put := pending.change, Put):
             parent = replace(put.address, id=put.parent_id or "")
             if parent not in self._unwritten and not _run().memory.holds(parent):
-                # The new head cannot take its other values from the old one.
+                # Memory lacks the parent, so serialize the unchanged values before nodes change them.
                 unchanged = (name for name in put.versions if name not in put.changed)
                 put.unchanged = {name: put.unchanged(name) for name in unchanged}.get
 
@@ -174,7 +178,7 @@ def _run() -> RunCheckpoints:
         raise ConfigurationError(
             "WorkflowSaver works only inside a workflow. Elsewhere, use store.checkpointer()."
         )
-    run = current_run()
+    run = current_checkpoints()
     if run is None:
         raise ConfigurationError(
             "WorkflowSaver needs stepstore's plugin: Client.connect(..., plugins=[store.plugin()])."

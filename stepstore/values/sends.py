@@ -12,6 +12,7 @@ from typing import Any
 import ormsgpack
 
 from stepstore.storage_driver import chains, diff
+from stepstore.upstream.channels import SENDS
 from stepstore.values.plain import Typed
 
 LIST = "sends-1"
@@ -36,6 +37,21 @@ def shrink(sends: Iterable[Typed]) -> list[Typed]:
                 bases.appendleft((len(kept), data))
         kept.append(stored)
     return kept
+
+
+def dump_writes(
+    writes: Sequence[tuple[str, Any]], dump: Callable[[str, Any], Typed]
+) -> list[tuple[str, Typed]]:
+    """A task's writes. `dump` is given each channel's name and its value."""
+    sent = iter(shrink(dump(name, value) for name, value in writes if name == SENDS))
+    return [(name, next(sent) if name == SENDS else dump(name, value)) for name, value in writes]
+
+
+def load_writes(
+    writes: Sequence[tuple[str, Typed]], load: Callable[[Typed], Any]
+) -> list[tuple[str, Any]]:
+    sent = load_each([value for name, value in writes if name == SENDS], load)
+    return [(name, next(sent) if name == SENDS else load(value)) for name, value in writes]
 
 
 def dump_list(sends: Sequence[Any], dump: Callable[[Any], Typed]) -> Typed:

@@ -20,7 +20,7 @@ from temporalio import workflow
 import stepstore
 from stepstore.checkpoints import activity
 from stepstore.checkpoints.records import Put
-from stepstore.checkpoints.run_checkpoints import current_run
+from stepstore.checkpoints.run_checkpoints import current_checkpoints
 from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.values import sends
 from tests.checkpoints.scenarios import Log, ask_left, count
@@ -179,7 +179,7 @@ class Delegating:
         asked = (await app.ainvoke({"log": []}, T))["__interrupt__"]
         await workflow.sleep(0.001)
         result = await app.ainvoke(Command(resume={each.id: "yes" for each in asked}), T)
-        return result["log"], len(current_run().memory._heads)
+        return result["log"], len(current_checkpoints().memory._heads)
 
 
 @pytest.mark.parametrize(("release", "heads"), [("this", 17), ("first", 41)])

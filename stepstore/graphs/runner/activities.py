@@ -25,7 +25,7 @@ from stepstore.graph_runs.records import AttemptFence
 from stepstore.graphs.call import PrivatePart
 from stepstore.graphs.failures import as_message
 from stepstore.graphs.runner import options
-from stepstore.graphs.runner.attempts import Attempts, current_run, require_wanted, stopped
+from stepstore.graphs.runner.attempts import AttemptWatcher, current_run, require_wanted, stopped
 from stepstore.graphs.runner.catalog import RegisteredGraph, Served, Target
 from stepstore.graphs.runner.dispatch import NO_SUCH_NODE
 from stepstore.graphs.runner.heartbeats import current_heartbeats
@@ -60,7 +60,7 @@ async def unknown_activity(arguments: Sequence[RawValue]) -> None:
 
 
 async def run_node(
-    graphs: Mapping[str, Served], storage: GraphStorage, attempts: Attempts, given: TaskInput
+    graphs: Mapping[str, Served], storage: GraphStorage, attempts: AttemptWatcher, given: TaskInput
 ) -> bytes:
     if not (given.run and given.key_in_plan):
         raise stopped()  # Release 0.2 scheduled it, and its run is taken over from its checkpoint.

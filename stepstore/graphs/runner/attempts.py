@@ -57,7 +57,7 @@ async def require_wanted() -> None:
             raise stopped() from None
 
 
-class Attempts:
+class AttemptWatcher:
     """Temporal tells of a cancellation only in the answer to a heartbeat, which takes seconds."""
 
     def __init__(self, database: Database) -> None:

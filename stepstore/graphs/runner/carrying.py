@@ -34,7 +34,7 @@ _FLAGS = (keys.RESUMING, keys.RESUME_MAP)
 
 
 def carry(loop: "RunLoop") -> Carried | None:
-    """None for a subgraph that saves nothing and holds live objects. It would start again."""
+    """None for a subgraph with no saver whose state cannot be serialized. A reload starts it anew."""
     values = loop.run.graph.values
     step, configurable = loop.superstep, loop.config["configurable"]
     untracked = {name for name, spec in loop.specs.items() if isinstance(spec, UntrackedValue)}
@@ -106,12 +106,12 @@ def restore(loop: "RunLoop", carried: Carried, proceed: Callable[[], None]) -> N
         step.ended[task_id] = _load_ending(values, ending, asked.get(task_id, ()))
     step.reloaded = set(step.ended)
     if carried.get("has_values"):
-        # Its caller missed the earlier chunks, and it may be that no node writes again.
+        # The graph's output is its last `values` chunk, and no further node may write one.
         loop.repeat_last_values()
 
 
 def restore_tasks(loop: "RunLoop", carried: Carried) -> None:
-    """The rest, once the loop has made its tasks again."""
+    """The part of `restore` that must wait until the loop has made its tasks again."""
     loop.keep_finished_handlers()
     if "answers" in carried:
         for task_id in carried["answers"].keys() & loop.tasks.keys():
@@ -147,7 +147,7 @@ def _unstored_values(loop: "RunLoop", untracked: set[str]) -> dict[str, Any]:
 
 
 def _untracked_in_sends(loop: "RunLoop", untracked: set[str]) -> dict[int, dict[str, Any]]:
-    """LangGraph also takes those out of a Send's argument before it stores that."""
+    """The UntrackedValues in each Send's argument, which LangGraph strips before saving a Send."""
     channel = loop.channels.get(SENDS)
     sends = channel.get() if untracked and channel and channel.is_available() else ()
     parts = ((at, _untracked_part(send, untracked)) for at, send in enumerate(sends))
@@ -160,7 +160,7 @@ def _untracked_part(send: Any, untracked: set[str]) -> dict[str, Any]:
 
 
 def _unstored_writes(loop: "RunLoop", untracked: set[str]) -> dict[str, list[tuple[str, Any]]]:
-    """All the pending writes of each task of which the store has only some, or other ones."""
+    """The pending writes of each task whose stored writes are incomplete, or from another run."""
     writes, saves = loop.pending_writes, loop.has_saver
     if loop.superstep.replays or not saves:
         tasks = loop.written_tasks - {NULL_TASK_ID}

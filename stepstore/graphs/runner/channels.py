@@ -30,7 +30,7 @@ def with_value(spec: Channel, value: Any) -> Channel:
 
 
 def repeat_reads(channel: Channel, updates: list[Any], times: int) -> None:
-    """Do what the fresh reads of a task's routers did.
+    """Repeat the effect of a task's routers reading the state with the task's updates applied.
 
     LangGraph reduces a shallow copy for them, so a reducer that works in place changes the channel.
     """
@@ -80,7 +80,7 @@ class ReceivedChannels(Mapping[str, Channel]):
     def mutated(self, overwritten: set[str], node: str) -> dict[str, Typed]:
         """The values that were changed in place. In plain LangGraph, later nodes see that too.
 
-        Call it last, since the others may now be lent to another activity.
+        Call this last: the unchanged lists go back to the cache, for another activity to use.
         """
         changed, dump = {}, self._values.dump
         unchanged = set()
@@ -101,7 +101,7 @@ class ReceivedChannels(Mapping[str, Channel]):
     def only_reduced(
         self, mutated: dict[str, Typed], writes: list[tuple[str, Any]]
     ) -> dict[str, int]:
-        """The fresh reads of each of those values that nothing but its reducer has changed."""
+        """The keys that only a reducer changed in place, each with how often a router made it run."""
         reduced = {}
         for name, now in mutated.items():
             updates = [value for key, value in writes if key == name]

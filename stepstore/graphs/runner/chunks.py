@@ -138,12 +138,12 @@ def _without_objects(values: Values, data: Any) -> Any:
 
 
 def message_ids(values: Iterable[Any]) -> Iterator[str]:
-    """Those that LangGraph would not stream, having seen them in a node's input."""
+    """The ids of the messages among a state's values. LangGraph does not stream those again."""
     for value in values:
         for each in value if isinstance(value, list | tuple) else [value]:
             if isinstance(each, BaseMessage) and each.id is not None:
                 yield each.id
 
 
-def held_message_ids(channels: Mapping[str, Channel]) -> Iterator[str]:
+def message_ids_in_state(channels: Mapping[str, Channel]) -> Iterator[str]:
     return message_ids(each.get() for each in channels.values() if each.is_available())

@@ -19,11 +19,11 @@ from stepstore.graphs.runner import carrying, options, tracing
 from stepstore.graphs.runner.catalog import Target
 from stepstore.graphs.runner.loop_values import SharedValue
 from stepstore.graphs.runner.node import known_configurable, known_metadata
-from stepstore.graphs.workflow.contract import Activity, Result
+from stepstore.graphs.workflow.contract import ActivityArguments, ActivityResult
 from stepstore.history_sink.events import STOPPED
 from stepstore.history_sink.nodes import path_text
 from stepstore.upstream import keys, pregel
-from stepstore.upstream.channels import RETURN, SENDS
+from stepstore.upstream.channels import RETURN
 from stepstore.values import sends
 from stepstore.values.plain import pack_value
 
@@ -37,7 +37,8 @@ _PASSED_ON = (keys.RESUMING, keys.RESUME_MAP, keys.DURABILITY, keys.LOADED_AT)
 _LONGEST_SUMMARY = 200
 _LARGEST_INLINE = 1024
 _ENVELOPE = 1024
-# Each takes some seconds, so that in a rolling deploy the new workers have about a minute to come.
+# How often an activity is started anew because no worker had its node. Each time takes some seconds,
+# so in a rolling deploy the new workers have about a minute to come up.
 _MOST_REISSUES = 10
 
 
@@ -47,14 +48,14 @@ class OpenTask:
     target: Target
     task: PregelExecutableTask
     resume: Any
-    result: "asyncio.Future[Result]"
+    result: "asyncio.Future[ActivityResult]"
 
     @property
     def only_routes(self) -> bool:
         return self.target.is_plumbing or self.task.id in self.loop.superstep.routing
 
 
-class Activities:
+class NodeActivities:
     def __init__(self, run: "LiveRun") -> None:
         self._run = run
         self._values = run.graph.values
@@ -72,7 +73,7 @@ class Activities:
                 if not waiting.only_routes:
                     run.saver.in_activities.add(task.id)
                 try:
-                    ended: Result = await loop.wait(task.id, waiting.result)
+                    ended: ActivityResult = await loop.wait(task.id, waiting.result)
                 finally:
                     del self.open[key]
                 if not _never_ran(ended) or reissued.get(task.id, 0) == _MOST_REISSUES:
@@ -91,8 +92,8 @@ class Activities:
         self._apply(loop, task, TaskResult.unpack(result))
         return dict(task.writes).get(RETURN)
 
-    def deliver(self, results: dict[str, Result]) -> list[Result]:
-        """Takes those that a task waits for out of `results`."""
+    def deliver(self, results: dict[str, ActivityResult]) -> list[ActivityResult]:
+        """Hand each result to the task that waits for it, and remove it from `results`."""
         delivered = []
         for key in [key for key in results if key in self.open]:
             waiting = self.open[key]
@@ -102,7 +103,7 @@ class Activities:
 
     async def hand_out(
         self, running: Collection[str], room: int
-    ) -> dict[str, tuple[str, Activity]]:
+    ) -> dict[str, tuple[str, ActivityArguments]]:
         """The next activities, each with its type. A task whose input cannot be sent fails here."""
         handed = {}
         for key in list(islice((key for key in self.open if key not in running), room)):
@@ -114,10 +115,13 @@ class Activities:
                     refusal = TaskResult(error=self._values.dump_error(error))
                     self._run.saver.in_activities.discard(waiting.task.id)
                     waiting.loop.wake(
-                        waiting.task.id, waiting.result, Result(0, refusal.pack(), None)
+                        waiting.task.id, waiting.result, ActivityResult(0, refusal.pack(), None)
                     )
                     return {}
-                handed[key] = self._run.graph.activity_of(waiting.target), Activity(given, chosen)
+                handed[key] = (
+                    self._run.graph.activity_of(waiting.target),
+                    ActivityArguments(given, chosen),
+                )
         return handed
 
     async def _input(self, key: str, waiting: OpenTask) -> bytes:
@@ -163,7 +167,7 @@ class Activities:
         return packed
 
     async def _store(self, loop: "RunLoop", shared: list[SharedValue]) -> None:
-        """A value that its checkpoint holds is not serialized again."""
+        """Set each value's `stored`. One that the checkpoint holds is not serialized again."""
         storage, row = self._run.storage, self._run.row
         document = loop.has_saver and await storage.threads.document(row.namespace, loop.address)
         batch, found = storage.writer.batch(), []
@@ -172,7 +176,7 @@ class Activities:
             if not (stored and each.is_in_checkpoint and version == each.version):
                 stored = await in_thread(self._values.dump, each.value, f"The key {each.name!r}")
                 if len(stored[1]) > _LARGEST_INLINE:
-                    # Like a claim's blob it belongs to the workflow, which gc knows to be busy.
+                    # The blob belongs to the workflow, so gc spares it while that is open.
                     scope = (await self._run.writer.context()).workflow
                     assert scope
                     stored = await batch.add(scope, pack_value(stored))
@@ -234,11 +238,8 @@ class Activities:
             pregel.visited_by(configurable[keys.REPLAY_STATE]).update(visited)
         if reason := effects.get("drain"):
             configurable[keys.RUNTIME].control.request_drain(reason)
-        sent = sends.load_each([each for name, each in result.writes if name == SENDS], load)
         task.writes.clear()
-        task.writes.extend(
-            (name, next(sent) if name == SENDS else load(value)) for name, value in result.writes
-        )
+        task.writes.extend(sends.load_writes(result.writes, load))
         for name, value in (result.mutated or {}).items():
             if name not in loop.channels:
                 continue  # A deploy has removed the key.
@@ -259,7 +260,7 @@ def _options(waiting: OpenTask) -> options.Options:
     target = waiting.target
     given = target.options
     if target.holds_tasks and not waiting.only_routes:
-        # The limits for all nodes are for each of its tasks.
+        # Timeouts and retries that were set for all nodes apply to each of its tasks instead.
         given = options.without_limits(given) | target.own_options
     chosen = options.for_temporal(given, target.retry_policies)
     if describe := given.get("summary_fn"):
@@ -267,17 +268,17 @@ def _options(waiting: OpenTask) -> options.Options:
     return chosen
 
 
-def _own_failure(ended: Result) -> exceptions.ApplicationError | None:
+def _own_failure(ended: ActivityResult) -> exceptions.ApplicationError | None:
     cause = getattr(ended.error, "cause", None)
     return cause if isinstance(cause, exceptions.ApplicationError) else None
 
 
-def _never_ran(ended: Result) -> bool:
+def _never_ran(ended: ActivityResult) -> bool:
     failure = _own_failure(ended)
     return bool(failure and not failure.details and failure.type in (STOPPED, NO_SUCH_NODE))
 
 
-def _task_result(task: PregelExecutableTask, ended: Result) -> TaskResult:
+def _task_result(task: PregelExecutableTask, ended: ActivityResult) -> TaskResult:
     if ended.error is None:
         return TaskResult.unpack(ended.data)
     if failure := _own_failure(ended):

@@ -22,7 +22,7 @@ from stepstore.graphs.call import PrivatePart
 from stepstore.graphs.config import config_of_thread, thread_of
 from stepstore.graphs.runner import state
 from stepstore.graphs.runner.activities import run_node
-from stepstore.graphs.runner.attempts import Attempts
+from stepstore.graphs.runner.attempts import AttemptWatcher
 from stepstore.graphs.runner.catalog import Served
 from stepstore.graphs.runner.dispatch import NO_SUCH_NODE
 from stepstore.graphs.runner.live_runs import LiveRuns
@@ -49,7 +49,7 @@ class GraphHost:
         self.names.update(name for graph in graphs.values() for name in graph.activity_names)
         self.activities = [self._local_activity(), *map(self._activity, sorted(self.names))]
         self._storage = storage
-        self._attempts = Attempts(storage.database)
+        self._attempts = AttemptWatcher(storage.database)
         self._live_runs = LiveRuns()
         self._planner = Planner(graphs, storage, self._live_runs, self._start_next)
         self._background: set[asyncio.Task[None]] = set()

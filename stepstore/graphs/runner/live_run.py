@@ -26,10 +26,10 @@ from stepstore.graphs.failures import only_exceptions
 from stepstore.graphs.runner import carrying, refused_resume, tracing
 from stepstore.graphs.runner.catalog import ActivityPer, Level, RegisteredGraph
 from stepstore.graphs.runner.chunks import Chunks
-from stepstore.graphs.runner.dispatch import Activities
+from stepstore.graphs.runner.dispatch import NodeActivities
 from stepstore.graphs.runner.loop import RunLoop
 from stepstore.graphs.runner.resume import ResumeValue
-from stepstore.graphs.runner.run_writer import Outcome, RunState, RunWriter
+from stepstore.graphs.runner.run_writer import CommittedState, Outcome, RunWriter
 from stepstore.graphs.runner.saver import LoopSaver
 from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.history_sink.nodes import as_uuid
@@ -41,7 +41,7 @@ Task = PregelExecutableTask
 
 @dataclass(frozen=True, slots=True)
 class _Waiter:
-    """A task that goes on once all that came before it is committed."""
+    """A task that waits for the next commit, so that it starts from a stored checkpoint."""
 
     loop: RunLoop
     task: Task
@@ -57,7 +57,7 @@ class LiveRun:
         writer: RunWriter,
         call: PrivatePart,
         activity_per: ActivityPer,
-        state: RunState | None,
+        state: CommittedState | None,
     ) -> None:
         self.storage, self.graph, self.writer, self.call = storage, graph, writer, call
         self.row = row = writer.row
@@ -65,14 +65,14 @@ class LiveRun:
         self.number, self.confirmed = (state.number, state.confirmed) if state else (0, 0)
         self.last_results = state.last_results if state else {}
         self.state = state.pack() if state else None
-        """As it was last committed."""
+        """The packed CommittedState of the last commit."""
         self.outcome: Outcome | None = None
-        """Set once its end is committed."""
+        """Set once the end of the run is committed."""
         self.changed = asyncio.Event()
         self.is_dirty = False
-        """Its loops have moved since the last commit."""
+        """Whether a loop has moved since the last commit."""
         self.loops: list[RunLoop] = []
-        self.at_work = 0
+        self.running_here = 0
         """How many nodes and tasks are running in this process."""
         self._carried: dict[str, Any] = graph.values.load(state.loops) if state else {}
         self.carried_loops: dict[str, carrying.Carried] = self._carried.get("loops", {})
@@ -80,13 +80,13 @@ class LiveRun:
         """By task id: what the activities of a run from release 0.2 gave, and it had not stored."""
         self.resume = ResumeValue(*self._carried.get("resume", ()))
         self.chunks = Chunks(graph, row.streamed, self.changed.set)
-        self.activities = Activities(self)
-        private = (row.thread, row.own_ns) if row.own_ns else None
-        self.node_saver = storage.checkpointer(graph, private)
+        self.activities = NodeActivities(self)
+        threadless = (row.thread, row.own_ns) if row.own_ns else None
+        self.node_saver = storage.checkpointer(graph, threadless)
         self.node_saver.clock = self.now
         kind: Any = "graph" if activity_per == "run" else "workflow"
         self.saver = LoopSaver(graph, storage.label_keys, self._read, self.now, kind, storage.lists)
-        self.saver.private = private
+        self.saver.threadless = threadless
         if row.own_ns and not state:
             self.saver.known_empty.add(row.own_ns)
         self._clock = writer.taken_at, time.monotonic()
@@ -101,12 +101,12 @@ class LiveRun:
         self._main: asyncio.Task[Outcome]
 
     def start(self, input: Any) -> None:
-        """The `input` is None if the run has a state, which has taken it in already."""
+        """`input` is None for a reloaded run, whose checkpoint has the input already."""
         self._main = asyncio.create_task(self._run(input))
         self._main.add_done_callback(lambda _: self.changed.set())
 
     async def close(self, *, record_steps: bool = False) -> None:
-        """Cancel the loops and what runs beside them. Nothing more of them is committed."""
+        """Cancel the loops and the nodes that run in this process. Nothing more is committed."""
         if self._main.cancel():
             await asyncio.wait([self._main])
         if record_steps and self._cancelled_steps:
@@ -119,15 +119,15 @@ class LiveRun:
     def set_clock(self, at: datetime) -> None:
         self._clock = max(at, self.now()), time.monotonic()
 
-    # What drives the run calls these.
+    # The Planner calls these, or for a whole run its activity.
 
     @property
     def has_returned(self) -> bool:
         return self._main.done()
 
     @property
-    def stands_still(self) -> bool:
-        return self._main.done() or bool(self._root and self._root.stands_still)
+    def is_idle(self) -> bool:
+        return self._main.done() or bool(self._root and self._root.is_idle)
 
     @property
     def has_waiters(self) -> bool:
@@ -145,16 +145,16 @@ class LiveRun:
         first = min((at for loop in self.loops for at in loop.deadlines()), default=None)
         return None if first is None else first - time.time()
 
-    async def until_still(self) -> None:
-        while not self.stands_still:
+    async def until_idle(self) -> None:
+        while not self.is_idle:
             self.changed.clear()
             await self.changed.wait()
-        # Set earlier, it would have kept a reloaded loop from the tasks that are running.
+        # Asked to drain any earlier, a reloaded loop would not make the tasks that are running.
         if reason := self._carried.pop("drain", None):
             self._control.request_drain(reason)
 
     async def commit(self, *, starts_nodes: bool, closed: Sequence[str] = ()) -> None:
-        """Store what the loops, which stand still, have done. Then let the waiting tasks go on.
+        """Store what the idle loops have done. Then let the waiting tasks go on.
 
         Without `starts_nodes`, only the tasks that a running node has called go on.
         """
@@ -201,31 +201,31 @@ class LiveRun:
         return {keys.LOOP_FACTORY: partial(self._new_loop, level, caller)}
 
     async def committed(self, loop: RunLoop, task: Task, *, counts: bool = False) -> None:
-        """Wait for the next commit. If it `counts`, that also stores that the task starts."""
+        """Wait for the next commit. With `counts`, the commit also records an attempt at the task."""
         self._waiters.append(waiter := _Waiter(loop, task, counts, asyncio.Future()))
         await loop.wait(task.id, waiter.future)
 
     async def next_commit(self) -> None:
-        """For a task that is at work."""
+        """Wait for the next commit, from a task that is running in this process."""
         self._commit_waiters.append(future := asyncio.Future[None]())
         self.changed.set()
         await future
 
     @contextmanager
     def working(self, loop: RunLoop, task_id: str) -> Iterator[None]:
-        self.at_work += 1
+        self.running_here += 1
         try:
-            with loop.standing_still(task_id):
+            with loop.waiting(task_id):
                 yield
         finally:
-            self.at_work -= 1
+            self.running_here -= 1
 
     def step_of(self, loop: RunLoop, task: Task, writes: Any) -> Writes | None:
         place = loop.config["configurable"] | {"checkpoint_id": loop.checkpoint["id"]}
         return self.saver.step_of({"configurable": place}, task, writes)
 
     def add_step(self, loop: RunLoop, task: Task, writes: Any) -> None:
-        """For a subgraph that keeps no checkpoints."""
+        """Record a step of a subgraph that has no saver, which would have recorded it."""
         if task.id not in self.saver.in_activities and (step := self.step_of(loop, task, writes)):
             self.saver.changes.append(step)
 
@@ -234,7 +234,7 @@ class LiveRun:
             self._cancelled_steps.append(step)
 
     def note_streamed(self, message_ids: Iterable[str]) -> None:
-        """So that a subgraph's node does not stream them again as it returns."""
+        """Remember these messages, or the node that holds a subgraph would stream them again."""
         if "messages" not in self.chunks.modes or len(self.loops) < 2:
             self._streamed.clear()
             return
@@ -254,7 +254,7 @@ class LiveRun:
             "drain": self._control.drain_reason,
         }
         loops = self.graph.values.dump({k: v for k, v in carried.items() if v}, "The run's state")
-        state = RunState(
+        state = CommittedState(
             self.number + 1, self.confirmed, self.activity_per, loops, self.last_results
         ).pack()
         self.storage.writer.check_size(len(state))
@@ -262,7 +262,7 @@ class LiveRun:
 
     def _outcome(self) -> Outcome | None:
         # A node that runs here is itself failed for a chunk that cannot be serialized.
-        if refusal := self.saver.refusal or (None if self.at_work else self.chunks.refusal):
+        if refusal := self.saver.refusal or (None if self.running_here else self.chunks.refusal):
             return Outcome.of_error(self.graph.values, refusal)
         return self._main.result() if self._main.done() else None
 

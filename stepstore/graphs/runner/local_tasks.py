@@ -40,13 +40,14 @@ class LocalTask:
         self._task = task
         self._attempt = 0
         self._failure: Any = None
-        """The step of its last try, which is stored only if another follows."""
+        """The step of the last failed try. It is stored only if a retry follows, since LangGraph
+        writes the final error itself."""
 
     async def run(self, configurable: dict[str, Any], run_here: RunHere) -> Any:
         loop, run, task = self._loop, self._run, self._task
         attempts, is_whole = loop.superstep.attempts, run.activity_per == "run"
         if is_whole or self._target:
-            # Its checkpoint is stored first, and with it the fact that this task may have begun.
+            # Store the task's checkpoint first, with a note that the task may have begun.
             await run.committed(loop, task, counts=True)
         self._attempt = attempts.get(task.id, 1) - 1
         if loop.has_saver:
@@ -54,7 +55,7 @@ class LocalTask:
         tried = limits.with_proc(task, self._try)
         if is_whole and not (self._target and self._target.holds_tasks):
             tried = limits.limited(run.graph.settings.for_all, tried)
-        # The meter of each try is entered before `_try`, and asks which run this is.
+        # `around_task` starts before `_try`, and reads this to bill model calls to the run.
         fenced = setting(fenced_attempt, self._fenced(self._attempt + 1))
         # The local activity waits for a node that runs in it.
         with fenced, run.working(loop, task.id) if is_whole else nullcontext():
@@ -65,7 +66,7 @@ class LocalTask:
                 raise
             finally:
                 attempts.pop(task.id, None)
-        writes = list(graph_changes.leading_somewhere(loop.nodes, loop.specs, task.writes))
+        writes = list(graph_changes.without_unknown_nodes(loop.nodes, loop.specs, task.writes))
         task.writes.clear()
         task.writes.extend(writes)
         return output
@@ -98,7 +99,8 @@ class LocalTask:
 
     def _fenced(self, attempt: int) -> FencedAttempt:
         run = self._run
-        # Each try comes after the last, and all before those of a worker that takes the run over.
+        # Fences are ordered by time. A microsecond for each try keeps the tries in order, and all
+        # of them before those of a worker that takes the run over.
         started_at = run.writer.taken_at + timedelta(microseconds=attempt)
         fence = AttemptFence(
             run.row.id, run.row.session, name_digest(self._task.id), started_at, run.number

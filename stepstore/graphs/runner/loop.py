@@ -1,8 +1,8 @@
 """LangGraph's loop as a run hosts it: one for the graph, and one for each call of a subgraph.
 
-A loop *stands still* when each of its unfinished tasks waits for something outside it. Only then
-are its checkpoints and chunks committed, with what `carry` gives. From those three, another
-process can make the same loop.
+A loop is *idle* when each of its unfinished tasks waits for something outside it, such as an
+activity. Only then are its checkpoints and chunks committed, together with the rest of its state
+(see `carrying.py`). From that commit, another process can make the same loop.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from stepstore.checkpoints import graph_changes
 from stepstore.checkpoints.records import Address
 from stepstore.graphs.runner import carrying, options
 from stepstore.graphs.runner.catalog import Level, Target
-from stepstore.graphs.runner.chunks import held_message_ids
+from stepstore.graphs.runner.chunks import message_ids_in_state
 from stepstore.graphs.runner.local_tasks import LocalTask
 from stepstore.graphs.runner.loop_values import LoopValues
 from stepstore.graphs.runner.superstep import Superstep
@@ -51,7 +51,7 @@ class RunLoop(HostedLoop):
         self.values = LoopValues(self, run.graph.values)
         self.superstep = Superstep(run.now())
         self.interrupts: list[Interrupt] = []
-        """Those that ended it, in the order of their tasks."""
+        """The interrupts that ended the loop, in the order of their tasks."""
         self._carried = run.carried_loops.pop(self.ns, None)
         self._unfinished: set[str] = set()
         self._waiting: set[str] = set()
@@ -66,7 +66,7 @@ class RunLoop(HostedLoop):
         return Address(*self.run.saver.thread_of(self.config), self.checkpoint["id"])
 
     @property
-    def stands_still(self) -> bool:
+    def is_idle(self) -> bool:
         # After a failure the loop is about to end, unless it first waits for tasks that were called.
         goes_on = not self._has_failed or bool(self._calls)
         return goes_on and bool(self._unfinished) and len(self._waiting) == len(self._unfinished)
@@ -130,8 +130,9 @@ class RunLoop(HostedLoop):
             self.run.resume.forget_if_dropped(asked, self.tasks)
         chunks = self.run.chunks
         if has_tasks and self._caller and chunks.subgraphs and "messages" in chunks.modes:
-            # Its nodes may run elsewhere, and the subgraph's own node must not stream these again.
-            self.run.note_streamed(held_message_ids(self.channels))
+            # A subgraph's nodes may have streamed these messages from other processes. The node that
+            # holds the subgraph must not stream them again when it returns them.
+            self.run.note_streamed(message_ids_in_state(self.channels))
         return has_tasks
 
     def before_tasks(self) -> None:
@@ -183,7 +184,8 @@ class RunLoop(HostedLoop):
             async with asyncio.timeout(self._step_time_left()):
                 return await self._in_slot(task, configurable, run_here)
         except Exception as error:
-            # The superstep goes on after these, and no pending write says that the task has ended.
+            # An interrupt or a Command for the parent ends the task but not the superstep. No
+            # pending write says so, and a reloaded loop would otherwise run the task again.
             if isinstance(error, GraphBubbleUp) or is_invalid_resume(error):
                 if not pregel.is_call(task):
                     self.superstep.ended[task.id] = error
@@ -194,8 +196,8 @@ class RunLoop(HostedLoop):
             raise
 
     async def wait(self, task_id: str, future: "asyncio.Future[Any]") -> Any:
-        """Have a task stand still until `wake` is called for this future."""
-        with self.standing_still(task_id):
+        """Count a task as waiting until `wake` is called for this future."""
+        with self.waiting(task_id):
             return await future
 
     def wake(self, task_id: str, future: "asyncio.Future[Any]", result: Any = None) -> None:
@@ -204,7 +206,7 @@ class RunLoop(HostedLoop):
             self._set_waiting(task_id, False)
 
     @contextmanager
-    def standing_still(self, task_id: str) -> Iterator[None]:
+    def waiting(self, task_id: str) -> Iterator[None]:
         self._set_waiting(task_id, True)
         try:
             yield
@@ -255,7 +257,7 @@ class RunLoop(HostedLoop):
     async def _run_subgraph(
         self, target: Target, task: Task, configurable: Any, run_here: RunHere
     ) -> Any:
-        """Its retries and its timeout are kept here, where they outlast a reload."""
+        """Retries and the timeout are counted in `superstep`, so that they outlast a reload."""
         step, commands = self.superstep, _Commands()
         once = replace(task, retry_policy=())
         if target.has_routers:
@@ -271,7 +273,7 @@ class RunLoop(HostedLoop):
             await self._pause(task.id)
             assert target.inner
             if target.inner.graph.checkpointer is True:
-                await self.run.committed(self, task)  # It loads what it wrote before.
+                await self.run.committed(self, task)  # It will read its earlier checkpoints.
             try:
                 hosting = self.run.hosting(target.inner, (self, task.id))
                 output = await run_here(self._with_time_left(once), configurable | hosting)
@@ -313,7 +315,7 @@ class RunLoop(HostedLoop):
         return replace(task, timeout=replace(task.timeout, run_timeout=left))
 
     def _step_time_left(self) -> float | None:
-        """LangGraph's own timer starts again at a reload."""
+        """What is left of `step_timeout` in a reloaded loop, where LangGraph's timer starts anew."""
         seconds = self.level.graph.step_timeout
         is_timed = seconds and self.superstep.is_reloaded
         return self.superstep.began + seconds - time.time() if seconds and is_timed else None
@@ -332,7 +334,7 @@ class RunLoop(HostedLoop):
 
     def _note_change(self) -> None:
         if self._caller:
-            self._caller[0]._set_waiting(self._caller[1], self.stands_still)
+            self._caller[0]._set_waiting(self._caller[1], self.is_idle)
         else:
             self.run.changed.set()
 

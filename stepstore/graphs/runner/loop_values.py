@@ -32,7 +32,7 @@ class LoopValues:
         self._mutated: dict[str, Any] = {}
         """For each channel that was changed in place, its version then."""
         self.mutated_by_nodes: set[str] = set()
-        """Those that a node's own code has changed in this superstep."""
+        """The channels that a node's own code has changed in this superstep."""
 
     def start_superstep(self) -> None:
         self.mutated_by_nodes.clear()
@@ -61,7 +61,7 @@ class LoopValues:
         self.set(name, value)
 
     def reduce_in_place(self, name: str, result: Typed, updates: list[Any], times: int) -> None:
-        """A reducer made `result` in an activity. Unlike a node's change, that can be repeated."""
+        """A reducer changed a value in place, to `result`. Parallel nodes may each have done so."""
         if self.is_mutated(name):
             repeat_reads(self._loop.channels[name], updates, times)
             self._shared.pop(name, None)

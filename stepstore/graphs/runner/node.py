@@ -25,7 +25,7 @@ from stepstore.graphs.failures import only_exceptions
 from stepstore.graphs.runner import limits, tracing
 from stepstore.graphs.runner.catalog import RegisteredGraph, Target
 from stepstore.graphs.runner.channels import ReceivedChannels
-from stepstore.graphs.runner.chunks import held_message_ids
+from stepstore.graphs.runner.chunks import message_ids_in_state
 from stepstore.graphs.runner.node_stream import NodeStream, Store
 from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.history_sink.attempt import current_attempt
@@ -35,7 +35,8 @@ from stepstore.upstream.langgraph import appended_to
 from stepstore.values import sends
 from stepstore.values.plain import Typed
 
-# In plain LangGraph a retry calls its tasks anew, since their numbers go on counting.
+# A Functional API task is known by its number among its node's calls. In plain LangGraph a retry
+# goes on counting, and so runs its tasks anew. Here each attempt starts this much higher.
 _CALLS_IN_AN_ATTEMPT = 1_000_000
 
 
@@ -73,11 +74,11 @@ class NodeRun:
             failures * _CALLS_IN_AN_ATTEMPT,
         )
         thread = from_bytes(given.thread)
-        private = (thread, setting["private"]) if "private" in setting else None
-        self._saver = storage.checkpointer(graph, private)
+        threadless = (thread, setting["private"]) if "private" in setting else None
+        self._saver = storage.checkpointer(graph, threadless)
         self._stream = NodeStream(graph, Streamed(*setting["streamed"]), store_chunks)
         self._chunks = self._stream.chunks
-        self._is_heard = self._chunks.subgraphs or not setting["loop_ns"]
+        self._has_readers = self._chunks.subgraphs or not setting["loop_ns"]
         self._control = RunControl()
         self._replay = pregel.replay_state(*setting["replay"]) if "replay" in setting else None
 
@@ -178,7 +179,7 @@ class NodeRun:
         return Runtime(
             context=pregel.as_context(self._graph.root.graph, self._call.context),
             store=self._graph.root.graph.store,
-            stream_writer=self._chunks.write_custom if self._is_heard else lambda _: None,
+            stream_writer=self._chunks.write_custom if self._has_readers else lambda _: None,
             previous=setting.get("previous"),
             execution_info=ExecutionInfo(
                 checkpoint_id=given.checkpoint_id,
@@ -193,16 +194,16 @@ class NodeRun:
 
     def _handlers(self) -> list[Any]:
         handlers = self._chunks.handlers()
-        # In one process, the handler would have met these in earlier steps.
-        if "messages" in self._chunks.modes and self._is_heard:
-            handlers[0].seen.update(held_message_ids(self._channels))
+        # In one process, the handler would know these from earlier steps, and not stream them.
+        if "messages" in self._chunks.modes and self._has_readers:
+            handlers[0].seen.update(message_ids_in_state(self._channels))
         return handlers
 
     def _read_state(self) -> Any:
         return pregel.node_input(self._target.node, self._channels, self._managed, self._pad)
 
     def _state_for_sent_node(self) -> Any:
-        """A tool may return much of the state that it asks for, and that is then not new."""
+        """A tool asks for the state. Note it as its input, so that messages it returns are not new."""
         state = self._read_state()
         if (attempt := current_attempt.get()) and attempt.node:
             attempt.recorded_input.node_input = NodeInput.copy_of(
@@ -225,7 +226,7 @@ class NodeRun:
         saved = None
         if saver and (setting["may_have_run"] or self._is_retry):
             saved = await saver.aget_tuple(config)
-        modes = self._chunks.modes if self._is_heard else ()
+        modes = self._chunks.modes if self._has_readers else ()
         return pregel.TaskCalls(
             self._target.level.graph,
             config,
@@ -246,8 +247,10 @@ class NodeRun:
     def _result(self, raised: Exception | None) -> TaskResult:
         node, dump, specs = self._given.node, self._values.dump, self._target.level.graph.channels
         own = (write for write in self._writes if write[0] not in (ERROR, NO_WRITES))
-        writes = list(graph_changes.leading_somewhere(self._target.level.graph.nodes, specs, own))
-        # Ids that are drawn here are in history, and so in the step's row.
+        writes = list(
+            graph_changes.without_unknown_nodes(self._target.level.graph.nodes, specs, own)
+        )
+        # Give new messages their ids here, so that the result and the step's row have them.
         # A message that LangGraph rejects is no failure of the node: the loop raises that.
         with suppress(Exception):
             pregel.ensure_message_ids(specs, writes)
@@ -256,10 +259,7 @@ class NodeRun:
             part = "A Send" if name == SENDS else f"The key {name!r}"
             return dump(value, f"{part} from the node {node!r}")
 
-        sent = iter(sends.shrink(packed(*write) for write in writes if write[0] == SENDS))
-        result = TaskResult(
-            [(k, next(sent) if k == SENDS else packed(k, value)) for k, value in writes]
-        )
+        result = TaskResult(sends.dump_writes(writes, packed))
         if isinstance(raised, GraphInterrupt):
             result.interrupts = dump(raised.args[0], f"The interrupt of the node {node!r}")
         elif isinstance(raised, ParentCommand):

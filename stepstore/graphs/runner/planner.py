@@ -24,17 +24,23 @@ from stepstore.graph_runs.payloads import Answer, Plan, Request
 from stepstore.graph_runs.records import RunRow
 from stepstore.graphs.failures import as_message
 from stepstore.graphs.outcomes import missing_output
-from stepstore.graphs.runner import going_back, options, state, whole_run
+from stepstore.graphs.runner import options, rewinding, state, whole_run
 from stepstore.graphs.runner.attempts import current_run
-from stepstore.graphs.runner.beginning import begin
 from stepstore.graphs.runner.catalog import RegisteredGraph, Served
+from stepstore.graphs.runner.enqueuing import enqueue
 from stepstore.graphs.runner.live_run import LiveRun
 from stepstore.graphs.runner.live_runs import LiveRuns
-from stepstore.graphs.runner.opening import StoredRun
 from stepstore.graphs.runner.run_writer import Outcome, RunWriter
 from stepstore.graphs.runner.storage import GraphStorage
+from stepstore.graphs.runner.stored_run import StoredRun
 from stepstore.graphs.values import Values
-from stepstore.graphs.workflow.contract import SUPERSEDED, WHOLE_RUN, Activity, Advance, Stop
+from stepstore.graphs.workflow.contract import (
+    SUPERSEDED,
+    WHOLE_RUN,
+    ActivityArguments,
+    Advance,
+    Stop,
+)
 from stepstore.upstream.temporal import workflow_task_of
 from stepstore.usage.meter import current_meter
 from stepstore.values.plain import typed_value
@@ -43,7 +49,7 @@ from stepstore.values.serializer import StrictSerializer
 RUN_ACTIVITY, WAIT_ACTIVITY = "stepstore.run", "stepstore.wait"
 
 _SECONDS_AT_ONCE = 1.0
-"""Nodes that run beside the loop hold up a workflow task, and so give way after this long."""
+"""After this long, no more nodes start in the local activity, since it holds up a workflow task."""
 _CHUNK_BYTES_AT_ONCE = 4 * 1024 * 1024
 _TIMER_SLACK = 0.02
 _WAITING = options.for_whole_run({"heartbeat_timeout": timedelta(seconds=30)})
@@ -77,7 +83,7 @@ class Planner:
         if request.new:
             try:
                 graph_named(self._graphs, request.new.graph)
-                row, only_follows = await begin(self._storage, id, request.new)
+                row, only_follows = await enqueue(self._storage, id, request.new)
             except UnavailableError:
                 raise
             except Exception as error:
@@ -88,7 +94,7 @@ class Planner:
                 try:
                     plan = await self._advance(id, request, only_follows)
                 except FencedError:
-                    continue  # The row says why.
+                    continue  # The next pass loads the run's row, which says what has happened.
                 return replace(plan, only_follows=only_follows or None)
 
     async def stop(self, request: Stop) -> Plan:
@@ -157,17 +163,17 @@ class Planner:
             return await self._as_one_activity(served, row, request)
         if row.advanced_at and row.advanced_at > writer.taken_at:
             raise _SupersededError
-        latest = latest and await going_back.follow_history(storage, writer, request, latest)
+        latest = latest and await rewinding.follow_history(storage, writer, request, latest)
         live = LiveRun(storage, served, writer, await stored.call(served.values), "node", latest)
         context = contextvars.copy_context()
-        context.run(current_meter.set, None)  # It outlives this local activity.
+        context.run(current_meter.set, None)  # The loop outlives this activity's meter.
         context.run(live.start, None if latest else await stored.input(served.values))
         return live
 
     async def _as_one_activity(self, served: Served, row: RunRow, request: Advance) -> Plan:
         key, plan = WHOLE_RUN, Plan(row.id.bytes)
         if (ended := request.results.get(key)) and ended.error:
-            # Perhaps no attempt got as far as counting itself.
+            # Count a lost worker here, since no attempt may have got far enough to count it.
             await self._storage.query(repository.add_losses, row.id, row.version, 1)
             if (error := whole_run.too_many_losses(served, row.losses)) is not None:
                 raise error
@@ -177,14 +183,14 @@ class Planner:
             name = f"{served.name}.{entrypoint.name}" if entrypoint else RUN_ACTIVITY
             given = Request(row.graph, "run", run=row.id.bytes).pack()
             chosen = {"summary": row.graph} | options.for_whole_run(served.run_options)
-            _start(plan, request, {key: (name, Activity(given, chosen))})
+            _start(plan, request, {key: (name, ActivityArguments(given, chosen))})
         return plan
 
     def _waiting(self, row: RunRow, request: Advance, until: str) -> Plan:
         plan = Plan(row.id.bytes)
         if not request.running:
             given = Request(row.graph, until, run=row.id.bytes).pack()
-            _start(plan, request, {"wait": (WAIT_ACTIVITY, Activity(given, _WAITING))})
+            _start(plan, request, {"wait": (WAIT_ACTIVITY, ActivityArguments(given, _WAITING))})
         return plan
 
     async def _with_loop(self, live: LiveRun, request: Advance) -> Plan:
@@ -210,21 +216,21 @@ class Planner:
     async def _plan(self, live: LiveRun, request: Advance) -> Plan:
         results, number = dict(request.results), live.number
         lost = [key for key, each in results.items() if each.error]
-        give_way_at = time.monotonic() + _SECONDS_AT_ONCE
+        yield_at = time.monotonic() + _SECONDS_AT_ONCE
         plan, has_chunks = Plan(live.row.id.bytes), False
         while not live.outcome:
-            await live.until_still()
+            await live.until_idle()
             if delivered := live.activities.deliver(results):
                 live.confirmed = max(live.confirmed, *(each.plan for each in delivered))
                 live.last_results = {
-                    key: going_back.digest(each)
+                    key: rewinding.digest(each)
                     for key, each in request.results.items()
                     if key not in results
                 }
                 continue
             # A workflow that reads the chunks may stop at any of them, so nothing starts meanwhile.
             has_chunks = has_chunks or (request.position is not None and bool(live.chunks))
-            starts_nodes = not has_chunks and time.monotonic() < give_way_at
+            starts_nodes = not has_chunks and time.monotonic() < yield_at
             if live.needs_commit or live.chunks or live.can_start(starts_nodes):
                 unwanted = request.running - live.activities.open.keys()
                 await live.commit(starts_nodes=starts_nodes, closed=[*lost, *unwanted])
@@ -238,7 +244,7 @@ class Planner:
             handed = await live.activities.hand_out(
                 request.running, 0 if plan.chunks else request.room
             )
-            if live.stands_still and not live.needs_commit:
+            if live.is_idle and not live.needs_commit:
                 _start(plan, request, handed)
                 plan.number, plan.state = live.number, live.state
                 plan.drop = sorted(request.running - live.activities.open.keys()) or None
@@ -301,7 +307,9 @@ def _task_started() -> datetime:
     return workflow_task_of(activity.info())[1] or datetime.now(UTC)
 
 
-def _start(plan: Plan, request: Advance, handed: Mapping[str, tuple[str, Activity]]) -> None:
+def _start(
+    plan: Plan, request: Advance, handed: Mapping[str, tuple[str, ActivityArguments]]
+) -> None:
     request.activities.update({key: each for key, (_, each) in handed.items()})
     plan.start = [
         (key, name, int(each.options["cancellation_type"])) for key, (name, each) in handed.items()

@@ -9,7 +9,7 @@ from stepstore.upstream import keys
 
 
 class ResumeValue:
-    """In one process, the first `interrupt()` takes it. Activities would each take their copy."""
+    """In plain LangGraph the first `interrupt()` takes the value, so only one activity may get it."""
 
     def __init__(self, asked: dict[str, set[str]] | None = None, lent_to: str | None = None):
         self.asked = asked or {}
@@ -17,7 +17,7 @@ class ResumeValue:
         self._lent_to = lent_to
 
     def carry(self) -> tuple[dict[str, set[str]], str | None]:
-        """The arguments that make it again."""
+        """The arguments with which another process makes the same object."""
         return self.asked, self._lent_to
 
     def offer(self, task: PregelExecutableTask, value: Any) -> Any:
@@ -25,7 +25,7 @@ class ResumeValue:
         configurable = task.config["configurable"]
         if value is None or task.id in self.asked:
             return value
-        # A task's namespace has the ids of those around it, which only passed the question on.
+        # A parent task that only passed on a subgraph's interrupt has its id in this namespace.
         is_lent = self._lent_to not in (None, task.id)
         if is_lent or any(each not in configurable["checkpoint_ns"] for each in self.asked):
             return None
@@ -33,7 +33,7 @@ class ResumeValue:
         return value
 
     def forget_if_dropped(self, asked: Collection[str], scheduled: Collection[str]) -> None:
-        """A `goto` beside the resume may replace the tasks that asked. Another then takes it."""
+        """`Command(resume=..., goto=...)` may replace the tasks that asked. Another gets the value."""
         if not any(task_id in scheduled for task_id in asked):
             self.asked = {key: ids for key, ids in self.asked.items() if key not in asked}
 

@@ -30,16 +30,16 @@ _FORMAT = 1
 
 
 @dataclass(frozen=True, slots=True)
-class RunState:
-    """Where a run stood at one commit. Its row has the last, and each plan its own."""
+class CommittedState:
+    """Where a run stood at one commit. The run's row has the latest, and each plan has its own."""
 
     number: int
     confirmed: int
-    """The latest plan of which an activity has ended, and which is so known to be in history."""
+    """The number of the latest plan with an ended activity. Temporal's history must have that plan."""
     activity_per: ActivityPer
     loops: Typed
     last_results: dict[str, int] = field(default_factory=dict)
-    """A digest of each result that it took in last, by its activity's key."""
+    """A digest of each of the results that the loops got last, by the activity's key."""
 
     def pack(self) -> bytes:
         return ormsgpack.packb([_FORMAT, *astuple(self)])
@@ -161,7 +161,7 @@ class RunWriter:
         return outcome
 
     async def record_steps(self, steps: Sequence[Writes]) -> None:
-        """These are no part of any checkpoint, so no fence keeps them out."""
+        """Record the steps of cancelled tasks. They are in no checkpoint, so no fence applies."""
         with suppress(StepstoreError):
             context, at = await self.context(), datetime.now(UTC)
             await self._storage.threads.commit(

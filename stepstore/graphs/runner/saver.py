@@ -18,7 +18,7 @@ from stepstore.values.plain import Typed
 
 
 class LoopSaver(RecordSaver):
-    """It only collects changes. The run commits them when all its loops stand still."""
+    """Only collects changes. The run commits them in one statement, once all its loops are idle."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class LoopSaver(RecordSaver):
     ) -> None:
         super().__init__(())
         self.serde = graph.values.serde
-        self.registered_name, self.only_labels = graph.name, label_keys
+        self.registered_name, self.label_keys_only = graph.name, label_keys
         self.changes: list[Change] = []
         self.refusal: UnsendableError | None = None
         """Why a change could not be serialized. None is collected after that one."""
@@ -65,7 +65,7 @@ class LoopSaver(RecordSaver):
         self._step_began[self.thread_of(config)] = at
 
     def for_graph(self, graph: Any) -> Self:
-        """It knows all the types already, and the run's loops must share its `changes`."""
+        """No copy is made: the serializer has every graph's types, and the loops share `changes`."""
         self._served = graph
         return self
 

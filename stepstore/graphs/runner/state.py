@@ -12,7 +12,7 @@ from stepstore.checkpoints.records import Query, Saved
 from stepstore.errors import ConfigurationError
 from stepstore.graphs.call import PrivatePart
 from stepstore.graphs.config import only_address
-from stepstore.graphs.runner import going_back
+from stepstore.graphs.runner import rewinding
 from stepstore.graphs.runner.catalog import Graph, RegisteredGraph
 from stepstore.graphs.runner.run_writer import Outcome, RunWriter
 from stepstore.graphs.runner.saver import LoopSaver
@@ -53,7 +53,7 @@ async def update(
 ) -> Outcome:
     """Its last checkpoint is committed with the end of its run, so that a repeat cannot add another."""
     if writer.row.status == "running":  # An earlier try was lost between two checkpoints.
-        await going_back.undo_after(storage, writer, 0)
+        await rewinding.undo_after(storage, writer, 0)
 
     async def read(query: Query) -> list[Saved]:
         if saver.changes:  # LangGraph reads each checkpoint back before it makes the next.

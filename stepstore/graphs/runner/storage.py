@@ -69,15 +69,15 @@ class GraphStorage:
         return await self.patiently(statement, self.database, *arguments)
 
     def checkpointer(
-        self, graph: RegisteredGraph, private: tuple[str, str] | None = None
+        self, graph: RegisteredGraph, threadless: tuple[str, str] | None = None
     ) -> Checkpointer:
         """One that writes at once, for the graphs that a node calls."""
         if graph not in self._checkpointers:
             made = self.new_checkpointer(graph=graph.name, allowed_types=graph.types)
-            made.registered_name, made.only_labels = graph.name, self.label_keys
+            made.registered_name, made.label_keys_only = graph.name, self.label_keys
             self._checkpointers[graph] = made
         saver = copy.copy(self._checkpointers[graph])
-        saver.private = private
+        saver.threadless = threadless
         return saver
 
     def fenced(self, run: RunRef, fence: AttemptFence) -> FencedAttempt:

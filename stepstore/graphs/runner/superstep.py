@@ -15,7 +15,7 @@ class Superstep:
     began: float = field(default_factory=time.time)
     """By this machine's clock, for its timeouts."""
     replays: bool = False
-    """Its checkpoint has pending writes from an earlier run, which do not count."""
+    """The checkpoint has pending writes from an earlier run, but its tasks run again all the same."""
     is_reloaded: bool = False
     ended: dict[str, Exception] = field(default_factory=dict)
     """The tasks that have asked a question, or have sent a Command to the parent graph."""
@@ -31,6 +31,6 @@ class Superstep:
     """When each subgraph times out or, if it is `pausing`, is tried again."""
     pausing: set[str] = field(default_factory=set)
     attempts: dict[str, int] = field(default_factory=dict)
-    """How often each unfinished task has been started beside the loop."""
+    """How often each unfinished task has been started in the loop's own process."""
     reissued: dict[str, int] = field(default_factory=dict)
     """How often each task's activity was started anew, since no worker ran it."""

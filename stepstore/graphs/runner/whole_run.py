@@ -11,18 +11,18 @@ from stepstore.errors import FencedError, NodeLostError, UnavailableError
 from stepstore.graph_runs import repository
 from stepstore.graph_runs.records import AttemptFence, RunRow
 from stepstore.graphs.runner import options
-from stepstore.graphs.runner.attempts import Attempts, current_run, require_wanted, stopped
+from stepstore.graphs.runner.attempts import AttemptWatcher, current_run, require_wanted, stopped
 from stepstore.graphs.runner.catalog import Served
 from stepstore.graphs.runner.live_run import LiveRun
-from stepstore.graphs.runner.opening import StoredRun
 from stepstore.graphs.runner.run_writer import Outcome, RunWriter
 from stepstore.graphs.runner.storage import GraphStorage
+from stepstore.graphs.runner.stored_run import StoredRun
 from stepstore.graphs.workflow.contract import WHOLE_RUN
 from stepstore.history_sink.attempt import current_attempt
 
 
 async def run_whole(
-    storage: GraphStorage, attempts: Attempts, served: Served, id: UUID
+    storage: GraphStorage, attempts: AttemptWatcher, served: Served, id: UUID
 ) -> tuple[RunRow, Outcome | None]:
     """Without an outcome, it has returned because this worker is stopping."""
     await require_wanted()
@@ -77,7 +77,7 @@ async def _drive(live: LiveRun, fence: AttemptFence) -> None:
     shutdown.add_done_callback(lambda _: live.changed.set())
     try:
         while not live.outcome:
-            await live.until_still()
+            await live.until_idle()
             live.changed.clear()
             starts_nodes = not shutdown.done()
             if live.needs_commit or live.can_start(starts_nodes):
@@ -86,7 +86,7 @@ async def _drive(live: LiveRun, fence: AttemptFence) -> None:
                 if not await _commit_comes_soon(live, starts_nodes):
                     batch, asks = live.chunks.take(), live.chunks.has_question
                     await live.storage.add_chunks(live.writer.context, fence, batch, asks)
-            elif not (starts_nodes or live.at_work):
+            elif not (starts_nodes or live.running_here):
                 return
             else:
                 await live.changed.wait()
@@ -98,7 +98,7 @@ async def _commit_comes_soon(live: LiveRun, starts_nodes: bool) -> bool:
     """Let tokens gather, until they are due or a commit will take them along."""
     with suppress(TimeoutError):
         async with asyncio.timeout(live.chunks.seconds_to_gather()):
-            while live.stands_still and not (live.needs_commit or live.can_start(starts_nodes)):
+            while live.is_idle and not (live.needs_commit or live.can_start(starts_nodes)):
                 live.changed.clear()
                 await live.changed.wait()
-    return not live.stands_still or live.needs_commit or live.can_start(starts_nodes)
+    return not live.is_idle or live.needs_commit or live.can_start(starts_nodes)

@@ -34,7 +34,7 @@ class Position:
     """The state that each loop's nodes were given, where one has started from its last checkpoint."""
 
     def pack(self) -> bytes:
-        """The run's state, in format 1 of a `RunState`."""
+        """The run's state, in format 1 of a `CommittedState`."""
         heads = {ns: head for ns, head in self.heads.items() if self._is_open(ns)}
         loops = {ns: self._loop(ns, head) for ns, head in heads.items()}
         carried: dict[str, Any] = {"loops": loops, "results": {}}

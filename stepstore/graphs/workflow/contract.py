@@ -31,13 +31,13 @@ class NewCall:
     options: Mapping[str, Any]
     values: "Values"
     awaited: Sequence[UUID]
-    """The runs that this workflow is waiting for. It has abandoned any other of its own."""
+    """The runs that this workflow is waiting for. Any other that it began counts as abandoned."""
     continued_from: str | None = None
     """The workflow run that continued as this one."""
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class ActivityResult:
     """How an activity ended."""
 
     plan: int
@@ -47,8 +47,8 @@ class Result:
 
 
 @dataclass(frozen=True, slots=True)
-class Activity:
-    """Temporal compares neither of these on replay, so a plan need not hold them."""
+class ActivityArguments:
+    """An activity's input and options. Temporal compares neither on replay, so no plan holds them."""
 
     input: bytes
     options: Mapping[str, Any]
@@ -62,20 +62,20 @@ class Advance:
     new: NewCall | None
     previous: Plan | None
     running: frozenset[str]
-    results: Mapping[str, Result]
+    results: Mapping[str, ActivityResult]
     room: int
     """How many more activities the workflow will start."""
     position: int | None
     """Where the workflow reads on in the run's stream. None if it reads no chunks."""
     wants_output: bool
     now: datetime
-    activities: dict[str, Activity] = field(default_factory=dict)
+    activities: dict[str, ActivityArguments] = field(default_factory=dict)
     """The worker fills this in for each key that its plan starts."""
 
 
 @dataclass(eq=False)
 class Stop:
-    """Move the run's fences. Once its activities `have_ended`, end it too."""
+    """Refuse the run's further writes. Once its activities `have_ended`, end the run too."""
 
     run: UUID
     have_ended: bool
@@ -92,7 +92,7 @@ class Read:
     """The row that holds the rest of a remote caller's config."""
 
 
-Request = Advance | Stop | Read
-requests = LocalCalls[Request](
+LocalRequest = Advance | Stop | Read
+requests = LocalCalls[LocalRequest](
     "stepstore.advance", timedelta(minutes=10), failing_the_task=[SUPERSEDED]
 )

@@ -11,7 +11,14 @@ from temporalio import workflow
 
 from stepstore.errors import StepstoreError
 from stepstore.graph_runs.payloads import Plan
-from stepstore.graphs.workflow.contract import WHOLE_RUN, Activity, Advance, NewCall, Result, Stop
+from stepstore.graphs.workflow.contract import (
+    WHOLE_RUN,
+    ActivityArguments,
+    ActivityResult,
+    Advance,
+    NewCall,
+    Stop,
+)
 from stepstore.graphs.workflow.interceptor import WorkerLink
 from stepstore.upstream.temporal import fail_workflow_task
 
@@ -40,7 +47,7 @@ class PlanFollower:
         self._position = 0 if wants_chunks else None
         self._running: dict[str, workflow.ActivityHandle[Any]] = {}
         self._cancelled: set[str] = set()
-        self._results: dict[str, Result] = {}
+        self._results: dict[str, ActivityResult] = {}
         self._advancing: asyncio.Task[None] | None = None
 
     @property
@@ -88,7 +95,7 @@ class PlanFollower:
         self.plan = Plan.unpack(await self._link.perform(Stop(self.run, have_ended=True)))
 
     def _has_news(self) -> bool:
-        # With none running, the run is waiting for room that this workflow's other runs had taken.
+        # A run with no activity running is waiting until this workflow's other runs leave it room.
         is_held_up = self.plan is not None and self.plan.wait is None and not self._running
         return bool(self._results) or (is_held_up and self._link.open_activities < MOST_ACTIVITIES)
 
@@ -115,11 +122,11 @@ class PlanFollower:
             self._start(key, name, cancellation, request.activities.get(key), plan.number)
 
     def _start(
-        self, key: str, name: str, cancellation: int, activity: Activity | None, plan: int
+        self, key: str, name: str, cancellation: int, activity: ActivityArguments | None, plan: int
     ) -> None:
         if activity is None and not workflow.unsafe.is_replaying():
             fail_workflow_task(StepstoreError("A plan has come without its activities' inputs."))
-        activity = activity or Activity(b"", {"start_to_close_timeout": _ANY_TIMEOUT})
+        activity = activity or ActivityArguments(b"", {"start_to_close_timeout": _ANY_TIMEOUT})
         kind = workflow.ActivityCancellationType(cancellation)
         options: Any = {**activity.options, "cancellation_type": kind}
         handle = self._running[key] = workflow.start_activity(name, activity.input, **options)
@@ -132,7 +139,7 @@ class PlanFollower:
         del self._running[key]
         self._cancelled.discard(key)
         error = asyncio.CancelledError() if handle.cancelled() else handle.exception()
-        self._results[key] = Result(plan, None if error else handle.result(), error)
+        self._results[key] = ActivityResult(plan, None if error else handle.result(), error)
 
     def _cancel(self, keys: list[str]) -> None:
         for key in keys:

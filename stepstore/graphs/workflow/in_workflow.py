@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from temporalio import workflow
 
-from stepstore.checkpoints.run_checkpoints import current_run
+from stepstore.checkpoints.run_checkpoints import current_checkpoints
 from stepstore.errors import StepstoreError
 from stepstore.graph_runs.payloads import Answer, Plan
 from stepstore.graphs.config import thread_of
@@ -183,7 +183,7 @@ class WorkflowRun:
                     "new between calls of the graph; ainvoke(None, config) goes on from here."
                 )
         self._link.awaited.append(run := self._follower.run)
-        saved = current_run()  # A WorkflowSaver may use the same thread, before and after.
+        saved = current_checkpoints()  # A WorkflowSaver may use the same thread, before and after.
         try:
             if saved and not self._follower.plan:
                 await saved.finish_writing()

@@ -9,11 +9,11 @@ from uuid import UUID
 from temporalio import worker, workflow
 from temporalio.exceptions import ApplicationError, FailureError
 
-from stepstore.checkpoints.run_checkpoints import current_run
+from stepstore.checkpoints.run_checkpoints import current_checkpoints
 from stepstore.errors import ConfigurationError
 from stepstore.graph_runs.payloads import TaskInput
 from stepstore.graphs.failures import as_failure
-from stepstore.graphs.workflow.contract import Request, requests
+from stepstore.graphs.workflow.contract import LocalRequest, requests
 from stepstore.storage_driver.claims import blobs_header
 
 if TYPE_CHECKING:
@@ -64,8 +64,8 @@ class WorkerLink(worker.WorkflowOutboundInterceptor):
             self._values[graph] = self.host.new_values(graph)
         return self._values[graph]
 
-    async def perform(self, request: Request) -> bytes:
-        if run := current_run():
+    async def perform(self, request: LocalRequest) -> bytes:
+        if run := current_checkpoints():
             run.calls_graphs = True
         self._number += 1
         return await requests.call(self._number, request)

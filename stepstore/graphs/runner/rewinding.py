@@ -1,8 +1,8 @@
 """Takes a thread back to where Temporal's history has it, after a reset or a restore of Temporal.
 
 A run that is still open goes back to its workflow's last plan. Each checkpoint, pending write and
-step that it stores bears the number of a plan: the loop's that of the plan which follows, and a
-node's that of the plan which started it. So all that bears a later number is undone.
+step that it stores has the number of a plan. What the loop stores has that of the next plan, and
+what a node stores has that of the plan which started the node. All with a later number is undone.
 
 Runs that had ended are kept, and a workflow that repeats them forks the thread from before them.
 """
@@ -21,25 +21,25 @@ from stepstore.database import LONG, Connection
 from stepstore.errors import FencedError
 from stepstore.graph_runs import repository
 from stepstore.graphs.runner.attempts import current_run
-from stepstore.graphs.runner.run_writer import RunState, RunWriter
+from stepstore.graphs.runner.run_writer import CommittedState, RunWriter
 from stepstore.graphs.runner.storage import GraphStorage
-from stepstore.graphs.workflow.contract import Advance, Result
+from stepstore.graphs.workflow.contract import ActivityResult, Advance
 from stepstore.history_sink import repository as steps
 from stepstore.storage_driver.repository import lock_scope
 
 
-def digest(result: Result) -> int:
+def digest(result: ActivityResult) -> int:
     return zlib.crc32(result.data or b"")
 
 
 async def follow_history(
-    storage: GraphStorage, writer: RunWriter, request: Advance, latest: RunState
-) -> RunState:
+    storage: GraphStorage, writer: RunWriter, request: Advance, latest: CommittedState
+) -> CommittedState:
     """The state from which the run goes on."""
     plan = request.previous
     if not (plan and plan.state and plan.number and _has_gone_back(request, plan.number, latest)):
         return latest
-    state = replace(RunState.unpack(plan.state), number=latest.number)
+    state = replace(CommittedState.unpack(plan.state), number=latest.number)
     await undo_after(storage, writer, plan.number, state.pack())
     return state
 
@@ -88,8 +88,8 @@ async def checkpoint_before_lost_calls(
     return runs[0].checkpoint_id if is_lost else None
 
 
-def _has_gone_back(request: Advance, plan: int, latest: RunState) -> bool:
-    """Whether Temporal lacks the end of an activity that the stored state has taken in."""
+def _has_gone_back(request: Advance, plan: int, latest: CommittedState) -> bool:
+    """Whether the stored state has used an activity's result that Temporal no longer has."""
     if plan >= latest.number:
         return False
     # A failed workflow task is given the same results again. After a restore they are made anew.

@@ -11,14 +11,14 @@ from stepstore.graph_runs import repository
 from stepstore.graph_runs.records import NewRun, RunRow
 from stepstore.graphs.call import make_call
 from stepstore.graphs.runner.attempts import current_run
-from stepstore.graphs.runner.going_back import checkpoint_before_lost_calls
+from stepstore.graphs.runner.rewinding import checkpoint_before_lost_calls
 from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.graphs.workflow.contract import NewCall
 
 _KEEP_CHUNKS = timedelta(hours=24)
 
 
-async def begin(storage: GraphStorage, id: UUID, new: NewCall) -> tuple[RunRow, bool]:
+async def enqueue(storage: GraphStorage, id: UUID, new: NewCall) -> tuple[RunRow, bool]:
     """The run, and whether it is that of an earlier call with the same run id."""
     queue, client, ref = storage.queue, activity.client(), current_run()
     call = await in_thread(

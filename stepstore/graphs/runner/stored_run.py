@@ -9,7 +9,7 @@ from stepstore._util.concurrency import compute
 from stepstore.graph_runs import repository
 from stepstore.graph_runs.records import RunRow
 from stepstore.graphs.call import PrivatePart
-from stepstore.graphs.runner.run_writer import RunState
+from stepstore.graphs.runner.run_writer import CommittedState
 from stepstore.graphs.runner.storage import GraphStorage
 from stepstore.graphs.values import Values
 from stepstore.values.plain import unpack_value
@@ -36,8 +36,8 @@ class StoredRun:
     async def call(self, values: Values) -> PrivatePart:
         return PrivatePart.unpack(values, await self._unsealed(self._request))
 
-    async def state(self) -> RunState | None:
-        return RunState.unpack(await self._unsealed(self._state)) if self._state else None
+    async def state(self) -> CommittedState | None:
+        return CommittedState.unpack(await self._unsealed(self._state)) if self._state else None
 
     async def input(self, values: Values) -> Any:
         assert self.row.input
