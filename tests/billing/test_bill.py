@@ -22,6 +22,7 @@ from tests.support.agents import Agent, Job, chain, serving
 from tests.support.codecs import ENCRYPTING
 from tests.support.servers import appears_in
 
+# LangChain dumps the SDKs' responses, whose models do not declare all that providers send.
 pytestmark = pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
 
 WAYS = ["plugin", "saver", "graphs", "plain"]

@@ -1,6 +1,7 @@
 """Each part of a call is priced, however the call is made, or else the call has no price."""
 
 import asyncio
+import re
 import subprocess
 import sys
 from decimal import Decimal
@@ -20,6 +21,7 @@ from tests.billing.conftest import invoice, recorded
 from tests.support.agents import chain
 from tests.support.commands import ROOT
 
+# LangChain dumps the SDKs' responses, whose models do not declare all that providers send.
 pytestmark = pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
 
 COSTS = "SELECT cost FROM stepstore.model_calls ORDER BY called_at"
@@ -57,7 +59,10 @@ def by_client(api, url, model, prompt, stream):
 def by_langchain(api, url, model, prompt, stream, version):
     kind = {"gemini": ChatGoogleGenerativeAI, "anthropic": ChatAnthropic}.get(api, ChatOpenAI)
     options = {"output_version": version, "streaming": stream, **OPTIONS.get(api, {})}
-    return [kind(model=model, base_url=url, api_key="none", **options).invoke(prompt)]
+    chat = kind(model=model, base_url=url, api_key="none", **options)
+    if api == "anthropic" and re.search("web_search|code_interpreter", prompt):
+        chat = chat.bind_tools([{"type": "web_search_20250305", "name": "web_search"}])
+    return [chat.invoke(prompt)]
 
 
 async def in_every_way(store, providers, api, model, prompt, watched):

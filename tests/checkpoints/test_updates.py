@@ -71,7 +71,9 @@ async def test_graph_cached_and_update_steps(store):
 
 
 @pytest.mark.parametrize("name", SHAPES)
-@pytest.mark.filterwarnings("ignore:If you're using Pydantic", "ignore:The `dict` method")
+@pytest.mark.filterwarnings(
+    "ignore:If you're using Pydantic"
+)  # Temporal's advice on its converter.
 def test_an_activitys_output(name):
     field = "langgraph_command" if isinstance(SHAPES[name], Command) else "result"
     output = ActivityOutput(**{field: SHAPES[name]})
