@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-USERS_EXTRAS := anthropic langfuse local openai web
+USERS_EXTRAS := anthropic langfuse local openai server web
 
 .PHONY: demo test test-lowest lint bench chaos langgraph-tests clean
 

@@ -9,6 +9,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 import stepstore
 from stepstore.database import tables
+from tests.infrastructure import schema
 from tests.support.commands import ROOT
 
 SOURCE = ROOT / "stepstore"
@@ -74,6 +75,10 @@ def test_sql_stays_in_repository_modules():
         "migrations/__init__.py",
         "cli/demo.py",
     }
+
+
+def test_schema_sql_shows_what_the_migrations_build(database_url):
+    assert schema.FILE.read_text() == schema.current(database_url), schema.__doc__
 
 
 async def test_the_migrations_build_exactly_the_declared_tables(new_database, sql):

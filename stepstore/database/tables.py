@@ -1,6 +1,6 @@
 """Every table, grouped by the one package that may write it.
 
-A test checks that the migrations build exactly these. The views are in the migrations alone.
+A test checks that the migrations build exactly these. schema.sql also has the views and functions.
 """
 
 from typing import Any

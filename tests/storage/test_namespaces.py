@@ -17,7 +17,7 @@ from tests.support.servers import create_namespace
 async def test_a_rewrite_leaves_a_plain_namespace_plain(store, open_store):
     payloads = [text_payload(prose(0, 9000)), text_payload(prose(0, 9000) + "more")]
     base, leaner = [await put(store, payload) for payload in payloads]
-    rewriter = (await open_store(data_converter=ENCRYPTING))._new_rewriter()
+    rewriter = (await open_store(data_converter=ENCRYPTING))._parts.new_rewriter()
 
     ids = [Claim.from_data(claim.claim_data).blob for claim in (base, leaner)]
     await rewriter.save(await rewriter.without(ids[1], {ids[0]}))

@@ -60,9 +60,9 @@ class Sql:
         (only,) = await self.column(query, *args)
         return only
 
-    def dump(self):
+    def dump(self, *options):
         pg_dump = programs.install(programs.POSTGRES) / "pg_dump"
-        return subprocess.run([pg_dump, self.url], capture_output=True, check=True).stdout
+        return subprocess.run([pg_dump, *options, self.url], capture_output=True, check=True).stdout
 
 
 def appears_in(dump, text):
