@@ -117,7 +117,7 @@ async def api(
 
     config = loading.prepare(file := loading.config_file(file))
     token = _token_for(config, host, token)
-    # `stepstore dev` passes its socket, and a pipe that is told when the API is ready.
+    # `stepstore dev` passes its socket, and a line on which it waits to hear that this is ready.
     with socket.socket(fileno=inherited[0]) if inherited else server.listen(host, port) as listener:
         loaded = loading.App.load(file)
         async with open_store(temporal=True, namespace=namespace, local=local) as opened:
@@ -135,7 +135,7 @@ async def api(
             def on_ready() -> None:
                 gc.freeze()  # Walking all that was imported would hold up a request now and then.
                 if inherited:
-                    os.write(inherited[1], b"ready")
+                    _report_to_dev(inherited[1], stop)
                 else:
                     say(f"API: {server.url_of(listener)}")
 
@@ -159,6 +159,18 @@ async def run_graphs(
             gc.freeze()
             note(f"Serving {task_queue} in namespace {client.namespace}. Ctrl-C stops it.")
             await stop.wait()
+
+
+def _report_to_dev(line: int, stop: asyncio.Event) -> None:
+    """If `stepstore dev` is killed, its end of the line closes, and this process stops too."""
+    loop = asyncio.get_running_loop()
+
+    def on_close() -> None:
+        loop.remove_reader(line)
+        stop.set()
+
+    os.write(line, b"1")
+    loop.add_reader(line, on_close)
 
 
 def _token_for(config: "AppConfig", host: str, token: str | None) -> str | None:

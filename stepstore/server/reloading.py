@@ -1,10 +1,9 @@
 """Keeps an app's API running in a process of its own, and replaces that when the app changes."""
 
 import asyncio
-import os
 import socket
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
@@ -30,6 +29,7 @@ class Reloader:
         self._listener = listener
         self._say = say
         self._processes: list[asyncio.subprocess.Process] = []
+        self._lines = ExitStack()
 
     async def __aenter__(self) -> Self:
         return self
@@ -43,26 +43,29 @@ class Reloader:
             for process in self._processes:
                 with suppress(ProcessLookupError):
                     process.kill()
+            self._lines.close()
 
     async def start(self) -> bool:
         """False if the new process has failed, and has said why."""
         earlier = self._processes = [each for each in self._processes if each.returncode is None]
-        reading, writing = os.pipe()
-        passed = self._listener.fileno(), writing
-        with open(reading, "rb", buffering=0) as pipe:
-            with open(writing, "wb"):
-                # In a session of its own, Ctrl-C reaches it only once, through this process.
-                process = await asyncio.create_subprocess_exec(
-                    *self._command,
-                    "--inherited",
-                    *map(str, passed),
-                    env=self._environment,
-                    pass_fds=passed,
-                    start_new_session=True,
-                )
-            self._processes = [*earlier, process]
-            if not await asyncio.to_thread(pipe.read, 1):
-                return False
+        # The process says on this line that it is ready, and stops if the line closes.
+        own_end, other_end = socket.socketpair()
+        self._lines.callback(own_end.close)
+        own_end.setblocking(False)
+        with other_end:
+            passed = self._listener.fileno(), other_end.fileno()
+            # In a session of its own, Ctrl-C reaches it only once, through this process.
+            process = await asyncio.create_subprocess_exec(
+                *self._command,
+                "--inherited",
+                *map(str, passed),
+                env=self._environment,
+                pass_fds=passed,
+                start_new_session=True,
+            )
+        self._processes = [*earlier, process]
+        if not await asyncio.get_running_loop().sock_recv(own_end, 1):
+            return False
         _drain(earlier)
         return True
 

@@ -276,6 +276,7 @@ class Runs:
             "interrupt_after": body.interrupt_after,
             "stream_mode": recorded if order.has_readers else [],
             "subgraphs": subgraphs,
+            "invokes": True,  # So `values` and `updates` have only the keys of its output schema.
         }
         input = run_config.command_of(body.command) if body.command else body.input
         return make_call(served.values, served.name, "run", input, config, options)

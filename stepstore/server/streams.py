@@ -88,7 +88,6 @@ class Streams:
         """From the first event, unless `last_id` names a later one."""
         last = EventId.parse(last_id)
         if last_id not in _FROM_THE_START and not (last and last.run == run.id):
-            last = None
             yield _encoded("gap", {"reason": "unknown_id"})
         async with aclosing(self._events(user, run, wanted, last, "end")) as events:
             async for data in events:
@@ -115,27 +114,35 @@ class Streams:
         """It ends only when the thread is deleted."""
         backend, id, session = self._backend, thread.row.id, thread.row.session
         position, last = start
-        while await self._threads.find(id, []):
-            while run := await backend.query(repository.next_in_line, session, position):
-                position = run.position
-                if not (row := await backend.remote.queue.get(run.id)) or row.is_cleared:
-                    continue
-                if run.document and {"run_modes", "lifecycle"} & {*wanted}:
-                    kwargs = (await backend.documents.load(id, run.document))["kwargs"]
-                    kwargs |= {} if "run_modes" in wanted else {"stream_mode": []}
-                    followed = Followed(run.id, id, session, row.graph, kwargs, row)
-                    async with aclosing(
-                        self._events(user, followed, (), last, "run_done")
-                    ) as events:
-                        async for data in events:
-                            yield data
-                else:
-                    await backend.remote.until_ended(row)
-                last = None
-                if "state_update" in wanted and (now := await self._threads.find(id, [])):
-                    state = await self._states.get(user, now, bodies.StateRead())
-                    yield _encoded("state_update", state, run.id, Place(_AFTER_CHUNKS, 1))
-            await asyncio.sleep(_POLL_SECONDS)
+        while True:
+            run = await backend.query(repository.next_in_line, session, position)
+            # Looked for last, since another user may take the id of a thread that is deleted.
+            if not await self._unless_deleted(thread):
+                return
+            if run is None:
+                await asyncio.sleep(_POLL_SECONDS)
+                continue
+            position, row = run.position, await backend.remote.queue.get(run.id)
+            if row is None or row.is_cleared:
+                continue
+            if run.document and {"run_modes", "lifecycle"} & {*wanted}:
+                kwargs = (await backend.documents.load(id, run.document))["kwargs"]
+                kwargs |= {} if "run_modes" in wanted else {"stream_mode": []}
+                followed = Followed(run.id, id, session, row.graph, kwargs, row)
+                async with aclosing(self._events(user, followed, (), last, "run_done")) as events:
+                    async for data in events:
+                        yield data
+            else:
+                await backend.remote.until_ended(row)
+            place = Place(_AFTER_CHUNKS, 1)
+            is_due = "state_update" in wanted and last != EventId(run.id, place)
+            if is_due and (now := await self._unless_deleted(thread)):
+                state = await self._states.get(user, now, bodies.StateRead())
+                yield _encoded("state_update", state, run.id, place)
+
+    async def _unless_deleted(self, thread: Thread) -> Thread | None:
+        now = await self._threads.find(thread.row.id, [])
+        return now if now and now.row.created_at == thread.row.created_at else None
 
     async def _events(
         self,
@@ -145,7 +152,7 @@ class Streams:
         last: EventId | None,
         last_event: str,
     ) -> Events:
-        after, control = last.place if last else None, self._control
+        after, control = last.place if last and last.run == run.id else None, self._control
         encode = partial(_after, run.id, after)
         if after is None:
             yield _encoded("metadata", {"run_id": run.id, "attempt": 1}, run.id, Place())
