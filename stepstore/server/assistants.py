@@ -83,7 +83,7 @@ class Assistants:
         return [
             each
             for each in found
-            if wanted.graph_id in (None, each.graph_id)
+            if value.get("graph_id") in (None, each.graph_id)
             and (wanted.name or "").casefold() in each.name.casefold()
         ]
 
@@ -131,7 +131,7 @@ class Assistants:
         return [each for each in found if wanted <= {*documents.terms_of(each.metadata)}]
 
     async def use_version(self, caller: Caller, name: str, version: int) -> Assistant:
-        value = {"assistant_id": (id := self.id_of(name)), "version": version}
+        value = {"assistant_id": (id := self.id_of(name)), "version": version, "metadata": {}}
         await self._own_row(id, await caller.allow("assistants", "update", value))
         chosen = next((each for each in await self._versions(id) if each.version == version), None)
         if chosen is None:

@@ -1,5 +1,6 @@
 """Enforces an app's `langgraph_sdk.Auth`, which itself only collects handlers."""
 
+import asyncio
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -79,7 +80,10 @@ async def authenticate(auth: Auth, request: Request) -> tuple[User, Any]:
         function = agent_server.authenticator(auth)
         arguments = {name: await _argument(name, request) for name in _parameters(function)}
         try:
-            returned = function(**arguments)
+            if inspect.iscoroutinefunction(function):
+                returned = function(**arguments)
+            else:
+                returned = await asyncio.to_thread(function, **arguments)
             returned = await returned if inspect.isawaitable(returned) else returned
         except AssertionError as error:
             raise HTTPException(401, str(error) or None) from None

@@ -187,7 +187,8 @@ class Crons:
         )
         terms = await caller.allow("crons", "search", value)
         terms += self._backend.documents.containing(value.get("metadata") or {})
-        return CronFilter(self._namespace, terms, None, assistant, body.thread_id, body.enabled)
+        wanted = map(value.get, ("assistant_id", "thread_id", "enabled"))
+        return CronFilter(self._namespace, terms, None, *wanted)
 
 
 def _for_handler(id: UUID, payload: dict[str, Any]) -> dict[str, Any]:

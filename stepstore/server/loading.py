@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import logging
 import os
 import sys
 import traceback
@@ -18,6 +19,8 @@ from stepstore._util.text import first_line
 from stepstore.errors import ConfigurationError
 from stepstore.server.config import AppConfig, beside, mistake
 from stepstore.upstream import agent_server, require, table
+
+logger = logging.getLogger("stepstore")
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,8 @@ class _Importer:
         except ConfigurationError:
             raise
         except Exception as error:  # Importing runs the app's own code.
+            if not isinstance(error, ImportError | SyntaxError):
+                logger.exception("Importing %s has failed.", where)
             raise mistake(self._file, key, self._failure(where, error)) from error
 
     def _from_file(self, path: Path) -> ModuleType:

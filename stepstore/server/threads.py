@@ -60,7 +60,7 @@ class Threads:
         **more: Any,
     ) -> Thread:
         """The thread of a run that was given none is only there to reach that run."""
-        terms = await caller.allow("threads", action, {"thread_id": id, **more})
+        terms = await caller.allow("threads", action, {"thread_id": id, "metadata": {}, **more})
         thread = await self.reach(caller, id, terms)
         if thread is None or (thread.row.is_temporary and not of_run):
             raise not_found("Thread", id)
@@ -213,7 +213,7 @@ class Threads:
         value: dict[str, Any] = {"limit": 0, "offset": 0} | body.model_dump()
         terms = await caller.allow("threads", "search", value)
         terms += self._backend.documents.containing(value.get("metadata") or {})
-        return ThreadFilter(self._namespace, terms, body.ids, body.status)
+        return ThreadFilter(self._namespace, terms, value.get("ids"), value.get("status"))
 
     async def _with_values(
         self, caller: Caller, wanted: ThreadFilter, page: Page, values: dict[str, Any]

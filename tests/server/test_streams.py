@@ -25,6 +25,11 @@ async def test_values_updates_and_custom(api):
         assert data_of(parts, mode)[-1]["__interrupt__"][0]["value"] == {"question": "Go on?"}
 
 
+async def test_only_the_keys_of_the_output_schema_are_streamed(api):
+    parts = await parts_of(api, "narrow", {"fail": False}, "values")
+    assert data_of(parts, "values")[-1] == {"log": ["first"]}
+
+
 async def test_tokens_add_up_to_the_final_message(api):
     parts = await parts_of(api, "chat", {"messages": ["a b c"]}, ["messages-tuple", "values"])
     tokens, final = data_of(parts, "messages"), data_of(parts, "values")[-1]["messages"][-1]

@@ -63,7 +63,7 @@ async def get(asked: Asked) -> Any:
 
 async def cancel(asked: Asked) -> Any:
     control, wanted = asked.services.control, asked.query(bodies.Cancel)
-    run = await _run(asked, "update", action=wanted.action, metadata={})
+    run = await _run(asked, "update", action=wanted.action)
     if run.has_ended:
         raise NotFoundError(f"Run {run.id} has ended, so there is nothing to cancel.")
     await control.cancel(run, wanted.action)
@@ -96,7 +96,7 @@ async def _run(asked: Asked, kind: str = "read", /, **more: Any) -> ApiRun:
 
 async def _to_join(asked: Asked, cancels: bool) -> ApiRun:
     if cancels:
-        await _run(asked, "update", action="interrupt", metadata={})
+        await _run(asked, "update", action="interrupt")
     return await _run(asked)
 
 

@@ -132,6 +132,11 @@ async def look(state, config: RunnableConfig, runtime: Runtime[Settings]):
     return {"seen": seen}
 
 
+class Shown(TypedDict):
+    log: Annotated[list, operator.add]
+
+
+narrow = line(Steps, first, output_schema=Shown).compile()
 mirror = line(Seen, look, context_schema=Settings).compile()
 
 
