@@ -22,7 +22,9 @@ from langgraph_sdk.runtime import ServerRuntime
 class Parrot(BaseChatModel):
     """Says the last message again, word by word. "use TOOL" makes it call that tool."""
 
-    _llm_type = "parrot"
+    @property
+    def _llm_type(self):
+        return "parrot"
 
     def _chunks(self, messages):
         text = messages[-1].text
