@@ -55,7 +55,7 @@ async def heavy(lab: Lab) -> None:
             figure("20 MB: a step", 1 / large["rate"], "s"),
             at_most("20 MB: workflow tasks that failed", large["failed_tasks"], 0),
             figure("100 agents: steps a second", ours["rate"]),
-            figure("100 agents: workflow tasks that failed", ours["failed_tasks"]),
+            at_most("100 agents: workflow tasks that failed", ours["failed_tasks"], 0),
             figure(
                 f"S3 driver: steps a second{'' if 'memory' in theirs else ', at most'}",
                 theirs["rate"],

@@ -17,7 +17,21 @@ WAYS = {
     "store.graphs, an activity per run": {"contender": "stepstore-graphs", "activity_per": "run"},
 }
 _SHAPES = {"chat": "objects", "research": "dicts"}
-_TIME = {"plugin": 0.85, "plugin with WorkflowSaver": 1, "store.graphs": 0.5}
+_BY_RUN = "store.graphs, an activity per run"
+_TIME = {
+    "chat": {
+        ("plugin", "S3 driver"): 0.85,
+        ("plugin with WorkflowSaver", "S3 driver"): 1,
+        ("store.graphs", "S3 driver"): 0.5,
+        ("store.graphs", "floor"): 1.5,
+        (_BY_RUN, "S3 driver"): 0.1,
+    },
+    "research": {
+        ("store.graphs", "S3 driver"): 0.5,
+        ("store.graphs", "floor"): 2.5,
+        (_BY_RUN, "S3 driver"): 0.2,
+    },
+}
 _LATENCY = 0.005
 
 
@@ -42,10 +56,12 @@ async def ways(lab: Lab) -> None:
                 for name, found in results.items()
             ),
         )
-        limits = _TIME if workload == "chat" else {"store.graphs": _TIME["store.graphs"]}
         targets(
-            f"{workload}: time over the S3 driver",
-            [at_most(name, over["S3 driver"][name], limit) for name, limit in limits.items()],
+            f"{workload}: time",
+            [
+                at_most(f"{name}, over the {base}", over[base][name], limit)
+                for (name, base), limit in _TIME[workload].items()
+            ],
         )
 
 

@@ -99,7 +99,8 @@ class LoopSaver(RecordSaver):
         return change
 
     def _load_channel(self, address: Address, name: str, value: Typed) -> Any:
-        key, lists = (address.thread, name), None if address.ns else self._lists
+        key = address.thread, name
+        lists = None if address.ns or key in self._borrowed else self._lists
         if lists and (borrowed := lists.borrow(key, value, self._values.load)):
             self._borrowed[key] = borrowed
             return list(borrowed.items)

@@ -1,5 +1,6 @@
 """What a worker's runs and nodes read and write."""
 
+import asyncio
 import copy
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import TypeVar
 from uuid import UUID, uuid4
 from weakref import WeakKeyDictionary
 
+from stepstore._util.concurrency import LARGE
 from stepstore.checkpoints.attempt_fence import FencedAttempt
 from stepstore.checkpoints.reader import ThreadReader
 from stepstore.checkpoints.records import Query, Saved
@@ -39,6 +41,7 @@ T = TypeVar("T")
 
 _PATIENCE = 365 * 86_400.0
 """A run waits out any outage. An error from the store would reach the graph as its own."""
+_BETWEEN_LARGE_STATES = 0.002
 
 
 @dataclass(eq=False)
@@ -59,6 +62,7 @@ class GraphStorage:
 
     def __post_init__(self) -> None:
         self.lists = RevivedLists()
+        self._large_state = asyncio.Lock()
         self._checkpointers: WeakKeyDictionary[RegisteredGraph, Checkpointer] = WeakKeyDictionary()
 
     async def patiently(self, work: Callable[..., Awaitable[T]], *arguments: object) -> T:
@@ -67,6 +71,15 @@ class GraphStorage:
     async def query(self, statement: Callable[..., Awaitable[T]], *arguments: object) -> T:
         """Call a function of a repository."""
         return await self.patiently(statement, self.database, *arguments)
+
+    async def make_way(self, size: int) -> None:
+        """Call it before LangGraph is given a state, which it takes in without yielding.
+
+        A hundred large ones in a row would hold the event loop until workflow tasks time out.
+        """
+        if size > LARGE:
+            async with self._large_state:
+                await asyncio.sleep(_BETWEEN_LARGE_STATES)
 
     def checkpointer(
         self, graph: RegisteredGraph, threadless: tuple[str, str] | None = None
@@ -92,7 +105,9 @@ class GraphStorage:
                 await self.sessions.note_load(namespace, query.thread, run)
             return await self.thread_reader.page(namespace, query)
 
-        return await self.patiently(read)
+        found = await self.patiently(read)
+        await self.make_way(sum(len(data) for each in found for _, data in each.values.values()))
+        return found
 
     async def seal(self, namespace: str, thread: str, data: bytes) -> bytes:
         return await private.seal(self.converters, namespace, thread, data)
@@ -109,7 +124,9 @@ class GraphStorage:
                 )
             return await self.reader.contents(ids)
 
-        return await self.patiently(given.values, read)
+        state = await self.patiently(given.values, read)
+        await self.make_way(sum(len(data) for _, data in state.values()))
+        return state
 
     async def add_chunks(
         self,

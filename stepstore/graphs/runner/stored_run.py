@@ -42,7 +42,9 @@ class StoredRun:
     async def input(self, values: Values) -> Any:
         assert self.row.input
         content = await self._storage.patiently(self._storage.reader.read, self.row.input)
-        return await compute(len(content), values.load, unpack_value(content))
+        input = await compute(len(content), values.load, unpack_value(content))
+        await self._storage.make_way(len(content))
+        return input
 
     async def _unsealed(self, stored: bytes) -> bytes:
         return await self._storage.unseal(self.row.namespace, self.row.thread, stored)
