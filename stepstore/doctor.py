@@ -20,7 +20,7 @@ from stepstore.retention.namespaces import export_obstacle
 from stepstore.retention.queries import count_plain
 from stepstore.retention.rekey import encoded_namespaces
 from stepstore.retention.survey import why_claims_are_hidden
-from stepstore.sessions import identity, run_repository
+from stepstore.sessions import identity, namespace_repository, run_repository
 from stepstore.sessions import repository as sessions
 from stepstore.storage_driver.bodies import Bodies
 from stepstore.storage_driver.codecs import Converters, missing_codec
@@ -143,12 +143,15 @@ class Doctor:
 
     async def _in_temporal(self) -> list[str]:
         names = {self._namespace: True}
-        for known in await sessions.list_namespaces(self._database) if self._has_schema else ():
+        for known in (
+            await namespace_repository.list_namespaces(self._database) if self._has_schema else ()
+        ):
             # The configured one is checked before its first use, unless it has only plain checkpoints.
             names[known.name] = known.in_temporal or (
                 known.name == self._namespace
                 and bool(
-                    known.visitors or not await sessions.has_scopes(self._database, known.name)
+                    known.visitors
+                    or not await namespace_repository.has_scopes(self._database, known.name)
                 )
             )
         return [name for name, used in names.items() if used]
@@ -167,7 +170,7 @@ class Doctor:
         for name in await self._in_temporal():
             temporal, known = (
                 await self._find_namespace(name),
-                await sessions.get_namespace(self._database, name),
+                await namespace_repository.get_namespace(self._database, name),
             )
             faults += await claim_holders.denied_calls(temporal, known.unused if known else ())
             if problem := await why_claims_are_hidden(temporal, known):
@@ -194,7 +197,7 @@ class Doctor:
 
     async def _codec(self) -> str:
         converters = self._converters
-        for known in await sessions.list_namespaces(self._database):
+        for known in await namespace_repository.list_namespaces(self._database):
             if known.has_codec and not converters.codec(known.name):
                 raise missing_codec(known.name)
         if not converters.codec(self._namespace):

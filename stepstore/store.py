@@ -33,7 +33,7 @@ from stepstore.retention.prune import PrunePlan, PrunePolicy, prune
 from stepstore.retention.rekey import RekeyReport, rekey
 from stepstore.retention.selection import selected, to_erase
 from stepstore.retention.verify import VerifyReport, verify
-from stepstore.sessions import repository as sessions
+from stepstore.sessions import hold_repository, namespace_repository
 from stepstore.sessions.labels import selector
 from stepstore.sessions.records import Hold
 from stepstore.sessions.registry import set_labels
@@ -219,7 +219,7 @@ class Stepstore:
 
     async def namespace_hides_content(self, namespace: str | None = None) -> bool:
         """The same for any process that has written to a namespace, whatever this one's settings."""
-        known = await sessions.get_namespace(
+        known = await namespace_repository.get_namespace(
             self._parts.database, self._parts.namespace_or_default(namespace)
         )
         return bool(known and (known.has_codec or known.restricts_copy))
@@ -561,7 +561,7 @@ class Stepstore:
 
     async def holds(self) -> list[Hold]:
         """Every hold, the oldest first."""
-        return await sessions.holds(self._parts.database)
+        return await hold_repository.holds(self._parts.database)
 
     async def verify(
         self, client: Client | None = None, *, deep: bool = False, progress: Progress = silent

@@ -5,7 +5,7 @@ from typing import TypeVar
 from uuid import UUID
 
 from stepstore._util.text import name_digest
-from stepstore.checkpoints import lease_repository, repository
+from stepstore.checkpoints import call_repository, lease_repository
 from stepstore.checkpoints.leases import Lease, Leases
 from stepstore.database import Database, UnitOfWork
 from stepstore.sessions.records import RunContext
@@ -36,7 +36,7 @@ class CallRecords:
 
     async def recall(self, run: RunContext, in_task: UUID, in_activity: UUID) -> Typed | None:
         digest = run.session.digest
-        blob = await repository.find_call(
+        blob = await call_repository.find_call(
             self._database,
             run.session.id,
             digest(in_task.bytes),
@@ -58,7 +58,7 @@ class CallRecords:
         batch, work, session = self._writer.batch(), UnitOfWork(), run.session
         blob = await batch.add(session if in_task else run.workflow or session, pack_value(value))
         owner = session.id if in_task else None
-        repository.add_call(work, run.run, session.digest(name.bytes), blob, owner, checkpoint)
+        call_repository.add_call(work, run.run, session.digest(name.bytes), blob, owner, checkpoint)
         if lease and lease.row:
             lease_repository.add_release(work, *lease.row, lease.owner)
         await batch.commit(work)

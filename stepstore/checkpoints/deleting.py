@@ -4,13 +4,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from stepstore._util.text import name_digest
-from stepstore.checkpoints import repository
+from stepstore.checkpoints import call_repository, repository
 from stepstore.database import LONG, Connection, Database
 from stepstore.errors import RefusedError
 from stepstore.graph_runs import repository as graph_runs
 from stepstore.history_sink import repository as steps
+from stepstore.sessions import hold_repository, run_repository
 from stepstore.sessions import repository as sessions
-from stepstore.sessions import run_repository
 from stepstore.storage_driver.repository import find_scope, lock_scope
 from stepstore.streams.repository import delete_streams
 
@@ -24,7 +24,7 @@ async def delete_thread(database: Database, namespace: str, thread: str) -> None
 async def _delete_one_thread(database: Database, namespace: str, thread: str) -> None:
     async def delete(connection: Connection, session: int) -> None:
         await run_repository.clear_run_errors(connection, session)
-        await repository.delete_calls(connection, session)
+        await call_repository.delete_calls(connection, session)
         await delete_streams(connection, session)
         await graph_runs.clear_content(connection, session)
         await repository.delete_checkpoints(connection, session)
@@ -65,7 +65,7 @@ async def _unless_held(
     async def locked(connection: Connection) -> None:
         if session := await find_scope(connection, namespace, thread):
             await lock_scope(connection, session)
-            if await sessions.holds(connection, [session]):
+            if await hold_repository.holds(connection, [session]):
                 raise RefusedError(f"Thread {thread!r} is held. Release it first.")
             await delete(connection, session)
 

@@ -40,9 +40,9 @@ from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import Database
 from stepstore.errors import ConfigurationError, RefusedError, StepstoreError
 from stepstore.history_sink.attempt import CallStore, current_attempt
+from stepstore.sessions.label_repository import copy_labels
 from stepstore.sessions.records import RunContext, RunRef, StepKind
 from stepstore.sessions.registry import SessionRegistry
-from stepstore.sessions.repository import copy_labels
 from stepstore.storage_driver.handoff import seconds_left
 from stepstore.upstream.observer import LoopView, observe_graphs
 from stepstore.usage.ledger import Ledger

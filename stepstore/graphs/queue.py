@@ -36,7 +36,7 @@ from stepstore.graphs.takeover.old_workflow import OldWorkflow
 from stepstore.graphs.takeover.repository import has_checkpoint_by
 from stepstore.history_sink import repository as steps
 from stepstore.history_sink.recorder import Recorder
-from stepstore.sessions import repository as sessions
+from stepstore.sessions import hold_repository
 from stepstore.sessions.registry import SessionRegistry
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.reader import BlobReader
@@ -104,7 +104,7 @@ class RunQueue:
             session = (
                 await self._sessions.enter(namespace, thread, None, begun=now, at=now)
             ).session
-            if if_busy == "rollback" and await sessions.holds(self._database, [session.id]):
+            if if_busy == "rollback" and await hold_repository.holds(self._database, [session.id]):
                 raise RefusedError(
                     f"Thread {escape_id(thread)} is held, so none of its runs can be rolled back. "
                     'Use if_busy="interrupt", or release it first.'
@@ -199,7 +199,9 @@ class RunQueue:
         async def end(connection: Connection) -> None:
             await lock_scope(connection, run.session)
             # It may have been held since the rollback was asked for.
-            undoes = status == "rolled_back" and not await sessions.holds(connection, [run.session])
+            undoes = status == "rolled_back" and not await hold_repository.holds(
+                connection, [run.session]
+            )
             ending = Ending("cancelled" if status == "rolled_back" and not undoes else status)
             if not await repository.end(connection, run.id, ending) or run.status == "queued":
                 return

@@ -17,6 +17,7 @@ from stepstore.history.records import (
     Step,
 )
 from stepstore.history_sink.rows import AttemptKey, id_in_key
+from stepstore.sessions import label_repository
 from stepstore.sessions import repository as sessions
 from stepstore.sessions.labels import checked
 from stepstore.sessions.records import SessionRef
@@ -84,7 +85,7 @@ class Exports(Reads):
         async def changed(earlier: Cursor) -> AsyncIterator[Step]:
             found = await change_queries.changed_steps(database, namespace, earlier)
             if labels:
-                wanted = set(await sessions.labelled(database, namespace, checked(labels)))
+                wanted = set(await label_repository.labelled(database, namespace, checked(labels)))
                 found = {session: keys for session, keys in found.items() if session in wanted}
             for session, keys in found.items():
                 if only in (None, session.name):
@@ -116,7 +117,9 @@ class Exports(Reads):
     ) -> AsyncIterator[SessionRef]:
         if labels:
             namespace = self._namespace_or_default(namespace)
-            for session in await sessions.labelled(self._database, namespace, checked(labels)):
+            for session in await label_repository.labelled(
+                self._database, namespace, checked(labels)
+            ):
                 if session_id is None or session.name == str(session_id):
                     yield session
             return

@@ -17,8 +17,7 @@ from stepstore.history_sink import repository
 from stepstore.history_sink.events import Activity, HistorySegment, read_segment, status_of, time_of
 from stepstore.history_sink.rebuild import Rebuilder
 from stepstore.history_sink.rows import RecordedAttempt, Verdicts
-from stepstore.sessions import identity, run_repository
-from stepstore.sessions import repository as runs
+from stepstore.sessions import identity, namespace_repository, run_repository
 from stepstore.sessions.records import RunProgress, RunRef, RunState
 from stepstore.sessions.registry import SessionRegistry
 
@@ -64,7 +63,7 @@ class Reconciler:
         report, name = ReconcileReport(), self._temporal.name
         await self._temporal.describe()  # A wrong namespace would only look empty.
         started = await self._database.now()
-        known = await runs.get_namespace(self._database, name)
+        known = await namespace_repository.get_namespace(self._database, name)
         query = ""
         if known and known.backfilled_at and not everything:
             since = (known.backfilled_at - _VISIBILITY_LAG).isoformat()
@@ -81,7 +80,7 @@ class Reconciler:
             await self.reconcile_each([r for r in found if r.run_id not in done], report, progress)
             done.update(run.run_id for run in found)
         if not report.failures:
-            await runs.note_backfill(self._database, name, started)
+            await namespace_repository.note_backfill(self._database, name, started)
             # The next listing leaves out what has closed by then.
             closed_before = started - 2 * _VISIBILITY_LAG
             await run_repository.expire_stepless_runs(

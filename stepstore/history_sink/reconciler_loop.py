@@ -14,7 +14,7 @@ from stepstore._util.metrics import Metrics
 from stepstore.database import Database
 from stepstore.errors import StepstoreError
 from stepstore.history_sink.reconciler import Reconciler, ReconcileReport
-from stepstore.sessions import repository, run_repository
+from stepstore.sessions import namespace_repository, run_repository
 from stepstore.sessions.records import RunRef
 
 logger = logging.getLogger("stepstore")
@@ -137,7 +137,7 @@ class ReconcilerLoop:
         # A worker that has just started, or has just met such a run, has a reason to look soon.
         reopened = self._reconciler.reopened
         pause = _COMPARE_EVERY if reopened == self._reopened_before else timedelta(seconds=30)
-        if await repository.take_comparison(self._database, self._namespace, pause):
+        if await namespace_repository.take_comparison(self._database, self._namespace, pause):
             self._reopened_before = reopened
             await self._reconcile(await self._reconciler.runs_open_again())
 

@@ -15,7 +15,7 @@ from stepstore.database import Database, UnitOfWork
 from stepstore.history_sink.copy_policy import CopyPolicy, contained
 from stepstore.history_sink.details import DetailsWriter
 from stepstore.history_sink.rows import AttemptRow, distinct_key
-from stepstore.sessions import repository as sessions
+from stepstore.sessions import label_repository
 from stepstore.sessions.labels import LabelKeys, Labels
 from stepstore.sessions.records import InputKind
 from stepstore.storage_driver.records import Scope
@@ -41,7 +41,7 @@ class Recorder:
         if "default" in sources.values() and await self.policy.hides_content(session.namespace):
             sources = {key: source for key, source in sources.items() if source != "default"}
         if sources:
-            sessions.label_from_config(work, session.id, calls, sources)
+            label_repository.label_from_config(work, session.id, calls, sources)
 
     async def add_update(
         self,

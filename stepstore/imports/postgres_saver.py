@@ -27,7 +27,7 @@ from stepstore.imports.source_values import (
     is_encrypted,
     require_format,
 )
-from stepstore.sessions.repository import get_namespace
+from stepstore.sessions.namespace_repository import get_namespace
 from stepstore.storage_driver.codecs import CODEC_SETTING
 from stepstore.storage_driver.repository import bytes_in_s3
 from stepstore.storage_driver.writer import check_size

@@ -27,8 +27,8 @@ from stepstore.retention.relatives import RelatedRuns
 from stepstore.retention.removal import delete_history
 from stepstore.retention.selection import EraseSelection
 from stepstore.retention.survey import Survey
+from stepstore.sessions import hold_repository, namespace_repository, run_repository
 from stepstore.sessions import repository as sessions
-from stepstore.sessions import run_repository
 from stepstore.sessions.records import SessionRef
 from stepstore.sessions.registry import unknown_session
 from stepstore.sessions.remote_ids import CALL_WITHOUT_THREAD, remote_workflow_id
@@ -163,7 +163,7 @@ class Erasure:
             for run, other in await queries.others_served(database, self._erased)
         ]
         # Temporal can hold claims on these blobs only if it has used their namespace.
-        known = await sessions.get_namespace(database, self._namespace)
+        known = await namespace_repository.get_namespace(database, self._namespace)
         if self._names and known and known.in_temporal:
             await self._clear_temporal(delete_workflows)
         else:
@@ -192,7 +192,7 @@ class Erasure:
         plan.obstacles += [
             f"session {escape_id(hold.session_id)} is held; release it with "
             "`stepstore hold --release`"
-            for hold in await sessions.holds(database, [scope.id for scope in scopes])
+            for hold in await hold_repository.holds(database, [scope.id for scope in scopes])
         ]
 
     def _refuse_if_blocked(self) -> None:
@@ -324,7 +324,7 @@ class Erasure:
             not now_involved.issubset(erased.scopes)
             or (await queries.measure(connection, erased)).blobs > self._plan.blobs
             or await queries.others_served(connection, erased)
-            or await sessions.holds(connection, erased.scopes)
+            or await hold_repository.holds(connection, erased.scopes)
             or await items.shared_items(connection, erased.scopes, erased.user)
         ):
             raise self._refusal("the session was used or held meanwhile")

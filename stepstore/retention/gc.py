@@ -10,7 +10,7 @@ from uuid import UUID
 
 from stepstore._util.concurrency import Progress, chunks, concurrently
 from stepstore._util.temporal import FindNamespace
-from stepstore.checkpoints.repository import delete_finished_calls
+from stepstore.checkpoints.call_repository import delete_finished_calls
 from stepstore.database import LONG, Connection, Database
 from stepstore.errors import BlobError, ConfigurationError, RefusedError, StepstoreError
 from stepstore.graph_runs.repository import expire_outputs
@@ -21,7 +21,7 @@ from stepstore.retention.log import logged
 from stepstore.retention.marks import Marker
 from stepstore.retention.namespaces import export_obstacle
 from stepstore.retention.survey import Survey
-from stepstore.sessions.repository import get_namespace
+from stepstore.sessions.namespace_repository import get_namespace
 from stepstore.storage_driver import repository as storage
 from stepstore.storage_driver.bodies import Bodies
 from stepstore.storage_driver.rewriter import Rewriter

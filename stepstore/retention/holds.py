@@ -4,6 +4,7 @@ from stepstore._util.text import escape_id, first_few
 from stepstore.database import Database
 from stepstore.errors import NotFoundError, RefusedError
 from stepstore.retention.log import logged
+from stepstore.sessions import hold_repository
 from stepstore.sessions import repository as sessions
 from stepstore.sessions.records import SessionRef
 from stepstore.sessions.registry import unknown_session
@@ -16,7 +17,7 @@ async def place(database: Database, namespace: str, name: str, reason: str | Non
         await _require_pruned_session(database, session)
     async with logged(database, "hold") as details:
         details["session"] = session.digest
-        await sessions.place_hold(database, session.id, reason)
+        await hold_repository.place_hold(database, session.id, reason)
 
 
 async def _require_pruned_session(database: Database, scope: SessionRef) -> None:
@@ -34,8 +35,10 @@ async def _require_pruned_session(database: Database, scope: SessionRef) -> None
 async def release(database: Database, namespace: str, name: str) -> None:
     if not (session := await sessions.find(database, namespace, name)):
         raise unknown_session(name, namespace)
-    if name not in [each.session_id for each in await sessions.holds(database, [session.id])]:
+    if name not in [
+        each.session_id for each in await hold_repository.holds(database, [session.id])
+    ]:
         raise NotFoundError(f"Session {escape_id(name)} is not held.")
     async with logged(database, "release") as details:
         details["session"] = session.digest
-        await sessions.release_hold(database, session.id)
+        await hold_repository.release_hold(database, session.id)

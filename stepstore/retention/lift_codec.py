@@ -11,7 +11,7 @@ from stepstore.memories import repository as items
 from stepstore.memories.sealing import Sealer
 from stepstore.retention.lease import lease
 from stepstore.retention.queries import count_encoded
-from stepstore.sessions.repository import get_namespace, set_namespace
+from stepstore.sessions.namespace_repository import get_namespace, set_namespace
 from stepstore.storage_driver.bodies import Bodies
 from stepstore.storage_driver.codecs import CODEC_SETTING, Converters
 from stepstore.storage_driver.repository import scopes_in, wait_for_blob_writes

@@ -5,6 +5,7 @@ from stepstore.database import Executor
 from stepstore.memories import repository
 from stepstore.memories.records import SharedItem, describe_item
 from stepstore.retention.records import EraseTargets
+from stepstore.sessions import hold_repository
 from stepstore.sessions import repository as sessions
 
 
@@ -15,7 +16,7 @@ async def obstacles(db: Executor, namespace: str, erased: EraseTargets) -> list[
 
 async def _obstacle(db: Executor, namespace: str, item: SharedItem) -> str:
     name = describe_item(item.path, item.key)
-    if holds := await sessions.holds(db, list(item.sessions)):
+    if holds := await hold_repository.holds(db, list(item.sessions)):
         return (
             f"{name} was also written under session {escape_id(holds[0].session_id)}, which is "
             "held; release it with `stepstore hold --release`"

@@ -10,7 +10,7 @@ from stepstore.database import Database
 from stepstore.errors import ConfigurationError
 from stepstore.retention.claim_holders import KINDS, WORDS
 from stepstore.retention.log import logged
-from stepstore.sessions import repository as sessions
+from stepstore.sessions import namespace_repository
 from stepstore.sessions.records import StoredNamespace
 from stepstore.storage_driver.codecs import CODEC_SETTING, Converters
 
@@ -56,7 +56,7 @@ class NamespaceChange:
 
 
 async def list_all(database: Database) -> list[NamespaceInfo]:
-    return list(map(_info, await sessions.list_namespaces(database)))
+    return list(map(_info, await namespace_repository.list_namespaces(database)))
 
 
 async def update(
@@ -68,7 +68,7 @@ async def update(
 ) -> NamespaceInfo:
     if sql_safe(name) != name:
         raise ConfigurationError(f"{name!r} is not the name of a namespace.")
-    known = await sessions.get_namespace(database, name)
+    known = await namespace_repository.get_namespace(database, name)
     if False in (change.codec, change.redact) and not known:
         raise ConfigurationError(
             f"This store has no namespace {name!r}. `stepstore namespace` lists those that it has."
@@ -88,7 +88,7 @@ async def update(
             "unused": list(unused.difference(map(KINDS.get, change.used))),
         }
         given = {column: value for column, value in columns.items() if value is not None}
-        return _info(await sessions.set_namespace(database, name, **given))
+        return _info(await namespace_repository.set_namespace(database, name, **given))
 
 
 def export_obstacle(temporal: Namespace, known: StoredNamespace | None) -> str | None:

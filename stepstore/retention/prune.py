@@ -6,6 +6,7 @@ from functools import partial
 
 from stepstore._util.concurrency import Progress
 from stepstore._util.text import sql_safe
+from stepstore.checkpoints import call_repository
 from stepstore.checkpoints import repository as checkpoints
 from stepstore.database import Connection, Database
 from stepstore.errors import BlobError, ConfigurationError
@@ -15,8 +16,7 @@ from stepstore.retention import queries
 from stepstore.retention.log import logged
 from stepstore.retention.removal import delete_history
 from stepstore.retention.waiting import is_waiting
-from stepstore.sessions import repository as sessions
-from stepstore.sessions import run_repository
+from stepstore.sessions import hold_repository, namespace_repository, run_repository
 from stepstore.sessions.labels import Labels
 from stepstore.storage_driver.reader import BlobReader
 from stepstore.storage_driver.repository import lock_scope
@@ -126,7 +126,7 @@ async def prune(
 
 
 async def _namespaces(database: Database, wanted: str | None) -> list[str]:
-    known = [each.name for each in await sessions.list_namespaces(database)]
+    known = [each.name for each in await namespace_repository.list_namespaces(database)]
     if wanted is None or not known:
         return known
     if wanted not in known:
@@ -160,7 +160,7 @@ async def _expire(
     # A session that other graphs also used is theirs as well.
     if policy.graph and state.graphs != [sql_safe(policy.graph)]:
         return PrunePlan(apply, kept_other_graph=1)
-    if await sessions.holds(connection, [session]):
+    if await hold_repository.holds(connection, [session]):
         return PrunePlan(apply, kept_held=1)
     if state.is_open:
         return PrunePlan(apply, kept_open=1)
@@ -192,7 +192,7 @@ async def _expire(
         await clear_content(connection, session)
         await run_repository.clear_run_errors(connection, session)
         await checkpoints.clear_error(connection, session)
-        await checkpoints.delete_calls(connection, session)
+        await call_repository.delete_calls(connection, session)
         await delete_streams(connection, session)
         await graph_runs.clear_content(connection, session)
     return plan

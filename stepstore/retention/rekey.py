@@ -15,8 +15,8 @@ from stepstore.memories.sealing import Sealer
 from stepstore.retention.copies import CopyRenewer
 from stepstore.retention.lease import lease
 from stepstore.retention.log import logged
+from stepstore.sessions import label_repository, namespace_repository, run_repository
 from stepstore.sessions import repository as sessions
-from stepstore.sessions import run_repository
 from stepstore.sessions.namespaces import Namespaces
 from stepstore.storage_driver.bodies import Bodies
 from stepstore.storage_driver.codecs import CODEC_SETTING, Converters
@@ -41,7 +41,7 @@ class RekeyReport:
 
 async def encoded_namespaces(database: Database, converters: Converters, own: str) -> list[str]:
     """The namespaces that require a codec. If none does yet, this process's `own`, if it has one."""
-    known = await sessions.list_namespaces(database)
+    known = await namespace_repository.list_namespaces(database)
     return [each.name for each in known if each.has_codec] or [
         own for each in known if each.name == own and converters.codec(own)
     ]
@@ -79,9 +79,9 @@ async def rekey(
             # A codec that cannot encode must fail before other writers are made to need it.
             await converters.decode(name, "", await converters.encode(name, "", b"probe"))
         for name in encoded:
-            await sessions.set_namespace(database, name, has_codec=True)
+            await namespace_repository.set_namespace(database, name, has_codec=True)
         for name in redacted:
-            await sessions.set_namespace(database, name, restricts_copy=True)
+            await namespace_repository.set_namespace(database, name, restricts_copy=True)
         # Copies come before bodies, because a value that leaves its row may reuse a blob that is
         # still plain.
         if policy.restricts_copies or not policy.keeps_copies:
@@ -93,7 +93,7 @@ async def rekey(
                     await graph_runs.clear_errors(database, session.id)
                     progress(f"Cleared {report.copies:,} copies")
         for name in (*encoded, *redacted):
-            await sessions.drop_default_labels(database, name, named_labels)
+            await label_repository.drop_default_labels(database, name, named_labels)
         for name in encoded:
             await private.store_again(database, converters, name, encoded=True)
             report.memories += await sealer.store_again(database, name, encoded=True)
@@ -102,7 +102,7 @@ async def rekey(
             report.bodies += await rewriter.store_again(scope, encoded=True)
             report.keys += 1
             progress(f"Encoded {report.bodies:,} bodies")
-        known = await sessions.list_namespaces(database)
+        known = await namespace_repository.list_namespaces(database)
         report.plain_namespaces = sorted(each.name for each in known if not each.has_codec)
         report.failures = await bodies.empty_trash(progress)
         details |= asdict(report) | {"failures": len(report.failures)}

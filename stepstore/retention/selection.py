@@ -14,7 +14,7 @@ from stepstore.graph_runs.repository import descendants
 from stepstore.memories.records import user_digest
 from stepstore.memories.repository import has_written
 from stepstore.retention.queries import hides_user_labels
-from stepstore.sessions import repository as sessions
+from stepstore.sessions import label_repository
 from stepstore.sessions.labels import describe, selector
 
 _ONLY_NAMED_LABELS = (
@@ -31,7 +31,7 @@ async def selected(
         raise ConfigurationError("Name a session or give labels, one or the other.")
     if not wanted:
         return names
-    if found := await sessions.labelled(database, namespace, wanted, pruned=True):
+    if found := await label_repository.labelled(database, namespace, wanted, pruned=True):
         return [session.name for session in found]
     raise NotFoundError(
         f"No session in namespace {namespace!r} has the label {describe(wanted)}, "
@@ -57,7 +57,9 @@ async def to_erase(
     obstacles = [
         f"{describe(wanted)} took part in session {escape_id(each.name)}, which is somebody "
         "else's; erase that one by its id, or remove the label from it with `store.label`"
-        for each in (await sessions.taken_part_in(patient, namespace, wanted) if wanted else ())
+        for each in (
+            await label_repository.taken_part_in(patient, namespace, wanted) if wanted else ()
+        )
     ]
     user = user_digest(namespace, wanted["user_id"]) if "user_id" in wanted else None
     not_reached = []

@@ -12,8 +12,8 @@ from stepstore.retention import claim_holders, repository
 from stepstore.retention.marks import Marker
 from stepstore.retention.scan import claims_in
 from stepstore.sessions import identity
+from stepstore.sessions.namespace_repository import list_namespaces, set_namespace
 from stepstore.sessions.records import StoredNamespace
-from stepstore.sessions.repository import list_namespaces, set_namespace
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.repository import store_id
 

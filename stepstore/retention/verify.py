@@ -18,7 +18,7 @@ from stepstore.memories.sealing import Sealer
 from stepstore.retention import queries, repository
 from stepstore.retention.records import BlobToVerify
 from stepstore.retention.survey import Survey
-from stepstore.sessions.repository import list_namespaces
+from stepstore.sessions.namespace_repository import list_namespaces
 from stepstore.storage_driver.bodies import Bodies
 from stepstore.storage_driver.codecs import Converters
 from stepstore.storage_driver.driver import from_content

@@ -21,7 +21,7 @@ from stepstore.server.json_values import dumps, error_of, stored_error
 from stepstore.server.states import States
 from stepstore.server.threads import Threads
 from stepstore.server.users import User
-from stepstore.sessions import repository as sessions
+from stepstore.sessions import hold_repository
 from stepstore.values.plain import Typed, unpack_value
 from stepstore.values.serializer import StrictSerializer
 
@@ -112,7 +112,7 @@ class RunControl:
     async def cancel(self, run: ApiRun, action: str) -> None:
         """From now on it writes nothing, though its nodes may take a moment to end."""
         backend, rolls_back = self._backend, action == "rollback"
-        holds = await backend.query(sessions.holds, [run.session]) if rolls_back else []
+        holds = await backend.query(hold_repository.holds, [run.session]) if rolls_back else []
         if holds:
             raise RefusedError(f"Thread {run.thread} is held, so no run of it can be rolled back.")
         if run.call:
@@ -146,7 +146,7 @@ class RunControl:
         """Its checkpoints stay, since later runs go on from those."""
         if run.status == "running":
             raise ConflictError(f"Run {run.id} is running. Cancel it first.")
-        if await self._backend.query(sessions.holds, [run.session]):
+        if await self._backend.query(hold_repository.holds, [run.session]):
             raise RefusedError(f"Thread {run.thread} is held. Release it first.")
         if not run.has_ended:
             await self.cancel(run, "interrupt")

@@ -22,7 +22,7 @@ from stepstore.server.backend import Backend
 from stepstore.server.errors import ConflictError, not_found
 from stepstore.server.states import Latest, States, Thread
 from stepstore.server.users import User
-from stepstore.sessions import repository as sessions
+from stepstore.sessions import hold_repository
 
 FIELDS = (
     *("thread_id", "created_at", "updated_at", "state_updated_at", "metadata", "config", "context"),
@@ -149,7 +149,7 @@ class Threads:
     async def delete(self, id: UUID, session: int) -> None:
         """Stop its runs, and delete its content. Timings, counts and costs stay, as do memories."""
         backend, remote = self._backend, self._backend.remote
-        if await backend.query(sessions.holds, [session]):
+        if await backend.query(hold_repository.holds, [session]):
             raise RefusedError(f"Thread {id} is held. Release it first.")
         while True:
             for run in reversed(

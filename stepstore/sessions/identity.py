@@ -6,7 +6,7 @@ A namespace of the same name on another cluster would call every run NOT_FOUND, 
 from stepstore._util.temporal import Namespace
 from stepstore.database import Database
 from stepstore.errors import RefusedError
-from stepstore.sessions import repository
+from stepstore.sessions import namespace_repository
 
 
 def _same(one: str, other: str) -> bool:
@@ -18,19 +18,19 @@ def _same(one: str, other: str) -> bool:
 async def note_visit(database: Database, namespace: Namespace) -> str:
     """Note that a client has connected, which binds the store to nothing. Returns its identity."""
     identity = await namespace.identity()
-    await repository.note_visitor(database, namespace.name, identity, namespace.on_cloud)
+    await namespace_repository.note_visitor(database, namespace.name, identity, namespace.on_cloud)
     return identity
 
 
 async def record(database: Database, namespace: Namespace, *, replace: bool = False) -> None:
     identities = [await namespace.identity()]
-    await repository.note_writer(database, namespace.name, True, identities, replace)
+    await namespace_repository.note_writer(database, namespace.name, True, identities, replace)
 
 
 async def confirm(database: Database, namespace: Namespace) -> bool:
     """Whether the store's clients have used this identity. Raises if a writer used another."""
     identity = await namespace.identity()
-    stored = await repository.get_namespace(database, namespace.name)
+    stored = await namespace_repository.get_namespace(database, namespace.name)
     known, visitors = (stored.identities, stored.visitors) if stored else ([], [])
     if others := [other for other in known if not _same(other, identity)]:
         raise RefusedError(

@@ -8,7 +8,7 @@ from cachetools import TTLCache
 
 from stepstore.database import Database, UnitOfWork
 from stepstore.errors import ConfigurationError
-from stepstore.sessions import repository
+from stepstore.sessions import namespace_repository
 from stepstore.sessions.records import StoredNamespace
 from stepstore.storage_driver.codecs import CODEC_SETTING, Converters, missing_codec
 
@@ -39,10 +39,14 @@ class Namespaces:
         return known
 
     async def has_codec(self, namespace: str) -> bool | None:
-        known = await repository.get_namespace(self._database, namespace)
+        known = await namespace_repository.get_namespace(self._database, namespace)
         if known and known.has_codec:
             return True
-        return False if await repository.has_stored_anything(self._database, namespace) else None
+        return (
+            False
+            if await namespace_repository.has_stored_anything(self._database, namespace)
+            else None
+        )
 
     async def refuse_foreign_codec(self, namespace: str) -> None:
         """For a job that writes on the workers' behalf. Its codec would lock them out."""
@@ -54,14 +58,14 @@ class Namespaces:
 
     def bind(self, work: UnitOfWork, namespaces: Collection[str], *, encoded: bool) -> None:
         if encoded or self._restricts_copy:
-            repository.bind_namespaces(work, namespaces, self._restricts_copy)
+            namespace_repository.bind_namespaces(work, namespaces, self._restricts_copy)
         if encoded:
             work.on_commit(partial(self._note_encoded, namespaces))
 
     def require_codec_if_any(self, work: UnitOfWork, namespace: str) -> None:
         """For a write that passes through this process's codec, and stores no blob."""
         if self._converters.codec(namespace):
-            repository.require_codec(work, namespace)
+            namespace_repository.require_codec(work, namespace)
             work.on_commit(partial(self._note_encoded, [namespace]))
 
     async def add_identity(self, namespace: str, identity: str) -> None:
@@ -78,7 +82,9 @@ class Namespaces:
     async def _note_writer(self, namespace: str, in_temporal: bool) -> StoredNamespace:
         unrecorded = self._unrecorded_identities[namespace]
         identities = list(unrecorded) if in_temporal else []
-        known = await repository.note_writer(self._database, namespace, in_temporal, identities)
+        known = await namespace_repository.note_writer(
+            self._database, namespace, in_temporal, identities
+        )
         self._known[namespace, in_temporal] = known
         # Each is recorded once, so that a process which outlives its cluster cannot undo `--adopt`.
         unrecorded.difference_update(identities)

@@ -12,7 +12,7 @@ from cachetools import TTLCache
 from stepstore._util.text import escape_id, name_digest
 from stepstore.database import Database
 from stepstore.errors import ConfigurationError, ErasedError, NotFoundError, StepstoreError
-from stepstore.sessions import repository, run_repository
+from stepstore.sessions import label_repository, repository, run_repository
 from stepstore.sessions.hints import SessionHints
 from stepstore.sessions.labels import checked, checked_key
 from stepstore.sessions.records import RunContext, RunRef
@@ -133,7 +133,9 @@ async def set_labels(
     labels = {key: value for each in given for key, value in each.items()}
     removed = [checked_key(key) for key, value in labels.items() if value is None]
     kept = checked({key: value for key, value in labels.items() if value is not None})
-    if not await repository.set_labels(database, name_digest(namespace, session), kept, removed):
+    if not await label_repository.set_labels(
+        database, name_digest(namespace, session), kept, removed
+    ):
         raise unknown_session(session, namespace)
 
 
