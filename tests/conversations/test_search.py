@@ -8,7 +8,8 @@ from functools import partial
 import pytest
 from langgraph.types import Command
 
-from stepstore.web.conversation import lay_out
+from stepstore.web.conversation import any_matches
+from stepstore.web.marks import Search
 from tests.conversations.graphs import Merged, ask, assistant, chat, rows, thread, user
 from tests.support.agents import chain, prose
 from tests.support.codecs import ENCRYPTING
@@ -175,8 +176,8 @@ async def test_every_script_is_folded_and_split_alike(store):
         assert [s.session_id for s in await store.history.sessions(search=search)] == [name], search
         if name in texts:
             messages = await store.history.messages(name)
-            page = lay_out(messages, [], [], f"{search}.", is_first=True, is_last=True)
-            assert [each.matches for each in page] == [True, False], search
+            marked = [any_matches([each], Search(f"{search}.")) for each in messages]
+            assert marked == [True, False], search
 
 
 async def test_a_long_result_and_an_error_are_found_by_any_word(run, store):

@@ -72,8 +72,6 @@ CREATE TABLE _call_lease (
 );
 
 ALTER TABLE _attempt ADD graph_run uuid;
-ALTER TABLE _model_call ADD graph_run uuid;
-CREATE INDEX ON _model_call (graph_run) WHERE graph_run IS NOT NULL;
 ALTER TABLE _checkpoint RENAME graph_run TO metadata_run;
 ALTER TABLE _checkpoint ADD graph_run uuid;
 ALTER TABLE _checkpoint_write ADD graph_run uuid;
@@ -102,7 +100,7 @@ UNION ALL SELECT blob, session FROM _checkpoint_write
 UNION ALL SELECT blob, session FROM _call WHERE session IS NOT NULL
 UNION ALL SELECT c.blob, r.session FROM _call c JOIN _run r ON r.id = c.run WHERE c.session IS NULL;
 
--- These two are as before. Replacing them takes in the column that their tables have gained.
+-- This is as before. Replacing it takes in the column that its table has gained.
 CREATE OR REPLACE VIEW _attempt_status AS
 SELECT r.id AS joined_run, r.workflow, CASE WHEN r.workflow IS NOT NULL THEN r.id::text END AS run_id,
     CASE WHEN a.pass = r.passes AND a.status IN ('completed', 'interrupted')
@@ -115,32 +113,6 @@ SELECT r.id AS joined_run, r.workflow, CASE WHEN r.workflow IS NOT NULL THEN r.i
     )) AS is_final, a.*
 FROM _attempt a JOIN _run r ON r.id = a.run
 WHERE a.kind NOT IN ('input', 'resume', 'carried');
-
-CREATE OR REPLACE VIEW _priced_call AS
-SELECT CASE
-    WHEN p.model IS NOT NULL THEN (
-        (c.input_tokens - coalesce(c.cache_read_tokens, 0) - coalesce(c.cache_write_tokens, 0))
-            * p.input_per_million
-        + coalesce(c.cache_read_tokens, 0) * coalesce(p.cached_input_per_million, p.input_per_million)
-        + (coalesce(c.cache_write_tokens, 0) - coalesce(c.cache_write_1h_tokens, 0))
-            * coalesce(p.cache_write_per_million, p.input_per_million)
-        + coalesce(c.cache_write_1h_tokens, 0)
-            * coalesce(p.cache_write_1h_per_million, p.cache_write_per_million, p.input_per_million)
-        + c.output_tokens * p.output_per_million) * 0.000001
-    WHEN NOT EXISTS (SELECT FROM _price_currency WHERE code IS DISTINCT FROM 'USD') THEN c.list_cost
-    END AS cost,
-    -- A worker that died never said how its attempt ended, but the step has ended since.
-    coalesce(c.failed, false) OR EXISTS (
-        SELECT FROM _attempt_status a
-        WHERE a.run = c.run AND a.key >= c.key AND a.key < c.key || ' ' AND CASE
-            WHEN a.attempt = c.attempt
-                THEN NOT a.is_final OR a.status IN ('failed', 'timed_out', 'cancelled')
-            WHEN c.attempt IS NULL THEN c.failed IS NULL AND a.ended_at > c.called_at
-            ELSE c.failed IS NULL AND a.attempt > c.attempt END
-    ) AS lost, c.*
-FROM _model_call c
-LEFT JOIN model_prices tiered ON tiered.model = c.model || '@' || c.service_tier
-LEFT JOIN model_prices p ON p.model = coalesce(tiered.model, c.model);
 
 CREATE OR REPLACE VIEW steps AS
 SELECT s.namespace, s.name AS session_id, w.name AS workflow_id,

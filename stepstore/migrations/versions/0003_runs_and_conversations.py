@@ -9,8 +9,8 @@ down_revision = "0002"
 
 _PARTS = (
     "agents",
-    "graph_runs",
     "usage",
+    "graph_runs",
     "conversations",
     "search",
     "participants",

@@ -1,3 +1,6 @@
+ALTER TABLE _model_call ADD graph_run uuid;
+CREATE INDEX ON _model_call (graph_run) WHERE graph_run IS NOT NULL;
+
 -- A call keeps all that it is billed for, so that a price which comes later leaves nothing out.
 ALTER TABLE _model_call ADD other_counts jsonb, ADD tool_uses bigint, ADD tool_list_cost numeric;
 ALTER TABLE model_prices ADD per_tool_use numeric;
