@@ -1,4 +1,4 @@
-"""Servers that speak the Agent Server's API: ours, and Aegra as the peer."""
+"""Servers that speak the Agent Server's API: ours, and Aegra and `langgraph dev` as peers."""
 
 import json
 import subprocess
@@ -12,20 +12,19 @@ from benchmarks.lab import ROOT, Arena
 from stepstore.local import programs
 from stepstore.local.process import HOST, ServerProcess, free_ports, listening
 
-AEGRA = "aegra-api==0.11.0"
-_AEGRA_HOME = ROOT / ".venv-aegra"
+_PEERS = {"aegra": "aegra-api==0.11.0", "langgraph-dev": "langgraph-cli[inmem]"}
 
 
-def _aegra_python() -> Path:
-    """Aegra needs Python 3.12, so it has an environment of its own."""
-    python = _AEGRA_HOME / "bin" / "python"
-    if not (_AEGRA_HOME / "bin" / "uvicorn").exists():
-        print(f"Installing {AEGRA} in {_AEGRA_HOME.name}", file=sys.stderr)
+def _programs_of(peer: str) -> Path:
+    """Each peer has an environment of its own. Aegra needs Python 3.12."""
+    home = ROOT / f".venv-{peer}"
+    if not (home / "bin" / "uvicorn").exists():
+        print(f"Installing {_PEERS[peer]} in {home.name}", file=sys.stderr)
         base = programs.install("python 3.12.*") / "python"
-        subprocess.run([base, "-m", "venv", _AEGRA_HOME], check=True)
-        install = [python, "-m", "pip", "install", "--quiet", AEGRA, "langchain", "deepagents"]
-        subprocess.run(install, check=True)
-    return python
+        subprocess.run([base, "-m", "venv", home], check=True)
+        packages = _PEERS[peer], "langchain", "deepagents"
+        subprocess.run([home / "bin" / "pip", "install", "--quiet", *packages], check=True)
+    return home / "bin"
 
 
 @contextmanager
@@ -51,7 +50,11 @@ def serving(arena: Arena, agent: str, *, redis: bool = True, per: str = "run") -
             if redis:
                 program = programs.install("redis-server") / "redis-server"
                 start("redis", redis_port, program, "--bind", HOST)
-            start("aegra", port, _aegra_python(), "-m", "uvicorn", "aegra_api.main:app")
+            start("aegra", port, _programs_of("aegra") / "uvicorn", "aegra_api.main:app")
+        elif arena.contender == "langgraph-dev":
+            environment |= {"LANGGRAPH_CLI_NO_ANALYTICS": "1", "LANGGRAPH_NO_VERSION_CHECK": "true"}
+            dev = _programs_of("langgraph-dev") / "langgraph", "dev", "--config", config
+            start("dev", port, *dev, "--no-browser", "--no-reload", "--server-log-level", "ERROR")
         else:
             environment |= {"STEPSTORE_DATABASE_URL": arena.url}
             api = sys.executable, "-m", "stepstore", "api", config

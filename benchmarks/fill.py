@@ -11,6 +11,7 @@ SESSION = "original"
 STEPS = 50
 
 _OF_SESSION = f"(SELECT id FROM stepstore._scope WHERE name = '{SESSION}')"
+_OF_ITS_RUNS = f"t.run IN (SELECT id FROM stepstore._run WHERE session = {_OF_SESSION})"
 _WHERE = {
     "_scope": f"t.id = {_OF_SESSION}",
     "_session": f"t.id = {_OF_SESSION}",
@@ -19,6 +20,8 @@ _WHERE = {
     "_attempt": f"t.session = {_OF_SESSION}",
     "_checkpoint": f"t.session = {_OF_SESSION}",
     "_model_call": f"t.session = {_OF_SESSION}",
+    "_message": _OF_ITS_RUNS,
+    "_tool_call": _OF_ITS_RUNS,
 }
 ONLY_BLOBS = "_scope", "_blob"
 _SCOPE_COLUMNS = {
@@ -31,6 +34,7 @@ _SCOPE_COLUMNS = {
     "_checkpoint.session",
     "_model_call.session",
 }
+_DIGESTS = {"mark", "fingerprint", "identity", "id", "call", "parent_call"}
 
 
 async def record_original(
@@ -75,8 +79,8 @@ def _value(table: str, column: str, kind: str) -> str:
         return f"copy.{column}"
     if column == "labels":
         return "jsonb_build_object('user_id', 'user-' || copy.number)"
-    if column == "mark":
-        return "t.mark # copy.number"
+    if column in _DIGESTS and kind == "int8":
+        return f"t.{column} # copy.number"
     if kind == "uuid":
         return f"md5(t.{column}::text || copy.number)::uuid"
     if kind == "timestamptz":

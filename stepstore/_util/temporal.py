@@ -1,7 +1,9 @@
 """Questions to a Temporal server, in raw form, so that no payload is fetched or decoded."""
 
+import asyncio
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -32,6 +34,8 @@ _PROVISIONAL = (
     EventType.EVENT_TYPE_WORKFLOW_TASK_STARTED,
 )
 _MOST_REFUSALS = 20
+_NEW_NAMESPACE_RETENTION = timedelta(days=1)
+_NEW_NAMESPACE_SECONDS = 30
 _TRANSIENT = (
     *(RPCStatusCode.UNAVAILABLE, RPCStatusCode.UNKNOWN, RPCStatusCode.INTERNAL),
     *(RPCStatusCode.ABORTED, RPCStatusCode.CANCELLED, RPCStatusCode.DATA_LOSS),
@@ -56,6 +60,25 @@ async def connect(plugins: Sequence[Plugin] = (), **settings: Any) -> Client:
             f"Cannot reach Temporal at {address}: {first_line(error)[:200]}. "
             "Check that it is running, and TEMPORAL_ADDRESS."
         ) from error
+
+
+async def add_namespace(client: Client) -> None:
+    """Give a development server the client's namespace, unless it has it."""
+    request = api.RegisterNamespaceRequest(namespace=client.namespace)
+    request.workflow_execution_retention_period.FromTimedelta(_NEW_NAMESPACE_RETENTION)
+    try:
+        await client.workflow_service.register_namespace(request)
+    except RPCError as error:
+        if error.status != RPCStatusCode.ALREADY_EXISTS:
+            raise ConfigurationError(
+                f"Temporal refuses the namespace {client.namespace!r}: {first_line(error)}."
+            ) from error
+    async with asyncio.timeout(_NEW_NAMESPACE_SECONDS):
+        while True:  # Temporal's services learn of a new namespace one by one.
+            with suppress(RPCError):
+                await client.count_workflows()
+                return
+            await asyncio.sleep(0.05)
 
 
 def attributes(event: HistoryEvent) -> Any:

@@ -79,6 +79,7 @@ async def dev(
     options += [f"--allow-origin={each}" for each in allow_origin or ()]
     with server.listen(host, port) as listener:
         async with open_store(temporal=True, namespace=namespace) as opened:
+            await opened.client()
             environment = {k: v for k, v in os.environ.items() if k not in from_file}
             environment |= {"STEPSTORE_TOKEN": token} if token else {}
             if opened.stack:

@@ -45,9 +45,14 @@ class Opened:
     """The local stack, if no database is configured."""
 
     async def client(self) -> "Client":
-        """A Temporal client with the store's plugin."""
+        """A Temporal client with the store's plugin. The local stack gains its namespace."""
         from stepstore._util import temporal
 
+        plain = await temporal.connect()
+        if self.stack and self.stack.temporal_address == variable("TEMPORAL_ADDRESS"):
+            await temporal.add_namespace(plain)
+        # A worker would fail on a missing namespace too, but only once it is under way.
+        await temporal.Namespace(plain.service_client, plain.namespace).describe()
         return await temporal.connect(plugins=[self.store.plugin()])
 
 

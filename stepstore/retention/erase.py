@@ -191,7 +191,7 @@ class Erasure:
         plan.rewritten = len(await queries.surviving_dependents(database, self._erased))
         plan.obstacles += [
             f"session {escape_id(hold.session_id)} is held; release it with "
-            "`stepstore hold --release`"
+            "`stepstore hold SESSION --release`"
             for hold in await hold_repository.holds(database, [scope.id for scope in scopes])
         ]
 

@@ -19,7 +19,7 @@ async def _obstacle(db: Executor, namespace: str, item: SharedItem) -> str:
     if holds := await hold_repository.holds(db, list(item.sessions)):
         return (
             f"{name} was also written under session {escape_id(holds[0].session_id)}, which is "
-            "held; release it with `stepstore hold --release`"
+            "held; release it with `stepstore hold SESSION --release`"
         )
     others = [f"session {escape_id(other)}" for other in item.sessions.values()]
     others += ["a user of the API"] * item.has_user

@@ -16,6 +16,7 @@ from stepstore.memories.repository import has_written
 from stepstore.retention.queries import hides_user_labels
 from stepstore.sessions import label_repository
 from stepstore.sessions.labels import describe, selector
+from stepstore.sessions.namespace_repository import get_namespace
 
 _ONLY_NAMED_LABELS = (
     "Under a codec or `redact`, a session has only the labels that `Stepstore(labels=[...])` names."
@@ -33,9 +34,11 @@ async def selected(
         return names
     if found := await label_repository.labelled(database, namespace, wanted, pruned=True):
         return [session.name for session in found]
+    known = await get_namespace(database, namespace)
     raise NotFoundError(
         f"No session in namespace {namespace!r} has the label {describe(wanted)}, "
-        f"so nothing was changed or deleted. {_ONLY_NAMED_LABELS}"
+        "so nothing was changed or deleted."
+        + (f" {_ONLY_NAMED_LABELS}" if known and (known.has_codec or known.restricts_copy) else "")
     )
 
 

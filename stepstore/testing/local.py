@@ -17,9 +17,6 @@ if TYPE_CHECKING:
     from stepstore.local import LocalStack
     from stepstore.store import Stepstore
 
-_RETENTION_SECONDS = 86_400
-_NAMESPACE_SECONDS = 30
-
 
 @dataclass(frozen=True)
 class Environment:
@@ -97,24 +94,15 @@ async def environment(**settings: Any) -> AsyncIterator[Environment]:
 
 @asynccontextmanager
 async def _namespace(address: str, name: str) -> AsyncIterator[None]:
-    from google.protobuf.duration_pb2 import Duration
     from temporalio.api.operatorservice.v1 import DeleteNamespaceRequest
-    from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest
     from temporalio.client import Client
     from temporalio.service import RPCError
 
+    from stepstore._util.temporal import add_namespace
+
     client = await Client.connect(address, namespace=name)
-    retention = Duration(seconds=_RETENTION_SECONDS)
-    await client.workflow_service.register_namespace(
-        RegisterNamespaceRequest(namespace=name, workflow_execution_retention_period=retention)
-    )
     try:
-        async with asyncio.timeout(_NAMESPACE_SECONDS):
-            while True:  # Temporal's services learn of a new namespace one by one.
-                with suppress(RPCError):
-                    await client.count_workflows()
-                    break
-                await asyncio.sleep(0.05)
+        await add_namespace(client)
         yield
     finally:
         with suppress(RPCError):

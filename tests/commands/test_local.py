@@ -121,6 +121,17 @@ async def test_local_serves_on_loopback_until_it_is_stopped(home):
     assert servers_of(home) == []
 
 
+def test_dev_gives_an_app_a_namespace_of_its_own(home):
+    words = [sys.executable, "-m", "stepstore", "dev", "examples/echo", "--port", "0", "-n", "shop"]
+    with running(shlex.join(words), "Viewer:", cwd=ROOT) as output:
+        body = {"assistant_id": "agent", "input": {"messages": "Hello"}}
+        answer = httpx.post(
+            re.search(r"API: +(\S+)", output)[1] + "/runs/wait", json=body, timeout=30
+        )
+        assert [each["type"] for each in answer.json()["messages"]] == ["human", "ai"]
+        assert "no namespace" not in output
+
+
 @pytest.mark.parametrize(
     "command",
     [

@@ -117,14 +117,14 @@ async def test_crons_make_runs(api):
     crons = [
         await api.crons.create_for_thread(thread, "steps", **options),
         await api.crons.create(
-            "mirror", on_run_completed="keep", **options | {"input": {"given": mark}}
+            "steps", on_run_completed="keep", **options | {"input": {"log": [mark]}}
         ),
     ]
 
     async def have_run():
-        threads = await api.threads.search(metadata={"graph_id": "mirror"}, status="idle")
-        given = [each["values"].get("given") for each in threads if each["values"]]
-        return mark in given and await api.runs.list(thread, status="success")
+        threads = await api.threads.search(metadata={"graph_id": "steps"}, status="idle")
+        logs = [each["values"].get("log") for each in threads if each["values"]]
+        return [mark, "first", "second"] in logs and await api.runs.list(thread, status="success")
 
     try:
         await until(have_run)

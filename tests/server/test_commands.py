@@ -77,3 +77,12 @@ async def test_dev_reloads_under_a_run_and_drains(start, gate, tmp_path):
 async def test_the_api_does_not_start_where_others_could_reach_it_unguarded(database_url):
     refused = await stepstore_command(database_url, "api", APP, "--host", "0.0.0.0")
     assert (refused.code, "needs a token" in refused.err) == (1, True)
+
+
+@pytest.mark.parametrize("command", [("api", APP, "--port", "0"), ("worker", "--graphs", APP)])
+async def test_a_missing_namespace_is_named_before_anything_starts(
+    database_url, namespace, command
+):
+    refused = await stepstore_command(database_url, *command, "-n", "absent")
+    assert (refused.code, "Traceback" in refused.err) == (1, False)
+    assert "Temporal has no namespace 'absent'" in refused.err

@@ -43,7 +43,7 @@ def test_files_that_were_saved_on_windows_read_the_same(load, encoding):
         "env": ".\\.env",
     }
     files = {
-        ".env": 'FIRST=café\n# note\nexport LINES="a\nb"\nALREADY=from the file\n',
+        ".env": 'FIRST=café\n# note\nexport TWO_ROWS="a\nb"\nALREADY=from the file\n',
         "src/pack/__init__.py": "",
         "src/pack/other.py": "",
         "src/pack/graph.py": "import os, pack.other\nfrom . import other\n"
@@ -51,7 +51,7 @@ def test_files_that_were_saved_on_windows_read_the_same(load, encoding):
     }
     graph = load(config, files, encoding, "\r\n").graphs["é"]
     assert (graph(), graph.__module__) == ("café", "pack.graph")
-    assert (os.environ["LINES"], os.environ["ALREADY"]) == ("a\nb", "from the shell")
+    assert (os.environ["TWO_ROWS"], os.environ["ALREADY"]) == ("a\nb", "from the shell")
 
 
 def test_a_file_is_imported_also_if_its_name_is_taken_or_is_none(load):

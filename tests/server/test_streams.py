@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.server.support import data_of, held_run, new_thread, only_ours
+from tests.server.support import OTHER_SERVER, data_of, held_run, new_thread, only_ours
 
 USE_A_TOOL = {"messages": [{"role": "user", "content": "use shout"}]}
 
@@ -131,6 +131,8 @@ async def test_a_stream_resumes_after_any_event(api, mode):
 
     assert await after("-1") == parts
     for at in range(len(parts) - 1):
+        if OTHER_SERVER and parts[at].id == parts[at + 1].id:
+            continue  # `langgraph dev` gives all the events of one millisecond the same id.
         assert await after(parts[at].id) == parts[at + 1 :]
 
 

@@ -134,6 +134,7 @@ class WorkflowRun:
         self._shape = shape
         self._values = values
         self._info = workflow.info()
+        self._loop = asyncio.get_running_loop()  # Each workflow instance has its own.
         self._chunks: deque[PackedChunk] = deque()
         self._is_closed = False
 
@@ -168,7 +169,7 @@ class WorkflowRun:
     def __del__(self) -> None:
         # A `break` drops the stream. So does an eviction, but that cancels every task first. When
         # an object is dropped need not be the same on replay, so this must issue no command.
-        is_own = workflow.in_workflow() and workflow.info() is self._info
+        is_own = workflow.in_workflow() and asyncio.get_running_loop() is self._loop
         if is_own and self._follower.plan and not self._follower.has_ended:
             task = asyncio.current_task()
             if task and not task.cancelling():
