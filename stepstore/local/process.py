@@ -65,7 +65,7 @@ class ServerProcess:
             if self._try(command, ready, options):
                 return
             # Temporal chooses its inner ports anew each time, and another process may get there first.
-            if b"address already in use" not in self._log.read_bytes().lower():
+            if b"already in use" not in self._log.read_bytes().lower():
                 break
         raise UnavailableError(f"The local {self._name} did not start. See {self._log}.")
 
