@@ -15,7 +15,9 @@ TOKENS = 50
 class InstantModel(BaseChatModel):
     """Calls the tool for a question, and answers its result with random tokens."""
 
-    _llm_type = "instant"
+    @property
+    def _llm_type(self) -> str:
+        return "instant"
 
     def bind_tools(self, *_: object, **__: object) -> "InstantModel":
         return self

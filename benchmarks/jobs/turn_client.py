@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 from uuid import uuid4
 
@@ -16,6 +16,7 @@ from benchmarks.lab import TABLE_BYTES, fetch
 from benchmarks.turn_agent import TOKENS
 
 _TIMED = 20
+_PAUSE = 0.3
 _THREADS, _TURNS_EACH = 20, 5
 _QUESTION = {"messages": [{"role": "user", "content": "Where is my order?"}]}
 
@@ -24,9 +25,12 @@ _QUESTION = {"messages": [{"role": "user", "content": "Where is my order?"}]}
 class Chat:
     new_thread: Callable[[], Awaitable[str]]
     tokens: Callable[[str], AsyncIterator[str]]
+    pause: float = 0
+    """The seconds before each turn, which are not timed."""
 
     async def turn(self, thread: str) -> tuple[float, float]:
         """The seconds to the answer's first token, and to the stream's end."""
+        await asyncio.sleep(self.pause)
         began = time.perf_counter()
         times = [time.perf_counter() async for token in self.tokens(thread) if token]
         if len(times) != TOKENS:
@@ -68,13 +72,29 @@ def through(graph) -> Chat:
     return Chat(new_thread, tokens)
 
 
+def in_memory(graph) -> Chat:
+    """With no checkpointer, so that nothing but LangGraph's own work grows."""
+    threads: dict[str, list] = {}
+
+    async def tokens(thread: str) -> AsyncIterator[str]:
+        given = {"messages": [*threads.get(thread, ()), *_QUESTION["messages"]]}
+        async for mode, chunk in graph.astream(given, stream_mode=["messages", "values"]):
+            if mode == "values":
+                threads[thread] = chunk["messages"]
+            elif chunk[0].type != "tool":
+                yield chunk[0].content
+
+    return replace(through(graph), tokens=tokens)
+
+
 async def usual(chat: Chat, url: str, long: int) -> dict:
-    short = await chat.turns(_TIMED)
+    short, paced = await chat.turns(_TIMED), await replace(chat, pause=_PAUSE).turns(_TIMED)
     began = time.perf_counter()
     await asyncio.gather(*(chat.turns(_TURNS_EACH) for _ in range(_THREADS)))
     figures = {
         "first_token": median(first for first, _ in short),
         "turn": median(whole for _, whole in short),
+        "paced_turn": median(whole for _, whole in paced),
         "rate": _THREADS * _TURNS_EACH / (time.perf_counter() - began),
     }
     if long:
@@ -109,11 +129,9 @@ async def main(
         if address:
             chat = over_http(address)
         elif contender == "plain":
-            from langgraph.checkpoint.memory import InMemorySaver
-
             from benchmarks.turn_agent import agent
 
-            chat = through(agent.copy({"checkpointer": InMemorySaver()}))
+            chat = in_memory(agent)
         else:
             client, store = await contenders.connect(cleanup, contender, url, name, None, {})
             chat = through(store.remote("agent", client, task_queue=name))

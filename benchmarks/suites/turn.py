@@ -51,6 +51,7 @@ async def _compare(lab: Lab, ways: list[str], title: str, **settings: object) ->
     columns = {
         "First token, ms": ("first_token", 1000),
         "Turn, ms": ("turn", 1000),
+        "After a pause, ms": ("paced_turn", 1000),
         "Turns a second": ("rate", 1),
     }
     if long := settings.get("long"):
