@@ -1,6 +1,7 @@
 """A job reads its settings as a line of JSON, says that it is ready, and prints its figures."""
 
 import asyncio
+import gc
 import json
 import os
 import resource
@@ -19,6 +20,7 @@ def serve(job: Callable[..., Awaitable[dict] | dict]) -> None:
 
 
 def ready() -> None:
+    gc.collect()  # Or the one that the imports have made due would fall in some timings only.
     print("ready", flush=True)
 
 
