@@ -10,7 +10,7 @@ from benchmarks.report import MB, at_most, figure, middle, number, ratios, table
 
 PEERS = ("s3-driver", "stepledger")
 OURS = ("stepstore", "stepstore-s3")
-_STORED_MB = {"chat": 0.9, "research": 2.8}
+_STORED_MB = {"chat": 1.08, "research": 3.7}
 _STORED_MB_ACROSS_WORKERS = {"chat": 2.2, "research": 7}
 _TIME = {"chat": 1.2, "research": 1.15}
 

@@ -13,6 +13,7 @@ from langgraph.types import Send
 
 from stepstore.checkpoints import graph_changes
 from stepstore.errors import StepstoreError
+from stepstore.graphs.runner.catalog import Graph
 from stepstore.graphs.runner.channels import value_of
 from stepstore.graphs.runner.superstep import Superstep
 from stepstore.graphs.values import Values
@@ -27,6 +28,7 @@ Carried = dict[str, Any]
 
 _PLAIN = (
     *("started_at", "began", "replays", "failures", "deadlines", "pausing", "attempts", "reissued"),
+    "stored_outputs",
 )
 """The fields of a Superstep that are carried as they are."""
 _NULL_RESUME = (NULL_TASK_ID, RESUME)
@@ -37,7 +39,7 @@ def carry(loop: "RunLoop") -> Carried | None:
     """None for a subgraph with no saver whose state cannot be serialized. A reload starts it anew."""
     values = loop.run.graph.values
     step, configurable = loop.superstep, loop.config["configurable"]
-    untracked = {name for name, spec in loop.specs.items() if isinstance(spec, UntrackedValue)}
+    untracked = _untracked(loop)
     replay = configurable.get(keys.REPLAY_STATE)
     carried = {
         "checkpoint_id": loop.checkpoint["id"],
@@ -50,7 +52,7 @@ def carry(loop: "RunLoop") -> Carried | None:
         "mutated_by_nodes": sorted(loop.values.mutated_by_nodes),
         "ended": _each(step.ended, lambda error: _dump_ending(values, error)),
         "handled": _each(step.handled, values.dump_error),
-        "routing": _each(step.routing, lambda output: values.dump(output, "")),
+        "routing": _each(_unstored_outputs(step), lambda output: values.dump(output, "")),
         "values": _each(_unstored_values(loop, untracked), lambda value: _whole(values, value)),
         "sent": _each(_untracked_in_sends(loop, untracked), lambda part: _whole(values, part)),
         "writes": _each(_unstored_writes(loop, untracked), lambda writes: _whole(values, writes)),
@@ -137,6 +139,39 @@ def _restore_writes(loop: "RunLoop", carried: Carried, values: Values) -> None:
 def untaken_resume(loop: "RunLoop") -> Any:
     """The value of a `Command(resume=...)` that names no interrupt, until one has taken it."""
     return next((w[2] for w in loop.pending_writes if w[:2] == _NULL_RESUME), None)
+
+
+def stored_output(loop: "RunLoop", output: Any) -> tuple[str, str, list[str]] | None:
+    """Where an ended subgraph's output is stored. It is often a whole state, too large to carry."""
+    in_state = loop.level.graph.stream_channels_asis
+    if not (loop.has_saver and isinstance(output, dict)) or isinstance(in_state, str):
+        return None
+    names = (output.keys() & in_state) - _unstored_values(loop, _untracked(loop)).keys()
+    channels = ((name, loop.channels[name]) for name in sorted(names))
+    stored = [name for name, each in channels if each.is_available() and each.get() is output[name]]
+    return loop.ns, loop.checkpoint["id"], stored
+
+
+async def whole_output(loop: "RunLoop", task_id: str, subgraph: Graph) -> Any:
+    """A subgraph's output after a reload: what was carried, with what its checkpoint holds."""
+    step = loop.superstep
+    if task_id not in step.stored_outputs:
+        return step.routing[task_id]
+    ns, checkpoint_id, stored = step.stored_outputs[task_id]
+    place = {"thread_id": loop.address.thread, "checkpoint_ns": ns, "checkpoint_id": checkpoint_id}
+    state = await subgraph.aget_state({"configurable": place | {keys.CHECKPOINTER: loop.run.saver}})
+    return {k: value for k, value in state.values.items() if k in stored} | step.routing[task_id]
+
+
+def _unstored_outputs(step: Superstep) -> dict[str, Any]:
+    outputs = dict(step.routing)
+    for task_id, (_, _, stored) in step.stored_outputs.items():
+        outputs[task_id] = {k: value for k, value in outputs[task_id].items() if k not in stored}
+    return outputs
+
+
+def _untracked(loop: "RunLoop") -> set[str]:
+    return {name for name, spec in loop.specs.items() if isinstance(spec, UntrackedValue)}
 
 
 def _unstored_values(loop: "RunLoop", untracked: set[str]) -> dict[str, Any]:

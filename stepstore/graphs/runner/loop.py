@@ -56,6 +56,8 @@ class RunLoop(HostedLoop):
         self._unfinished: set[str] = set()
         self._waiting: set[str] = set()
         self._calls: set[str] = set()
+        self._returned: dict[str, RunLoop] = {}
+        """By task id: the loop of a subgraph that has just returned its output."""
         self._has_failed = False
         self._chunks_before = 0
         self._free_slots = self.config.get("max_concurrency")
@@ -94,6 +96,8 @@ class RunLoop(HostedLoop):
         self.run.loops.remove(self)
         self._unfinished.clear()
         self._note_change()
+        if self._caller and error is None:
+            self._caller[0]._returned[self._caller[1]] = self
         if isinstance(error, GraphInterrupt):
             ended = (self.superstep.ended.get(task_id) for task_id in self.tasks)
             asked = (each.args[0] for each in ended if isinstance(each, GraphInterrupt))
@@ -232,7 +236,7 @@ class RunLoop(HostedLoop):
                 self._free_slots += 1
 
     async def _run(self, task: Task, configurable: Any, run_here: RunHere) -> Any:
-        run = self.run
+        run, step = self.run, self.superstep
         if result := run.earlier_results.pop(task.id, None):
             return run.activities.apply_earlier(self, task, result)
         if pregel.is_call(task):
@@ -241,18 +245,26 @@ class RunLoop(HostedLoop):
         if target.is_plumbing and not target.has_routers:
             return await run_here(task, configurable)
         if target.is_hosted(run.activity_per):
-            if task.id not in self.superstep.routing:
+            if task.id in step.routing:
+                assert target.inner
+                output = await carrying.whole_output(self, task.id, target.inner.graph)
+            else:
                 output = await self._run_subgraph(target, task, configurable, run_here)
+                returned = self._returned.pop(task.id, None)
                 if not target.has_routers:
                     return output
-                self.superstep.routing[task.id] = output
-            task = replace(task, input=self.superstep.routing[task.id], timeout=None)
+                if returned and (stored := carrying.stored_output(returned, output)):
+                    step.stored_outputs[task.id] = stored
+                step.routing[task.id] = output
+            task = replace(task, input=output, timeout=None)
+        else:
+            step.forget_output(task.id)  # In case a deploy has put a function in a subgraph's place.
         try:
             if run.activity_per == "run" or target.is_inline:
                 return await LocalTask(self, target, task).run(configurable, run_here)
             return await run.activities.run(self, target, task)
         finally:
-            self.superstep.routing.pop(task.id, None)
+            step.forget_output(task.id)
 
     async def _run_subgraph(
         self, target: Target, task: Task, configurable: Any, run_here: RunHere

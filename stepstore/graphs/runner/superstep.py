@@ -25,6 +25,8 @@ class Superstep:
     """The errors that have gone to a handler. A checkpoint keeps only their text."""
     routing: dict[str, Any] = field(default_factory=dict)
     """The output of each subgraph whose conditional edges are running."""
+    stored_outputs: dict[str, tuple[str, str, list[str]]] = field(default_factory=dict)
+    """The namespace and id of each one's last checkpoint, and the keys whose values that holds."""
     failures: dict[str, int] = field(default_factory=dict)
     """How often each subgraph has failed and been tried again."""
     deadlines: dict[str, float] = field(default_factory=dict)
@@ -34,3 +36,7 @@ class Superstep:
     """How often each unfinished task has been started in the loop's own process."""
     reissued: dict[str, int] = field(default_factory=dict)
     """How often each task's activity was started anew, since no worker ran it."""
+
+    def forget_output(self, task_id: str) -> None:
+        self.routing.pop(task_id, None)
+        self.stored_outputs.pop(task_id, None)

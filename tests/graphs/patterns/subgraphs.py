@@ -1,9 +1,10 @@
 """Graphs as nodes, and graphs called inside nodes."""
 
 import time
-from typing import TypedDict
+from typing import Annotated, TypedDict
 
 from langchain_core.messages import AIMessage
+from langgraph.channels import DeltaChannel, EphemeralValue, UntrackedValue
 from langgraph.config import get_stream_writer
 from langgraph.errors import NodeError
 from langgraph.graph import END, START, MessagesState, StateGraph
@@ -93,6 +94,37 @@ def a_router_after_a_subgraph():
     builder = chain(inner=chain(x=says("x" * 600)).compile())
     builder.add_node("last", lambda sent: {"log": [sent]})
     return builder.add_conditional_edges("inner", route), runs(EMPTY)
+
+
+@pattern
+def routers_read_each_kind_of_key_that_a_subgraph_gives():
+    def extend(state, writes):
+        return [*state, *(item for write in writes for item in write)]
+
+    class State(MessagesState):
+        notes: Annotated[list, DeltaChannel(extend)]
+        passing: Annotated[str, EphemeralValue]
+        unsaved: Annotated[str, UntrackedValue]
+        seen: list
+
+    class Inner(State):
+        private: str
+
+    def work(state):
+        reply = AIMessage("x" * 600, id=str(len(state["messages"])))
+        return {"messages": reply, "notes": ["n"], "passing": "p", "unsaved": "u", "private": "p"}
+
+    def route(state):
+        time.sleep(0.01)
+        return Send("look", {"seen": sorted(state), "size": len(state["messages"])})
+
+    builder = StateGraph(State).add_node("look", lambda sent: {"seen": [sent]})
+    for name, checkpointer in (("own", None), ("lasting", True), ("unkept", False)):
+        inner = StateGraph(Inner, output_schema=State).add_node("work", work, input_schema=Inner)
+        builder.add_node(name, inner.set_entry_point("work").compile(checkpointer=checkpointer))
+        builder.add_conditional_edges(name, route)
+    builder.add_conditional_edges(START, lambda state: state["seen"][0])
+    return builder, runs(*({"seen": [name]} for name in ("own", "lasting", "unkept", "lasting")))
 
 
 @pattern

@@ -1,4 +1,4 @@
-"""Wide fan-outs, and many readers of one run."""
+"""Wide fan-outs, large states, and many readers of one run."""
 
 import asyncio
 
@@ -30,6 +30,18 @@ async def test_a_wide_fan_out_runs_each_send_once(backend, sql):
         assert await backend.call(EMPTY, THREAD) == {"log": list(range(SENDS))}
     assert sorted(ran) == list(range(SENDS))
     assert await sql.value("SELECT count(*) FROM stepstore.steps WHERE node = 'work'") == SENDS
+
+
+async def test_a_run_does_not_write_a_subgraph_s_state_again_for_its_router(backend, sql):
+    async def route(state):
+        return Send("size", await sql.value("SELECT length(state) FROM stepstore._graph_run"))
+
+    builder = chain(inner=chain(x=lambda _: {"log": ["x" * 100_000]}).compile())
+    builder.add_node("size", lambda size: {"log": [size]}).add_conditional_edges("inner", route)
+    async with backend.worker(builder):
+        text, size = (await backend.call(EMPTY, THREAD))["log"]
+    assert text == "x" * 100_000
+    assert 0 < size < 2000
 
 
 @per_node
