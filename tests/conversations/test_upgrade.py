@@ -1,4 +1,4 @@
-"""A store of release 0.2 lists the same messages once it is migrated, and `backfill` adds the rest."""
+"""A released store lists the same messages once it is migrated, and `backfill` adds the rest."""
 
 from stepstore import Stepstore
 from tests.released.samples import read_sample, run_psql
@@ -20,6 +20,24 @@ async def listed(sql):
     ]
 
 
+async def assert_reads_the_same(store, sample, namespace):
+    assert sample["read"][namespace]
+    for name, values in sample["read"][namespace].items():
+        messages = await store.history.messages(name, namespace=namespace)
+        assert [[m.role, m.text, m.edited, m.step_number] for m in messages] == values, name
+
+
+async def test_the_messages_and_search_index_of_0_3_open(new_database, open_store):
+    sample, url = read_sample("conversations-0.3"), await new_database("template0")
+    run_psql(url, sample["dump"])
+    await Stepstore(url).migrate()
+    store = await open_store(url)
+    await assert_reads_the_same(store, sample, "default")
+    await assert_reads_the_same(await open_store(url, data_converter=ENCRYPTING), sample, "hidden")
+    found = await store.history.sessions(search="Lindqvist okapi", namespace="default")
+    assert [each.session_id for each in found] == ["long"]
+
+
 async def test_migrating_keeps_every_row_and_value(new_database, open_store):
     sample, sql = read_sample("conversations-0.2"), Sql(await new_database("template0"))
     run_psql(sql.url, sample["dump"])
@@ -31,9 +49,7 @@ async def test_migrating_keeps_every_row_and_value(new_database, open_store):
 
     for namespace, options in (("default", {}), ("hidden", {"data_converter": ENCRYPTING})):
         store, where = await open_store(sql.url, **options), {"namespace": namespace}
-        for name, values in sample["read"][namespace].items():
-            messages = await store.history.messages(name, **where)
-            assert [[m.role, m.text, m.edited, m.step_number] for m in messages] == values, name
+        await assert_reads_the_same(store, sample, namespace)
         assert (await store.backfill(**where)).failures == {}
         assert not await store.history.awaits_backfill(**where)
         inner = [m for m in await store.history.messages("subagent", **where) if m.agent]

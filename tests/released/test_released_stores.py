@@ -2,6 +2,7 @@
 
 import base64
 import json
+import sys
 from datetime import timedelta
 from itertools import product
 
@@ -13,11 +14,14 @@ from temporalio.langgraph import LangGraphPlugin
 from temporalio.worker import Replayer
 
 from stepstore import Stepstore
+from stepstore.server import running_worker
 from stepstore.storage_driver import diff
-from tests.released import approval
+from tests.released import approval, served
 from tests.released.samples import read_sample, run_psql
+from tests.server.support import APP
 from tests.support.agents import Agent, chat_graph
 from tests.support.codecs import ENCRYPTING
+from tests.support.servers import create_namespace
 
 
 async def restore(version, new_database, stack):
@@ -34,7 +38,7 @@ async def restore(version, new_database, stack):
     return url, released["namespaces"]
 
 
-@pytest.mark.parametrize("version", ["0.1", "0.2"])
+@pytest.mark.parametrize("version", ["0.1", "0.2", "0.3"])
 async def test_a_released_store_opens_whole(version, new_database, open_store, bucket, stack):
     url, namespaces = await restore(version, new_database, stack)
     for namespace in namespaces:
@@ -52,7 +56,7 @@ async def test_a_released_store_opens_whole(version, new_database, open_store, b
         before = await store.history.session("thread", **where)
         if version == "0.1":
             assert await store.history.messages("thread", **where) == []
-        assert (await store.backfill(**where)).sessions == (1 if version == "0.1" else 3)
+        assert (await store.backfill(**where)).sessions == {"0.1": 1, "0.2": 3}.get(version, 0)
         assert (await store.backfill(**where)).sessions == 0
         listed = await store.history.messages("thread", **where)
         assert [(m.value, m.step_number) for m in listed] == list(
@@ -76,7 +80,7 @@ async def test_a_released_store_opens_whole(version, new_database, open_store, b
         await replayer.replay_workflow(history)
 
 
-@pytest.mark.parametrize("version", ["0.2"])
+@pytest.mark.parametrize("version", ["0.2", "0.3"])
 async def test_released_agents_go_on_after_approval(
     version, new_database, open_store, bucket, stack, monkeypatch
 ):
@@ -97,6 +101,29 @@ async def test_released_agents_go_on_after_approval(
         texts = [approval.QUESTION, "", "3", "it says 3"]
         assert [message.text.strip() for message in state["messages"]] == [t.strip() for t in texts]
         assert [message.text for message in await store.history.messages(thread)] == texts
+
+
+@pytest.mark.parametrize("version", ["0.3"])
+async def test_a_released_app_gives_the_same_answers_and_goes_on(
+    version, new_database, open_store, connect, bucket, stack, monkeypatch
+):
+    monkeypatch.setattr(sys, "path", [*sys.path])  # Loading the app changes both of these.
+    monkeypatch.setenv("SERVED_GREETING", "hello")
+    url, namespaces = await restore(version, new_database, stack)
+    for namespace in namespaces:
+        name = await create_namespace(stack.temporal_address, namespace["name"])
+        converter = ENCRYPTING if namespace["encrypted"] else DataConverter.default
+        store = await open_store(url)
+        client = await connect(store, namespace=name, data_converter=converter)
+        assert all(namespace["served"].values())
+        assert await served.read(store, client) == namespace["served"]
+
+        api, (delayed, _) = served.api_of(store, client), namespace["served"]["runs"]
+        async with running_worker(store, APP, client=client):
+            await api.runs.join(served.THREAD, delayed["run_id"])
+            state = await api.runs.wait(served.THREAD, served.ASSISTANT, input={"messages": ["go"]})
+        texts = [message["content"].strip() for message in state["messages"]]
+        assert texts == ["use shout", "", "ABC", "ABC", "later", "later", "go", "go"]
 
 
 def test_a_released_body_with_an_escaped_prefix_decodes():

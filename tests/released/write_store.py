@@ -21,7 +21,7 @@ from temporalio.worker import Worker
 from stepstore import Stepstore
 from stepstore.local import LocalStack, programs
 from stepstore.storage_driver import bodies, postgres
-from tests.released import approval
+from tests.released import approval, served
 from tests.support.agents import chat, chat_graph, run_agent
 from tests.support.codecs import ENCRYPTING
 from tests.support.servers import bucket_contents, create_namespace, isolate_environment
@@ -57,12 +57,15 @@ async def write(stack, path):
                 result = await run_agent(client, chat_graph(), job, workflow_id)
             history = await client.get_workflow_handle("second").fetch_history()
             await leave_agents_waiting(store, client)
+            await served.write(store, client)
+            answers = await served.read(store, client)
         namespaces.append(
             {
                 "name": name,
                 "encrypted": converter is ENCRYPTING,
                 "messages": result["messages"],
                 "history": history.to_json(),
+                "served": answers,
             }
         )
     pg_dump = programs.install(programs.POSTGRES) / "pg_dump"

@@ -99,8 +99,8 @@ async def query_at_rest(handle, name):
     return await handle.query(name)
 
 
-async def create_namespace(address, **options):
-    name = f"test-{uuid4().hex[:12]}"
+async def create_namespace(address, name=None, **options):
+    name = name or f"test-{uuid4().hex[:12]}"
     service = (await Client.connect(address)).workflow_service
     await service.register_namespace(
         api.RegisterNamespaceRequest(

@@ -258,7 +258,9 @@ class RunLoop(HostedLoop):
                 step.routing[task.id] = output
             task = replace(task, input=output, timeout=None)
         else:
-            step.forget_output(task.id)  # In case a deploy has put a function in a subgraph's place.
+            step.forget_output(
+                task.id
+            )  # In case a deploy has put a function in a subgraph's place.
         try:
             if run.activity_per == "run" or target.is_inline:
                 return await LocalTask(self, target, task).run(configurable, run_here)
