@@ -18,8 +18,9 @@ USERS_EXTRAS := anthropic langfuse local openai server web
 	$(BIN)/pip install --quiet --no-compile --editable '.[local,web]'
 	touch $@
 
+# Without bytecode, Temporal's worker and its sandbox would compile each module again.
 demo: .venv/.demo
-	$(BIN)/stepstore demo
+	PYTHONDONTWRITEBYTECODE= $(BIN)/stepstore demo
 
 test: .venv/.installed
 	tests/install-system-packages
