@@ -132,10 +132,11 @@ class RunWriter:
 
             if closed and now and not outcome:
                 repository.close_tasks(work, row.id, list(map(name_digest, closed)), now)
-            at = datetime.now(UTC)
-            await storage.threads.commit(
-                work, context, self.ref, changes, at, sequence_of_plan(plan), row.id, add_more
-            )
+            async with storage.turn_to_commit(changes):
+                at = datetime.now(UTC)
+                await storage.threads.commit(
+                    work, context, self.ref, changes, at, sequence_of_plan(plan), row.id, add_more
+                )
             return work.is_true("allowed")
 
         try:

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -13,7 +14,7 @@ from weakref import WeakKeyDictionary
 from stepstore._util.concurrency import LARGE
 from stepstore.checkpoints.attempt_fence import FencedAttempt
 from stepstore.checkpoints.reader import ThreadReader
-from stepstore.checkpoints.records import Query, Saved
+from stepstore.checkpoints.records import Change, Put, Query, Saved
 from stepstore.checkpoints.saver import Checkpointer
 from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import Database, UnitOfWork
@@ -42,6 +43,7 @@ T = TypeVar("T")
 _PATIENCE = 365 * 86_400.0
 """A run waits out any outage. An error from the store would reach the graph as its own."""
 _BETWEEN_LARGE_STATES = 0.002
+_LARGE_COMMITS = 4
 
 
 @dataclass(eq=False)
@@ -63,6 +65,7 @@ class GraphStorage:
     def __post_init__(self) -> None:
         self.lists = RevivedLists()
         self._large_state = asyncio.Lock()
+        self._large_commits = asyncio.Semaphore(_LARGE_COMMITS)
         self._checkpointers: WeakKeyDictionary[RegisteredGraph, Checkpointer] = WeakKeyDictionary()
 
     async def patiently(self, work: Callable[..., Awaitable[T]], *arguments: object) -> T:
@@ -80,6 +83,15 @@ class GraphStorage:
         if size > LARGE:
             async with self._large_state:
                 await asyncio.sleep(_BETWEEN_LARGE_STATES)
+
+    def turn_to_commit(self, changes: Sequence[Change]) -> AbstractAsyncContextManager[None]:
+        """Only a few large commits are under way at once.
+
+        Otherwise all would share the CPU, hold their rows in memory, and time out together.
+        """
+        values = (v for each in changes if isinstance(each, Put) for v in each.changed.values())
+        is_large = sum(len(value[1]) for value in values if value) > LARGE
+        return self._large_commits if is_large else nullcontext()
 
     def checkpointer(
         self, graph: RegisteredGraph, threadless: tuple[str, str] | None = None

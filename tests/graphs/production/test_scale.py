@@ -6,6 +6,7 @@ import pytest
 from langgraph.graph import START, StateGraph
 from langgraph.types import Send
 
+from stepstore.checkpoints.writer import ThreadWriter
 from tests.graphs.patterns.parts import EMPTY, Log, chain
 from tests.graphs.production.support import Gate, per_node, soon, until
 from tests.graphs.support import THREAD
@@ -42,6 +43,32 @@ async def test_a_run_does_not_write_a_subgraph_s_state_again_for_its_router(back
         text, size = (await backend.call(EMPTY, THREAD))["log"]
     assert text == "x" * 100_000
     assert 0 < size < 2000
+
+
+@per_node
+async def test_large_commits_take_turns_and_hold_up_no_small_one(backend, monkeypatch):
+    commit, held, release = ThreadWriter.commit, [], asyncio.Event()
+
+    async def slow_if_large(writer, work, context, *arguments):
+        if context.session.name.startswith("large"):
+            held.append(context.session.name)
+            await release.wait()
+        await commit(writer, work, context, *arguments)
+
+    def call(thread, size):
+        config = {"configurable": {"thread_id": thread}}
+        return backend.remote().ainvoke({"log": ["x" * size]}, config)
+
+    monkeypatch.setattr(ThreadWriter, "commit", slow_if_large)
+    async with backend.worker(chain(a=lambda _: {"log": ["a"]})):
+        large = asyncio.gather(*(call(f"large-{n}", 600_000) for n in range(6)))
+        try:
+            await until(lambda: len(held) >= 4)
+            assert await soon(call("small", 1)) == {"log": ["x", "a"]}
+            assert len(held) == 4
+        finally:
+            release.set()
+        assert await large == [{"log": ["x" * 600_000, "a"]}] * 6
 
 
 @per_node
