@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from functools import cache, partial
 from typing import ParamSpec, TypeVar
+from weakref import WeakValueDictionary
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -16,6 +17,8 @@ Progress = Callable[[str], None]
 LARGE = 512 * 1024
 """Work on more bytes than this leaves the event loop."""
 _THREADS = 2
+_turns: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakValueDictionary()
+"""Each lasts only while it is in use, so that no event loop is kept alive."""
 
 
 async def compute(size: int, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -28,10 +31,13 @@ async def compute(size: int, work: Callable[P, T], *args: P.args, **kwargs: P.kw
 async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Run `work`, which only computes, in its turn.
 
-    Each busy thread takes its share of the GIL, so many would starve the event loop.
+    Each busy thread takes its share of the GIL, so many would starve the event loop. So would a
+    queue that kept them busy: it is the event loop that starts the next piece, once it has caught up.
     """
     call = partial(copy_context().run, partial(work, *args, **kwargs))
-    return await asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), call)
+    loop = asyncio.get_running_loop()
+    async with _turns.setdefault(loop, asyncio.Semaphore(_THREADS)):
+        return await loop.run_in_executor(_threads(os.getpid()), call)
 
 
 @cache

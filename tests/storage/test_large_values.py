@@ -1,9 +1,11 @@
+import asyncio
 import random
+import threading
 
 import pytest
 from temporalio.api.common.v1 import Payload
 
-from stepstore._util.concurrency import LARGE
+from stepstore._util.concurrency import LARGE, in_thread
 from stepstore.storage_driver import diff
 from stepstore.storage_driver.driver import to_content
 
@@ -14,6 +16,16 @@ async def test_large_content_is_what_protobuf_would_write(metadata, unknown_fiel
     payload = Payload(metadata=metadata, data=b"x" * (LARGE + 1))
     payload.MergeFromString(unknown_field)
     assert await to_content(payload) == payload.SerializeToString(deterministic=True)
+
+
+async def test_work_in_threads_waits_for_an_event_loop_that_is_behind():
+    began = threading.Semaphore(0)
+    pieces = asyncio.gather(*(in_thread(began.release) for _ in range(5)))
+    await asyncio.sleep(0)
+    # Waiting here holds the event loop.
+    assert [began.acquire(timeout=wait) for wait in (30, 30, 0.2)] == [True, True, False]
+    await pieces
+    assert all(began.acquire(blocking=False) for _ in range(3))
 
 
 def test_a_value_that_goes_in_pieces_depends_on_its_base_and_shows_damage():
