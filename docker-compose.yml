@@ -32,7 +32,11 @@ services:
 
   temporal:
     image: temporalio/temporal:1.7.0
-    command: server start-dev --ip 0.0.0.0 --db-filename /home/temporal/temporal.db
+    # Without the two settings, a workflow's tasks come 50 ms apart.
+    command: >-
+      server start-dev --ip 0.0.0.0 --db-filename /home/temporal/temporal.db
+      --dynamic-config-value history.transferProcessorMaxPollRPS=5000
+      --dynamic-config-value history.timerProcessorMaxPollRPS=5000
     ports: ["127.0.0.1:7233:7233", "127.0.0.1:8233:8233"]
     volumes: ["temporal:/home/temporal"]
     healthcheck:
