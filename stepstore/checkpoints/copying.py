@@ -1,11 +1,78 @@
-"""A stored checkpoint as the changes that write it again, elsewhere."""
+"""Writes stored checkpoints again, in another thread."""
 
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 
-from stepstore.checkpoints import statuses
+from stepstore._util.text import escape_id
+from stepstore.checkpoints import repository, statuses
 from stepstore.checkpoints.base import ancestors_needed
-from stepstore.checkpoints.records import Put, RunStatuses, Saved, Writes
+from stepstore.checkpoints.inputs import stored_state_notes
+from stepstore.checkpoints.reader import ThreadReader
+from stepstore.checkpoints.records import Address, Put, RunStatuses, Saved, Writes, ref_of
+from stepstore.checkpoints.writer import ThreadWriter
+from stepstore.database import Database
+from stepstore.errors import RefusedError
+from stepstore.sessions.label_repository import copy_labels
 from stepstore.values.plain import typed_value
+
+# A group is in memory at once, and holds the event loop while it is encoded.
+_GROUP_BYTES = 4 * 1024 * 1024
+_GROUP_CHECKPOINTS = 32
+
+
+@dataclass(frozen=True)
+class ThreadCopier:
+    database: Database
+    reader: ThreadReader
+    writer: ThreadWriter
+    namespace: str
+
+    async def copy(self, source: str, target: str, begun: datetime) -> None:
+        database, namespace = self.database, self.namespace
+        sizes = await repository.sizes(database, namespace, source)
+        # An earlier try at this copy may have left some of the source's own.
+        existing = await self.reader.addresses(namespace, target)
+        if {replace(each, thread=source) for each in existing}.difference(sizes):
+            raise RefusedError(
+                f"Thread {escape_id(target)} has checkpoints of its own, which a copy would be "
+                "mixed with. Copy to a new thread, or delete that one first."
+            )
+        if not sizes:
+            return
+        head = max((each for each in sizes if not each.ns), key=lambda a: a.id, default=None)
+        for group in _groups(sizes):
+            await database.with_retries(partial(self._copy_group, group, head, target, begun))
+        for finish in (repository.copy_cut_offs, copy_labels):
+            await database.with_retries(partial(finish, database, namespace, source, target))
+
+    async def _copy_group(
+        self, group: list[Address], head: Address | None, target: str, begun: datetime
+    ) -> None:
+        changes: list[Put | Writes] = []
+        refs = [ref_of(self.namespace, address) for address in group]
+        for saved in await self.reader.each(refs, only_whole=False):
+            is_head = saved.address == head
+            saved.address = replace(saved.address, thread=target)
+            own = changes_of(saved, begun)
+            if is_head:
+                own[0].inputs = stored_state_notes(saved, begun)
+            changes += own
+        if changes:
+            await self.writer.write(self.namespace, changes, begun=begun)
+
+
+def _groups(sizes: Mapping[Address, int]) -> Iterator[list[Address]]:
+    group: list[Address] = []
+    total = 0
+    for address, size in sizes.items():
+        if group and (total + size > _GROUP_BYTES or len(group) == _GROUP_CHECKPOINTS):
+            yield group
+            group, total = [], 0
+        group.append(address)
+        total += size
+    yield group
 
 
 def changes_of(saved: Saved, written_at: datetime) -> list[Put | Writes]:

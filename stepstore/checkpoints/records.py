@@ -55,8 +55,6 @@ class Query:
     """Where the previous page ended."""
     with_ancestors: bool = False
     """Also read the ancestors that the newest match needs for its DeltaChannels."""
-    as_stored: bool = False
-    """Also match those that pruning has kept only as ancestors."""
 
     @classmethod
     def at(cls, address: Address) -> "Query":

@@ -66,7 +66,7 @@ async def find(
         "s.namespace = :namespace" if query.thread is None else _OF_THREAD: True,
         "c.ns = :ns": query.ns is not None,
         "c.id = :id": query.id,
-        _IS_WHOLE: not (query.with_ancestors or query.as_stored),
+        _IS_WHOLE: not query.with_ancestors,
         "c.id < :before": query.before,
         "c.id <= :after_id AND (c.id < :after_id OR c.ref < :after_ref)": after,
     }
@@ -87,8 +87,9 @@ async def find(
     return list(map(_stored, rows))
 
 
-async def by_ref(db: Executor, refs: Collection[UUID]) -> list[StoredCheckpoint]:
-    rows = await db.fetch(f"{_SELECT} WHERE c.ref = ANY (:refs) AND {_IS_WHOLE}", refs=list(refs))
+async def by_ref(db: Executor, refs: Collection[UUID], only_whole: bool) -> list[StoredCheckpoint]:
+    where = f"c.ref = ANY (:refs) AND {_IS_WHOLE if only_whole else 'true'}"
+    rows = await db.fetch(f"{_SELECT} WHERE {where}", refs=list(refs))
     return list(map(_stored, rows))
 
 
@@ -116,6 +117,22 @@ async def addresses(db: Executor, namespace: str, thread: str) -> list[Address]:
     query = f"SELECT ns, id FROM $_checkpoint c WHERE {_OF_THREAD} ORDER BY ns, id"
     rows = await db.fetch(query, thread=name_digest(namespace, thread))
     return [Address(thread, *row) for row in rows]
+
+
+async def sizes(db: Executor, namespace: str, thread: str) -> dict[Address, int]:
+    """The bytes of each of a thread's checkpoints, with its values and writes. Parents come first."""
+    rows = await db.fetch(
+        f"""
+        SELECT ns, id, (SELECT sum(size) FROM $_blob WHERE id = ANY (ARRAY(
+            SELECT c.document
+            UNION ALL SELECT blob FROM $_checkpoint_value WHERE checkpoint = c.ref
+            UNION ALL SELECT blob FROM $_checkpoint_write
+                WHERE session = c.session AND checkpoint = c.ref)))
+        FROM $_checkpoint c WHERE {_OF_THREAD} ORDER BY ns, id
+        """,
+        thread=name_digest(namespace, thread),
+    )
+    return {Address(thread, ns, checkpoint_id): size for ns, checkpoint_id, size in rows}
 
 
 async def written_at(db: Executor, namespace: str, thread: str) -> dict[Address, datetime]:

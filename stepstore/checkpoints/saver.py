@@ -5,7 +5,6 @@ import builtins
 import logging
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
@@ -23,24 +22,21 @@ from langgraph.errors import GraphBubbleUp, ParentCommand
 from temporalio import activity
 
 from stepstore._util.settings import require_list
-from stepstore._util.text import escape_id
-from stepstore.checkpoints import deleting, keep_alive, repository, statuses
+from stepstore.checkpoints import deleting, keep_alive, statuses
 from stepstore.checkpoints.attempt_fence import FencedAttempt, fenced_attempt
 from stepstore.checkpoints.base import RecordSaver
 from stepstore.checkpoints.call_records import CallRecords
 from stepstore.checkpoints.commit_queue import CommitQueue, Destination, Pending
-from stepstore.checkpoints.copying import changes_of
+from stepstore.checkpoints.copying import ThreadCopier
 from stepstore.checkpoints.graph_changes import check_resumable
-from stepstore.checkpoints.inputs import stored_state_notes
 from stepstore.checkpoints.invocation import Invocation
 from stepstore.checkpoints.outside import refuse_in_workflow, running_loop, wait_from_thread
 from stepstore.checkpoints.reader import ThreadReader
 from stepstore.checkpoints.records import Change, Query, Saved, StatusChange, time_of
 from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.database import Database
-from stepstore.errors import ConfigurationError, RefusedError, StepstoreError
+from stepstore.errors import ConfigurationError, StepstoreError
 from stepstore.history_sink.attempt import CallStore, current_attempt
-from stepstore.sessions.label_repository import copy_labels
 from stepstore.sessions.records import RunContext, RunRef, StepKind
 from stepstore.sessions.registry import SessionRegistry
 from stepstore.storage_driver.handoff import seconds_left
@@ -176,29 +172,10 @@ class Checkpointer(RecordSaver):
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """The copy has blobs of its own, so either thread can be erased without the other."""
         namespace, source, target = self._namespace(), str(source_thread_id), str(target_thread_id)
-        addresses = await self._reader.addresses(namespace, source)
-        # An earlier try at this copy may have left some of the source's own.
-        existing = await self._reader.addresses(namespace, target)
-        if {replace(each, thread=source) for each in existing}.difference(addresses):
-            raise RefusedError(
-                f"Thread {escape_id(target)} has checkpoints of its own, which a copy would be "
-                "mixed with. Copy to a new thread, or delete that one first."
-            )
-        head = max((each for each in addresses if not each.ns), key=lambda a: a.id, default=None)
-        for address in addresses:
-            for saved in await self._page(replace(Query.at(address), as_stored=True)):
-                saved.address = replace(saved.address, thread=target)
-                now = self._now()
-                changes = changes_of(saved, now)
-                if address == head:
-                    changes[0].inputs = stored_state_notes(saved, now)
-                write = partial(self._writer.write, namespace, changes, begun=now)
-                await self._database.with_retries(write)
-        if addresses:
-            for finish in (repository.copy_cut_offs, copy_labels):
-                await self._database.with_retries(
-                    partial(finish, self._database, namespace, source, target)
-                )
+        begun = self._now()
+        await self._sessions.note_load(namespace, source, self._calling_run())
+        copier = ThreadCopier(self._database, self._reader, self._writer, namespace)
+        await copier.copy(source, target, begun)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return self._wait(self.aget_tuple(config))

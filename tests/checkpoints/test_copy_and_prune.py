@@ -4,7 +4,9 @@ from typing import Annotated, TypedDict
 
 import pytest
 from langgraph.channels import DeltaChannel
+from langgraph.graph import START, StateGraph
 
+from stepstore.checkpoints.writer import ThreadWriter
 from stepstore.errors import NotFoundError, RefusedError
 from tests.checkpoints.scenarios import Log
 from tests.checkpoints.workflows import thread
@@ -52,6 +54,34 @@ async def test_an_ancestor_that_lost_its_own_state_is_not_shown(store, durabilit
     await saver.acopy_thread("t", "copy")
     assert await history(app, "copy") == shown
     assert (await app.aget_state(thread("copy"))).values == state
+
+
+async def test_a_long_thread_is_copied_in_groups_of_limited_size(store, monkeypatch):
+    saver, write, groups = store.checkpointer(), ThreadWriter.write, []
+    inner = chain(answers, state=Log).compile()
+    outer = StateGraph(Log).add_node("inner", inner).add_edge(START, "inner")
+    app = outer.compile(checkpointer=saver)
+    for said in [*"abcdefghij", "x" * 1_500_000]:
+        await app.ainvoke({"log": [said]}, thread("t"))
+    third = [each async for each in app.aget_state_history(thread("t"))][-3]
+    await app.ainvoke({"log": ["a fork"]}, third.config)
+
+    async def noted(writer, namespace, changes, **options):
+        puts = [each for each in changes if hasattr(each, "changed")]
+        groups.append([sum(len(v[1]) for v in put.changed.values() if v) for put in puts])
+        await write(writer, namespace, changes, **options)
+
+    async def stored(name):
+        found = [each async for each in saver.alist(thread(name))]
+        return [(each.checkpoint, each.metadata, each.pending_writes) for each in found]
+
+    monkeypatch.setattr(ThreadWriter, "write", noted)
+    await saver.acopy_thread("t", "copy")
+    assert await stored("copy") == await stored("t")
+    assert await history(app, "copy") == await history(app, "t")
+    assert sum(map(len, groups)) == 72
+    assert len(groups) < 12
+    assert all(sum(group) < 4_200_000 for group in groups if group[1:])
 
 
 async def test_a_copy_belongs_to_whom_its_source_does(store):
