@@ -65,6 +65,54 @@ def state_copy(state: Any) -> Any:
     return outer_copy(state, 1)
 
 
+class Unedited:
+    """Keeps enough of a state to give its messages as they were, after edits in place.
+
+    Copying every message would cost each step too much, so of the older ones it keeps the content.
+    """
+
+    def __init__(self, state: Any) -> None:
+        self._state = with_own_last_messages({None: state} if type(state) is list else state)
+        lists = self._state.items() if type(self._state) is dict else ()
+        self._contents = {
+            key: [_blocks(each) if type(each) is list else each for each in _contents(items)]
+            for key, items in lists
+            if type(items) is list and len(items) > _LAST_MESSAGES and _has_content(items[0])
+        }
+
+    def state(self) -> Any:
+        if type(self._state) is not dict:
+            return self._state
+        state = self._state.copy()
+        for key, contents in self._contents.items():
+            if not equal(contents, _contents(state[key])):
+                state[key] = list(map(_with_content, state[key], contents))
+        return state.get(None, state)
+
+
+def _has_content(item: Any) -> bool:
+    return "content" in (item if type(item) is dict else getattr(item, "__dict__", ()))
+
+
+def _contents(items: list[Any]) -> list[Any]:
+    """It reads no property, since that could run any code."""
+    return [
+        (each if type(each) is dict else getattr(each, "__dict__", {})).get("content")
+        for each in items
+    ]
+
+
+def _blocks(content: list[Any]) -> list[Any]:
+    return [each.copy() if type(each) is dict else each for each in content]
+
+
+def _with_content(item: Any, content: Any) -> Any:
+    """As plain data, if that is not the content that it has."""
+    fields = fields_of(item)
+    is_edited = isinstance(fields, Mapping) and not equal(content, fields.get("content"))
+    return {**fields, "content": content} if is_edited else item
+
+
 def with_own_last_messages(state: Any) -> Any:
     """A state with copies of each list's last messages, which a reviewer may edit in place."""
     if type(state) is list:

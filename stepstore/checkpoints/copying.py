@@ -5,17 +5,21 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 
+import ormsgpack
+
 from stepstore._util.text import escape_id
 from stepstore.checkpoints import repository, statuses
 from stepstore.checkpoints.base import ancestors_needed
 from stepstore.checkpoints.inputs import stored_state_notes
 from stepstore.checkpoints.reader import ThreadReader
 from stepstore.checkpoints.records import Address, Put, RunStatuses, Saved, Writes, ref_of
+from stepstore.checkpoints.time_travel import unreduced_in
 from stepstore.checkpoints.writer import ThreadWriter
+from stepstore.conversations import removals
 from stepstore.database import Database
 from stepstore.errors import RefusedError
 from stepstore.sessions.label_repository import copy_labels
-from stepstore.values.plain import typed_value
+from stepstore.values.plain import Typed, typed_value
 
 # A group is in memory at once, and holds the event loop while it is encoded.
 _GROUP_BYTES = 4 * 1024 * 1024
@@ -53,14 +57,25 @@ class ThreadCopier:
         changes: list[Put | Writes] = []
         refs = [ref_of(self.namespace, address) for address in group]
         for saved in await self.reader.each(refs, only_whole=False):
-            is_head = saved.address == head
-            saved.address = replace(saved.address, thread=target)
-            own = changes_of(saved, begun)
-            if is_head:
-                own[0].inputs = stored_state_notes(saved, begun)
+            moved = replace(saved, address=replace(saved.address, thread=target))
+            own = changes_of(moved, begun)
+            if saved.address == head:
+                values = saved.values | await self._messages_between_snapshots(saved)
+                own[0].inputs = stored_state_notes(replace(moved, values=values), begun)
             changes += own
         if changes:
             await self.writer.write(self.namespace, changes, begun=begun)
+
+    async def _messages_between_snapshots(self, saved: Saved) -> dict[str, Typed]:
+        """Those of its DeltaChannels, which the copy's history is to list like any others."""
+        lists = {
+            name: removals.merged(name, [parts.get("snapshot"), *parts["updates"]])
+            for name, parts in (await unreduced_in(self.reader, self.namespace, saved)).items()
+        }
+        return {
+            name: ("msgpack", ormsgpack.packb(items, option=ormsgpack.OPT_NON_STR_KEYS))
+            for name, items in lists.items()
+        }
 
 
 def _groups(sizes: Mapping[Address, int]) -> Iterator[list[Address]]:

@@ -3,7 +3,7 @@
 from concurrent.futures import Future
 from datetime import datetime
 
-from stepstore._util.states import state_copy, with_own_last_messages
+from stepstore._util.states import Unedited, state_copy
 from stepstore.checkpoints.records import RunStatuses
 from stepstore.conversations.node_input import NodeInput
 from stepstore.conversations.rows import Author
@@ -26,5 +26,5 @@ class Invocation:
 
     def note_state(self) -> None:
         """Copy the state, before the nodes of a superstep can change it in place."""
-        state = with_own_last_messages(state_copy(self.loop.state()))
-        self.node_input = NodeInput(state, self._appended)
+        state = state_copy(self.loop.state())
+        self.node_input = NodeInput(state, self._appended, unedited=Unedited(state))

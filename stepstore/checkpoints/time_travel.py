@@ -1,6 +1,7 @@
 """Reads the checkpoints before and after a step, without the graph that wrote them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from stepstore.checkpoints import repository
@@ -71,12 +72,16 @@ async def _read(reader: ThreadReader, step: Step, checkpoint_id: str | None) -> 
     return next(iter(await reader.page(step.namespace, query)), None) if checkpoint_id else None
 
 
+async def unreduced_in(reader: ThreadReader, namespace: str, saved: Saved) -> dict[str, Unreduced]:
+    if not (missing := _between_snapshots(saved)):
+        return {}
+    query = replace(Query.at(saved.address), with_ancestors=True)
+    ancestors = (await reader.page(namespace, query))[1:]
+    return {name: _unreduced(name, ancestors) for name in missing}
+
+
 async def _state(reader: ThreadReader, step: Step, saved: Saved) -> dict[str, Any]:
-    state: dict[str, Any] = {}
-    if missing := _between_snapshots(saved):
-        query = Query(step.session_id, step.checkpoint_ns, saved.address.id, with_ancestors=True)
-        ancestors = (await reader.page(step.namespace, query))[1:]
-        state = {name: _unreduced(name, ancestors) for name in missing}
+    state: dict[str, Any] = {**await unreduced_in(reader, step.namespace, saved)}
     names = (name for name in saved.values if is_state(name))
     return state | {name: typed_value(saved.values[name]) for name in names}
 

@@ -7,8 +7,13 @@ from stepstore.conversations.records import Role
 from stepstore.conversations.rows import Mention, RootCheckpoint
 
 
-def of_head(mentions: Sequence[Mention], checkpoints: Sequence[RootCheckpoint]) -> list[Mention]:
-    """Without the branches that a fork has left behind. The newest checkpoint is the head."""
+def of_head(
+    mentions: Sequence[Mention], checkpoints: Sequence[RootCheckpoint], opened: Collection[str]
+) -> list[Mention]:
+    """Without the branches that a fork has left behind. The newest checkpoint is the head.
+
+    `opened` are the checkpoints that hold a call's input. Any other input is a Command's update.
+    """
     by_id = {each.id: each for each in checkpoints}
     line: dict[str, RootCheckpoint] = {}
     current = checkpoints[-1] if checkpoints else None
@@ -21,12 +26,16 @@ def of_head(mentions: Sequence[Mention], checkpoints: Sequence[RootCheckpoint]) 
     children: dict[str | None, list[RootCheckpoint]] = defaultdict(list)
     for each in checkpoints:
         children[each.parent_id].append(each)
+    following = {each.parent_id: each for each in line.values()}
 
     def is_on_line(mention: Mention) -> bool:
         id, at = str(mention.checkpoint_id), mention.started_at
         if id not in line or len(children[id]) < 2:
             return id not in left
-        if mention.step_kind in ("input", "update", "carried") and at <= line[id].written_at:
+        if mention.step_kind == "input" and (child := following.get(id)):
+            # Each later replay applies it again, unless that is given an input in its place.
+            return child.id not in opened if id in opened else at <= child.written_at
+        if mention.step_kind in ("update", "carried") and at <= line[id].written_at:
             return True  # It made the checkpoint where the branches part.
         # A step from that checkpoint belongs to the child that was written next.
         return (

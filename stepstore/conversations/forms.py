@@ -51,6 +51,8 @@ class Parsed:
     calls: dict[Path, ToolCall] = field(default_factory=dict)
     provider_events: list[ToolCall | ProviderResult] = field(default_factory=list)
     """The calls of tools that the provider ran itself, and their results."""
+    other_blocks: list[Any] = field(default_factory=list)
+    """The rest of its content, such as images."""
 
     @property
     def text(self) -> str:
@@ -85,6 +87,12 @@ class MessageList:
 
     def read(self, index: int) -> list[Parsed]:
         return read(self.items[index], shorthand=takes_shorthand(self.path))
+
+    def backwards(self, most: int | None = None) -> Iterator[tuple[int, Parsed]]:
+        """The messages of its last `most` items, each with its item's index."""
+        for index in range(len(self.items))[::-1][:most]:
+            for message in reversed(self.read(index)):
+                yield index, message
 
 
 def state_key(path: Path) -> str | None:
@@ -274,6 +282,8 @@ def _with_content(message: Parsed, content: Any, path: Path) -> list[Parsed]:
             if message.role == "assistant":  # Bedrock has run the tool, within the same message.
                 event = ProviderResult(result.tool_call_id, result.name, result.failed, None)
                 message.provider_events.append(event)
+        else:
+            message.other_blocks.append(block)
     is_empty = not (message.texts or message.calls or message.provider_events)
     if message.role == "tool" and is_empty and content and not any(map(_is_media, content)):
         message.texts[path] = content  # A tool's own list, and not blocks.

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from stepstore._util.json_text import to_json
+from stepstore._util.states import equal
 from stepstore._util.text import to_bytes
 from stepstore.conversations.approvals import with_edited_calls
 from stepstore.conversations.forms import Parsed, Path, read, state_key, takes_shorthand
@@ -49,8 +51,14 @@ def rows_of(
         row.tools = tool_rows(session, new.message, answered)
         if earlier := node_input.with_id(new.message.id):
             row.earlier = fingerprint(session, earlier.message), earlier.equals_after
+            blocks = new.message.other_blocks
+            if row.fingerprint == row.earlier[0] and not equal(
+                blocks, earlier.message.other_blocks
+            ):
+                # A fingerprint leaves out such blocks as images, but an edit needs one of its own.
+                row.fingerprint = digest(session, f"{row.fingerprint}\0{to_json(blocks)}")
         rows.append(row)
-    for each in node_input.withdrawn(value):
+    for each in node_input.withdrawn(value, {new.path for new in found}):
         rows.append(row := mention(step, session, len(rows), "withdrawn", each.message))
         row.earlier = row.fingerprint, each.equals_after
     return rows

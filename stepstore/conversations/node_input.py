@@ -5,19 +5,19 @@ if the list that it replaces held an equal one, counting repeats.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
-from stepstore._util.states import equal, fields_of, outer_copy, with_own_last_messages
-from stepstore.conversations.forms import MessageList, Parsed, id_of, message_lists, read
+from stepstore._util.states import Unedited, equal, fields_of, outer_copy
+from stepstore.conversations import removals
+from stepstore.conversations.forms import MessageList, Parsed, Path, id_of, message_lists, read
 from stepstore.conversations.records import ToolCall
 
 Selection = Sequence[tuple[MessageList, Sequence[int]]]
 """Each list of messages in a value, with the indexes of its new items."""
 
-_OVERWRITES = (("__overwrite__",), ("value",))
 _SEARCHED_FOR_A_CALL = 200
 
 
@@ -37,18 +37,23 @@ class NodeInput:
     """The keys whose reducer adds an update to what is there. None where that is unknown."""
     lists_messages: bool = True
     """False for a tool of another agent plugin, whose result is read from the model's next input."""
-    unedited: Any = None
-    """The state with copies of its last messages, where `state` has the node's own objects."""
+    unedited: Unedited | None = None
+    """Where `state` has the very messages that a node may edit in place."""
 
     @classmethod
     def copy_of(cls, state: Any, appended: Collection[str] | None = None) -> Self:
         """For a node that is yet to run, and may change its lists and dicts in place."""
         state = outer_copy(fields_of(state), 3)
-        return cls(state, appended, unedited=with_own_last_messages(state))
+        return cls(state, appended, unedited=Unedited(state))
+
+    @cached_property
+    def before(self) -> Any:
+        """The state without the node's edits in place."""
+        return self.unedited.state() if self.unedited else self.state
 
     @cached_property
     def _lists(self) -> list[MessageList]:
-        return message_lists(self.state if self.unedited is None else self.unedited)
+        return message_lists(self.before)
 
     @cached_property
     def _ids(self) -> list[list[str | None]]:
@@ -86,32 +91,35 @@ class NodeInput:
                 return _old_message(old, index, messages[-1])
         return None
 
-    def withdrawn(self, update: Any) -> list[OldMessage]:
+    def withdrawn(self, update: Any, new: Collection[Path]) -> list[OldMessage]:
         """The answers to the user's last message that an update removes, such as a draft.
 
-        Trimming removes the older messages, and the user's with them.
+        `new` are the paths of the update's new messages.
         """
-        removed = {
-            fields.get("id")
-            for listed in message_lists(update)
-            for fields in map(fields_of, listed.items)
-            if isinstance(fields, Mapping) and fields.get("type") == "remove"
-        }
         found: list[OldMessage] = []
-        for old in self._lists if removed else ():
-            answers: list[OldMessage] = []
-            for index, message in _backwards(old):
-                if message.role == "user":
-                    found += answers if message.id not in removed else ()
-                    break
-                if message.id in removed:
-                    answers.append(_old_message(old, index, message))
+        for listed in message_lists(update):
+            removed = removals.removed_ids(listed)
+            if old := self._replaced_by(listed, removed):
+                kept = len(listed.items) - len(removed) - sum(p[:-1] == listed.path for p in new)
+                if kept < len(old.items) and (is_kept := removals.kept_of_turn(listed, new)):
+                    found += _withdrawn(old, is_kept)
+            elif removed:
+                for old in self._lists:
+                    found += _withdrawn(old, partial(_is_not_among, removed))
         return found
+
+    def _replaced_by(self, listed: MessageList, removed: Collection[str]) -> MessageList | None:
+        """Only the conversation, since another list may be a mere view of that."""
+        is_plain = self.appended is not None and listed.key not in self.appended
+        if not (is_plain or removals.REMOVE_ALL in removed or removals.is_overwrite(listed)):
+            return None
+        own = [old for old in self._lists if old.key == listed.key and len(old.path) == 1]
+        return own[0] if own and (listed.key == "messages" or len(self._lists) == 1) else None
 
     def call(self, id: str) -> ToolCall | None:
         """The latest tool call with this id."""
         for old in self._lists:
-            for _, message in _backwards(old, _SEARCHED_FOR_A_CALL):
+            for _, message in old.backwards(_SEARCHED_FOR_A_CALL):
                 if call := next((each for each in message.calls.values() if each.id == id), None):
                     return call
         # A tool's own task may be sent only its call.
@@ -125,7 +133,7 @@ class NodeInput:
         """The end of the list under a key, from the last message that is no tool's result."""
         turn: list[Parsed] = []
         for old in (each for each in self._lists if each.key == key):
-            for _, message in _backwards(old, _SEARCHED_FOR_A_CALL):
+            for _, message in old.backwards(_SEARCHED_FOR_A_CALL):
                 turn.insert(0, message)
                 if message.role != "tool":
                     break
@@ -146,7 +154,7 @@ class NodeInput:
         if 0 < len(before) < len(items) and all(map(_same, items, before)):
             return range(len(before), len(items))
         appends = len(items) == 1 if self.appended is None else key in self.appended
-        appends = appends and listed.path[-1:] not in _OVERWRITES
+        appends = appends and not removals.is_overwrite(listed)
         # A conversation lists what it takes over from another key. Any other list may be a mere
         # view of the conversation, such as the part that a model is shown.
         is_conversation = key == "messages" or key in (self.appended or ())
@@ -172,10 +180,22 @@ def _quick_id(item: Any) -> str | None:
     return usual if type(usual) is str else id_of(item)
 
 
-def _backwards(old: MessageList, most: int | None = None) -> Iterator[tuple[int, Parsed]]:
-    for index in range(len(old.items))[::-1][:most]:
-        for message in reversed(old.read(index)):
-            yield index, message
+def _withdrawn(old: MessageList, is_kept: Callable[[Parsed], bool]) -> list[OldMessage]:
+    """Trimming is no withdrawal. It removes the user's message too, or else earlier tool calls."""
+    answers: list[OldMessage] = []
+    keeps_later = False
+    for index, message in old.backwards():
+        if message.role == "user":
+            return answers if is_kept(message) else []
+        if is_kept(message):
+            keeps_later = True
+        elif not (keeps_later and (message.calls or message.role == "tool")):
+            answers.append(_old_message(old, index, message))
+    return []
+
+
+def _is_not_among(ids: Collection[str], message: Parsed) -> bool:
+    return message.id not in ids
 
 
 def _old_message(old: MessageList, index: int, message: Parsed) -> OldMessage:
@@ -207,7 +227,15 @@ def _same(item: Any, old: Any) -> bool:
     if equal(item, old):
         return True
     (item_id, gist), (old_id, old_gist) = _id_and_gist(item), _id_and_gist(old)
-    return bool(gist) and gist == old_gist and (item_id == old_id or not (item_id and old_id))
+    if not gist or gist != old_gist:
+        return False
+    if item_id and old_id:
+        return item_id == old_id and equal(_other_blocks(item), _other_blocks(old))
+    return True
+
+
+def _other_blocks(item: Any) -> list[Any]:
+    return [block for message in read(item) for block in message.other_blocks]
 
 
 def _unmatched(items: Sequence[Any], indexes: Sequence[int], old: Sequence[Any]) -> Iterator[int]:

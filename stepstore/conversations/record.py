@@ -50,7 +50,8 @@ async def link_edits(database: Database, step: StepRow, pending: Sequence[StepRo
     for row, fingerprint, equals_after in linked:
         if alike := (found or {}).get(fingerprint):
             by_place = alike[max(0, len(alike) - 1 - equals_after)]
-            row.identity = next((each for each in alike if each.id == row.id), by_place).identity
+            by_id = (each for each in alike if row.id and each.id == row.id)
+            row.identity = next(by_id, by_place).identity
             if row.kind == "said" and row.fingerprint == fingerprint:
                 row.kind = "repeat"
 

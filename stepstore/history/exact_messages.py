@@ -16,6 +16,7 @@ from stepstore.database import Database
 from stepstore.history import queries
 from stepstore.history.exact import ExactValues
 from stepstore.history.records import step_key
+from stepstore.history_sink.recorder import input_key
 from stepstore.history_sink.rows import AttemptKey, id_in_key
 from stepstore.sessions.records import SessionRef
 
@@ -39,10 +40,13 @@ class MessageReader:
     async def conversation(self) -> list[Message]:
         """The root graph's own messages, on the branch of the thread's head."""
         database, session = self._database, self._session.id
-        mentions = branch.of_head(
-            await conversations.mentions(database, session),
-            await conversations.root_checkpoints(database, session),
+        mentions = await conversations.mentions(database, session)
+        inputs = (
+            (each.key, str(each.checkpoint_id)) for each in mentions if each.step_kind == "input"
         )
+        opened = {id for key, id in inputs if key == input_key("input", "", id)}
+        checkpoints = await conversations.root_checkpoints(database, session)
+        mentions = branch.of_head(mentions, checkpoints, opened)
         mentions = branch.of_root(mentions, await conversations.root_nodes(database, session))
         read = await self._read([each for each in mentions if each.kind != "withdrawn"])
         keys = [_state_key(each, new) for each, new in read]

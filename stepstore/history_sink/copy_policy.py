@@ -84,7 +84,7 @@ class CopyPolicy:
                 row.messages = rows_of(row, session, update, found, node_input)
                 if size > _LARGEST_REPEATING and plain:
                     kept = leave_out(
-                        update, node_input.state, selection, keep_small=bool(self._redact)
+                        update, node_input.before, selection, keep_small=bool(self._redact)
                     )
             return self._copy(row, plain, update, kept, found)
 
