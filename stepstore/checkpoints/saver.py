@@ -40,9 +40,10 @@ from stepstore.history_sink.attempt import CallStore, current_attempt
 from stepstore.sessions.records import RunContext, RunRef, StepKind
 from stepstore.sessions.registry import SessionRegistry
 from stepstore.storage_driver.handoff import seconds_left
+from stepstore.upstream.langgraph import previous_in
 from stepstore.upstream.observer import LoopView, observe_graphs
 from stepstore.usage.ledger import Ledger
-from stepstore.usage.meter import Caller
+from stepstore.usage.meter import Caller, current_meter
 from stepstore.values.serializer import AllowedTypes
 
 T = TypeVar("T")
@@ -105,7 +106,13 @@ class Checkpointer(RecordSaver):
         if fenced_attempt.get():  # A node under `store.graphs` is calling this graph.
             check_resumable(loop)
         self._open_loops = (*self._open_loops, loop)
+        if (meter := current_meter.get()) and loop.checkpoint["channel_versions"]:
+            meter.add_loaded(loop.state())
         return super().on_loaded(loop)
+
+    def on_state_read(self, state: Any) -> None:
+        if meter := current_meter.get():
+            meter.add_input(state)
 
     async def checkpoints_stored(self) -> None:
         """Wait for the checkpoints that the calling task comes from, since its id depends on them."""
@@ -136,7 +143,8 @@ class Checkpointer(RecordSaver):
         caller.graph_run = fenced.fence.run if (fenced := self._fenced()) else None
         graph_ns = configurable.get("checkpoint_ns", "").rpartition("|")[0]
         caller.agent = self._author_of(graph_ns, task.config["metadata"]).agent
-        meter, failed = self._ledger.meter(caller, [task.input], loop), True
+        given = [task.input, previous_in(task.config)]
+        meter, failed = self._ledger.meter(caller, given, loop), True
         try:
             with meter.running(), self._watching(task, meter.prompts):
                 yield

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from datetime import datetime
+from typing import Any
 from uuid import UUID
 
 from cachetools import LRUCache
@@ -34,7 +35,7 @@ from stepstore.history_sink.content import NewContent, describe_error
 from stepstore.history_sink.copy_policy import CopyPolicy, contained
 from stepstore.history_sink.events import Activity, status_of
 from stepstore.history_sink.nodes import Node, is_graph_node, node_of, outcome_of
-from stepstore.history_sink.recorded_input import RecordedInput, stored_input
+from stepstore.history_sink.recorded_input import stored_input
 from stepstore.history_sink.rows import AttemptRow
 from stepstore.sessions.labels import LabelKeys
 from stepstore.sessions.records import RunContext, RunRef
@@ -43,7 +44,7 @@ from stepstore.storage_driver.codecs import CODEC_SETTING
 from stepstore.storage_driver.reader import BlobReader
 from stepstore.usage.ledger import add_rebuilt_calls
 from stepstore.usage.meter import Caller, Meter
-from stepstore.values.plain import join_arguments, payload_value
+from stepstore.values.plain import join_arguments, payload_value, typed_value
 
 
 class Rebuilder:
@@ -138,8 +139,9 @@ class Rebuilder:
                 await content.set_result(result, size, is_graph_node(node))
                 # Without the input, old responses would pass for new ones.
                 if received and not row.inherited_from and b"usage" in data:
+                    old = [received.node_input.state, *await self._readable_by(argument)]
                     meter = await compute(
-                        size + given.ByteSize(), self._meter, row, step, received, result, values
+                        size + given.ByteSize(), self._meter, row, step, old, result, values
                     )
                     row.of(named_after_model(step, meter))
                     await add_rebuilt_calls(work, meter, run_context)
@@ -148,11 +150,21 @@ class Rebuilder:
         await content.commit(work)
         return row
 
+    async def _readable_by(self, argument: Any) -> list[Any]:
+        """What a node can read beside its input: an entrypoint's last result, a sent tool's state."""
+        if not (task := TaskInput.read(argument)):
+            return []
+        stored = [task.setting] if task.setting else []
+        if task.argument:
+            with suppress(BlobError):
+                stored += (await task.values(self._reader.contents)).values()
+        return await compute(sum(len(data) for _, data in stored), list, map(typed_value, stored))
+
     def _meter(
         self,
         row: AttemptRow,
         step: Node,
-        given: RecordedInput,
+        given: list[Any],
         result: Payload,
         values: PayloadConverter,
     ) -> Meter:
@@ -162,7 +174,7 @@ class Rebuilder:
             self._namespace, step.graph, step.name, row.key, row.attempt, lambda: at, None, model
         )
         origin.graph_run, origin.agent = step.graph_run, step.agent
-        meter = Meter(origin, [given.node_input.state], lambda _: None)
+        meter = Meter(origin, given, lambda _: None)
         value = payload_value(result, values)
         meter.read_result(outcome_of(value)[1] if is_graph_node(step) else value)
         meter.end(failed=False)

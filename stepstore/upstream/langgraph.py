@@ -65,6 +65,11 @@ def store_in(config: Mapping[str, Any]) -> object:
     return getattr((config.get("configurable") or {}).get(keys.RUNTIME), "store", None)
 
 
+def previous_in(config: Mapping[str, Any]) -> Any:
+    """What an entrypoint's last call on the thread saved, from the config of its task."""
+    return getattr(config["configurable"].get(keys.RUNTIME), "previous", None)
+
+
 def resumes_in(config: Mapping[str, Any]) -> list[Any]:
     """The answers to interrupts, in the config that Temporal's plugin gives an activity."""
     scratchpad = (config.get("configurable") or {}).get(keys.SCRATCHPAD) or {}

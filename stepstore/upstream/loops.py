@@ -220,7 +220,8 @@ def _dispatching(arun_with_retry: Callable[..., Any]) -> Callable[..., Any]:
 def _watched(task: Any) -> Any:
     saver = task.config["configurable"].get(keys.CHECKPOINTER)
     if isinstance(saver, GraphObserver) and saver.watches_tasks:
-        return replace(task, proc=_WatchedRunnable(task, saver))
+        config = saver.reporting_reads(task.config)
+        return replace(task, proc=_WatchedRunnable(task, saver), config=config)
     return task
 
 

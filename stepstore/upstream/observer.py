@@ -186,6 +186,22 @@ class GraphObserver(Generic[I]):
         """Each try at a task runs within this."""
         raise NotImplementedError
 
+    def on_state_read(self, state: Any) -> None:
+        """Within `around_task`: a task whose input came from a Send has asked for the state."""
+
+    def reporting_reads(self, config: Any) -> Any:
+        """A task's config, with which `on_state_read` is called."""
+        if not (read := config["configurable"].get(keys.READ_STATE)):
+            return config
+
+        def read_and_report() -> Any:
+            self.on_state_read(state := read())
+            return state
+
+        return config | {
+            "configurable": config["configurable"] | {keys.READ_STATE: read_and_report}
+        }
+
     def on_started(self, invocation: I) -> None:
         """A root graph has applied its input."""
 

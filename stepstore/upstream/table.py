@@ -93,7 +93,9 @@ SAVERS = Feature(
             "curated_core_allowlist()",
             "collect_allowlist_from_schemas(*, schemas, channels)",
         ),
-        *_keys("CHECKPOINTER", "DURABILITY", "READ", "RESUMING", "RUNTIME", "SCRATCHPAD"),
+        *_keys(
+            "CHECKPOINTER", "DURABILITY", "READ", "READ_STATE", "RESUMING", "RUNTIME", "SCRATCHPAD"
+        ),
     ],
 )
 
@@ -143,9 +145,7 @@ GRAPHS = Feature(
     "When you make `store.graphs(...)`.",
     names=[
         "langgraph._internal._config:get_async_callback_manager_for_config(config)",
-        *_keys(
-            "NODE_ERROR", "READ_STATE", "REPLAY_STATE", "RESUME_MAP", "SEND", "STREAM", "TASK_ID"
-        ),
+        *_keys("NODE_ERROR", "REPLAY_STATE", "RESUME_MAP", "SEND", "STREAM", "TASK_ID"),
         *_in("langgraph._internal._constants", "PULL", "PUSH"),
         "langgraph._internal._replay:ReplayState._visited_ns",
         "langgraph._internal._runnable:RunnableSeq(*, trace_policy)",

@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -20,6 +21,7 @@ from stepstore.usage.usage import is_from_cache, read_usage, response_id
 logger = logging.getLogger("stepstore")
 
 _MOST_PROMPTS = 20  # A node may loop over thousands of items, with a prompt for each.
+_MOST_STATES = 8  # Or over thousands of threads, whose states must not all stay in memory.
 
 
 @dataclass(slots=True)
@@ -88,6 +90,7 @@ class Meter:
         """Whether the patched model SDKs report to it. LangChain's callback always does."""
         self._on_change = on_change
         self._given: Any = list(map(state_copy, arguments))
+        self._loaded: deque[Any] = deque(maxlen=_MOST_STATES)
         self._known_ids: set[str] = set()
         self._known_totals: set[tuple[int, int]] = set()
         self._known_models: set[str | None] = set()
@@ -98,6 +101,18 @@ class Meter:
     def set_input(self, *arguments: Any) -> None:
         """For a step whose input can be read only once it has begun."""
         self._given = list(map(state_copy, arguments))
+
+    def add_input(self, state: Any) -> None:
+        """For a node that was sent only an argument, and then asks for the state."""
+        if self._given is not None:
+            self._given.append(state_copy(state))
+
+    def add_loaded(self, state: Any) -> None:
+        """A graph within the step has loaded a checkpoint, whose responses the step may return."""
+        if self.failed is None:
+            self._loaded.append(state_copy(state))
+        if self.outer:
+            self.outer.add_loaded(state)
 
     def add(self, passes: list[Usage], **details: Any) -> Call:
         call = Call(len(self.calls), self.origin.now(), passes, **details)
@@ -133,8 +148,9 @@ class Meter:
         """Count the responses in a result that no watched client has reported."""
         known = self._known_totals - {(0, 0)}
         models = set(self._known_models) if known else set()
+        given = [self._given, list(self._loaded)]
         try:
-            for response in results.new_responses(result, self._given, self._known_ids):
+            for response in results.new_responses(result, given, self._known_ids):
                 own, *others = read_usage(response)
                 if is_from_cache(response):
                     continue
@@ -142,7 +158,7 @@ class Meter:
                 if own.totals in known or (known and not (own.model or own.provider)):
                     continue
                 if results.is_bare(response) and _may_sum_up(
-                    own.model, models | results.models_in(self._given)
+                    own.model, models | results.models_in(given)
                 ):
                     continue
                 own = replace(own, model=own.model or self.origin.model)
@@ -152,6 +168,7 @@ class Meter:
 
     def end(self, *, failed: bool) -> None:
         self.failed, self._given = failed, None
+        self._loaded.clear()
         if self.calls:
             self._on_change(self)
 

@@ -4,7 +4,6 @@ import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
 from typing import Any
 
 from stepstore.usage.fields import dict_of
@@ -25,10 +24,8 @@ def new_responses(result: Any, given: Any, known_ids: Collection[str] = ()) -> l
     if not (found := [(id, each) for id, each in found if id not in known_ids]):
         return []
     clues = {clue for id, each in found for clue in (id, each.get("content")) if type(clue) is str}
-    # The session's rows know an older id. A response with none is known by being the same object.
-    wanted = in_result.visited if not all(id for id, _ in found) else ()
     old_ids, old_without_id = set[str](), Counter[str]()
-    for each in _Search(len(in_result.visited) + 8, wanted, clues).responses(given):
+    for each in _Search(len(in_result.visited) + 8, in_result.visited, clues).responses(given):
         if id := response_id(each):
             old_ids.add(id)
         else:
@@ -67,6 +64,12 @@ def _fingerprint(response: Response) -> str:
     return json.dumps([content, read_usage(response)[0].totals], default=str, skipkeys=True)
 
 
+def _own_id(item: Any) -> str | None:
+    """Far quicker than `response_id`, which also looks in rarer places."""
+    found = item.get("id") if type(item) is dict else getattr(item, "id", None)
+    return found if type(found) is str else None
+
+
 @dataclass(slots=True)
 class _Search:
     last: int = 0
@@ -74,7 +77,8 @@ class _Search:
     wanted: Collection[int] = ()
     """The identities of items that are read wherever they are."""
     clues: Collection[str] | None = None
-    """If set, a message of plain text is passed over unless its id or its text is among these."""
+    """If set, a message of plain text is passed over unless its id or its text is among these.
+    An item whose id is among them is read wherever it is."""
     visited: set[int] = field(default_factory=set)
 
     def responses(self, value: Any, depth: int = 0) -> Iterator[Response]:
@@ -103,7 +107,13 @@ class _Search:
     def _worth_reading(self, items: Sequence[Any]) -> Sequence[Any]:
         if not self.last or len(items) <= self.last + 2:
             return items
-        same = compress(items, map(self.wanted.__contains__, map(id, items))) if self.wanted else ()
+        wanted, clues = self.wanted, self.clues
+        # The rows of a copied or imported thread do not know an old response, however far back.
+        same = (
+            [x for x in items if id(x) in wanted or _own_id(x) in clues]
+            if clues is not None
+            else ()
+        )
         return [*items[:2], *same, *items[-self.last :]]
 
     def _among(self, children: Iterable[Any], depth: int) -> Iterator[Response]:

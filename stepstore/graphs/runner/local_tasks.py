@@ -1,7 +1,7 @@
 """Runs a node or a task in the loop's own process, with what an activity would have given it."""
 
 import asyncio
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -83,7 +83,10 @@ class LocalTask:
         if self._failure and run.activity_per == "run":
             run.saver.changes.append(self._failure)
             await run.next_commit()  # A step's attempts are numbered by those stored before it.
-        metering = run.node_saver.around_task(task) if not loop.has_saver else nullcontext()
+        metering: AbstractContextManager[None] = nullcontext()
+        if not loop.has_saver:
+            metering = run.node_saver.around_task(task)
+            config = run.node_saver.reporting_reads(config)
         try:
             with setting(fenced_attempt, fenced), metering, only_exceptions():
                 output = await task.proc.ainvoke(input, config)

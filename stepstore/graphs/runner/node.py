@@ -119,7 +119,7 @@ class NodeRun:
             attempt.recorded_input.node_input = NodeInput.copy_of(
                 argument, appended_to(target.level.graph.channels)
             )
-            attempt.meter.set_input(argument)
+            attempt.meter.set_input(argument, self._setting.get("previous"))
         return PregelExecutableTask(
             name=given.node,
             input=argument,
@@ -209,6 +209,7 @@ class NodeRun:
             attempt.recorded_input.node_input = NodeInput.copy_of(
                 state, appended_to(self._target.level.graph.channels)
             )
+            attempt.meter.add_input(state)
         return state
 
     def _null_resume(self, consume: bool = False) -> Any:
