@@ -7,6 +7,9 @@ import base64
 import dataclasses
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime, time
+from enum import Enum
 from typing import Any
 
 import meteorjson
@@ -16,12 +19,12 @@ from meteorjson import Fragment
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from stepstore._util.message_memo import MessageMemo, is_message
+from stepstore._util.message_memo import is_message
 from stepstore._util.text import sql_safe
-from stepstore.errors import UnlistedTypeError
+from stepstore.errors import StepstoreError, UnlistedTypeError
 from stepstore.values import plain
 from stepstore.values.plain import FIELDS_FORMAT, Typed, typed_value
-from stepstore.values.serializer import StrictSerializer
+from stepstore.values.serializer import FORMATS, StrictSerializer
 
 _OPTIONS = (
     meteorjson.OPT_NON_STR_KEYS
@@ -30,11 +33,13 @@ _OPTIONS = (
 )
 _MESSAGES = b"langchain_core.messages."
 _MEMO_BYTES = 32 * 1024 * 1024
-_dumped_messages: MessageMemo[Fragment] = MessageMemo()
 
 
 def dumps(value: Any) -> bytes:
-    return meteorjson.dumps(value, default=_as_data, option=_OPTIONS)
+    try:
+        return _dumps(value)
+    except TypeError:
+        return _dumps(_encodable(value))
 
 
 def as_plain(value: Any) -> Any:
@@ -51,9 +56,35 @@ def stored_error(typed: Typed) -> dict[str, str]:
     return error_of(described["name"], described["message"])
 
 
+def _dumps(value: Any) -> bytes:
+    return meteorjson.dumps(value, default=_as_data, option=_OPTIONS)
+
+
+def _encodable(value: Any) -> Any:
+    """Converts what the encoder refuses without asking `_as_data`, such as a tuple as a key."""
+    with suppress(TypeError):
+        return Fragment(_dumps(value))
+    if isinstance(value, dict):
+        return {_as_key(key): _encodable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_encodable, value))
+    if isinstance(value, Enum):
+        return _encodable(value.value)
+    if isinstance(value, datetime | time):
+        return value.isoformat()
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    return Fragment(str(value)) if isinstance(value, int) else _encodable(_as_data(value))
+
+
+def _as_key(key: Any) -> str:
+    text = dumps(key).decode()
+    return meteorjson.loads(text) if text.startswith('"') else text
+
+
 def _as_data(value: Any) -> Any:
     if is_message(value):
-        return _dumped_messages.get(_message, value)
+        return dict(value)
     if isinstance(value, BaseModel):
         return value.model_dump(warnings=False)
     if isinstance(value, Interrupt):
@@ -74,16 +105,12 @@ def _as_data(value: Any) -> Any:
     return to_jsonable_python(value, fallback=str)
 
 
-def _message(message: Any) -> Fragment:
-    return Fragment(dumps(dict(message)))
-
-
-class _Memo(dict[bytes, Any]):
+class _Memo(dict[bytes, Fragment]):
     """By a message's stored bytes. It is emptied when it is full, so that a hit costs little."""
 
     size = 0
 
-    def keep(self, stored: bytes, value: Any) -> Any:
+    def keep(self, stored: bytes, value: Fragment) -> Fragment:
         if self.size > _MEMO_BYTES:
             self.clear()
         self.size += len(stored)
@@ -96,14 +123,13 @@ class _Memo(dict[bytes, Any]):
 
 
 class StoredValues:
-    """Reads values that nothing will change, and so may share their messages."""
+    """Shares messages among all readers, but only as JSON, which nothing can change."""
 
     def __init__(self) -> None:
-        self._as_json, self._as_objects = _Memo(), _Memo()
+        self._as_json = _Memo()
 
     def clear(self) -> None:
         self._as_json.clear()
-        self._as_objects.clear()
 
     def for_dumps(self, serde: StrictSerializer, typed: Typed) -> Any:
         """Its dicts and lists are plain, and its messages are JSON already."""
@@ -117,23 +143,38 @@ class StoredValues:
             if code == plain.CONTAINER:
                 return _unpack(data, read)[1]
             if not _is_message(code, data):
-                return _revived(serde, code, data)
+                return revive(serde, _alone(code, data))
             _, name, fields, *_ = _unpack(data, read)
             made = Fragment(dumps(fields))
             return made if name.endswith("Chunk") else self._as_json.keep(data, made)
 
-        return _unpack(typed[1], read) if typed[0] == FIELDS_FORMAT else serde.loads_typed(typed)
+        return _unpack(typed[1], read) if typed[0] == FIELDS_FORMAT else revive(serde, typed)
 
-    def revive(self, serde: StrictSerializer, typed: Typed) -> Any:
-        known = self._as_objects.get
 
-        def read(code: int, data: bytes) -> Any:
-            if (found := known(data)) is not None:
-                return found
-            made = serde.loads_typed(_alone(code, data))
-            return self._as_objects.keep(data, made) if _is_message(code, data) else made
+def revive(serde: StrictSerializer, typed: Typed) -> Any:
+    """New objects. One whose class only the worker has imported is plain data."""
+    try:
+        return serde.loads_typed(typed)
+    except UnlistedTypeError:
+        if typed[0] not in FORMATS:
+            raise
+    if typed[0] == "json":
+        return typed_value(typed)
+    return serde.loads_typed((typed[0], _revivable(serde, typed[1])))
 
-        return _unpack(typed[1], read) if typed[0] == FIELDS_FORMAT else serde.loads_typed(typed)
+
+def _revivable(serde: StrictSerializer, packed: bytes) -> bytes:
+    """From the inside out, since LangGraph needs the Send or Interrupt around such an object."""
+
+    def read(code: int, data: bytes) -> Any:
+        inner = _revivable(serde, data)
+        try:
+            serde.loads_typed(_alone(code, inner))
+        except StepstoreError:
+            return typed_value(_alone(code, data))
+        return ormsgpack.Ext(code, inner)
+
+    return ormsgpack.packb(_unpack(packed, read), option=ormsgpack.OPT_NON_STR_KEYS)
 
 
 def _is_message(code: int, data: bytes) -> bool:
@@ -147,10 +188,3 @@ def _unpack(data: bytes, read: Any) -> Any:
 
 def _alone(code: int, data: bytes) -> Typed:
     return FIELDS_FORMAT, ormsgpack.packb(ormsgpack.Ext(code, data))
-
-
-def _revived(serde: StrictSerializer, code: int, data: bytes) -> Any:
-    try:
-        return serde.loads_typed(_alone(code, data))
-    except UnlistedTypeError:  # Only the worker has imported its class.
-        return typed_value(_alone(code, data))

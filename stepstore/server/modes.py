@@ -28,6 +28,13 @@ def to_record(modes: Sequence[str], subgraphs: bool) -> tuple[list[str], bool]:
     return list(recorded), subgraphs or "lifecycle" in modes
 
 
+def chosen(modes: Sequence[str], wanted: Collection[str]) -> list[str]:
+    """Among a run's modes. Readers also ask for `messages-tuple` by the name of its events."""
+    if "messages" in wanted and "messages" not in modes:
+        wanted = [*wanted, "messages-tuple"]
+    return [mode for mode in modes if mode in wanted or not wanted]
+
+
 class Translator:
     """For one reader of one run."""
 

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from stepstore._util.text import sql_safe
 from stepstore.server.errors import answer_to
-from stepstore.server.json_values import dumps
+from stepstore.server.json_values import dumps, error_of
 
 logger = logging.getLogger("stepstore")
 
@@ -88,8 +88,24 @@ class LongResponse(Response):
 
     async def _send_all(self, send: Send) -> None:
         async with aclosing(self._body):
-            async for data in self._body:
+            while (data := await self._next()) is not None:
                 await self._send(send, data)
+
+    async def _next(self) -> bytes | None:
+        """The status has been sent, so a failure becomes the end of the body."""
+        try:
+            return await anext(self._body, None)
+        except Exception as error:
+            status, detail, _ = answer_to(error)
+            if status == 503:
+                raise  # Broken off, its client reconnects, and may find the outage over.
+            if status >= 500:
+                logger.exception("A request has failed.")
+            self._afterwards = None
+            described = error_of(type(error).__name__, str(detail))
+            if self.media_type == JSON:
+                return dumps({"__error__": described})
+            return b"event: error\ndata: %b\n\n" % dumps(described)
 
     async def _send(self, send: Send, data: bytes) -> None:
         async with self._sending:

@@ -20,7 +20,6 @@ from stepstore.server.errors import ConflictError, not_found
 from stepstore.server.json_values import dumps, error_of, stored_error
 from stepstore.server.states import States
 from stepstore.server.threads import Threads
-from stepstore.server.users import User
 from stepstore.sessions import hold_repository
 from stepstore.values.plain import Typed, unpack_value
 from stepstore.values.serializer import StrictSerializer
@@ -98,7 +97,7 @@ class RunControl:
         )
         return error_of(name, message)
 
-    async def result(self, user: User | None, thread: UUID, ended: RunRow | None) -> bytes:
+    async def result(self, caller: Caller | None, thread: UUID, ended: RunRow | None) -> bytes:
         """As JSON: its last values, or its error. One that has neither gives its thread's values."""
         if error := await self.error_of(ended):
             return dumps({"__error__": error})
@@ -106,7 +105,7 @@ class RunControl:
             graph = ended.graph
             return await compute(len(typed[1]), lambda: dumps(self.for_dumps(graph, typed)))
         found = await self._threads.find(thread, [])
-        values = (await self._states.latest(user, [found]))[0].values if found else b"null"
+        values = (await self._states.latest(caller, [found]))[0].values if found else b"null"
         return b"{}" if values == b"null" else values
 
     async def cancel(self, run: ApiRun, action: str) -> None:

@@ -20,13 +20,13 @@ from stepstore._util.text import printable
 from stepstore.api_rows import run_repository as repository
 from stepstore.graph_runs.records import RunRow
 from stepstore.server import bodies, modes
+from stepstore.server.auth import Caller
 from stepstore.server.backend import Backend
-from stepstore.server.json_values import dumps
+from stepstore.server.json_values import dumps, revive
 from stepstore.server.modes import Event, Translator
 from stepstore.server.run_control import RunControl
 from stepstore.server.states import States, Thread
 from stepstore.server.threads import Threads
-from stepstore.server.users import User
 from stepstore.streams.records import PackedChunk
 from stepstore.values.serializer import StrictSerializer
 
@@ -83,13 +83,13 @@ class Streams:
         self._control = control
 
     async def of_run(
-        self, user: User | None, run: Followed, wanted: Collection[str] = (), last_id: str = ""
+        self, caller: Caller, run: Followed, wanted: Collection[str] = (), last_id: str = ""
     ) -> Events:
         """From the first event, unless `last_id` names a later one."""
         last = EventId.parse(last_id)
         if last_id not in _FROM_THE_START and not (last and last.run == run.id):
             yield _encoded("gap", {"reason": "unknown_id"})
-        async with aclosing(self._events(user, run, wanted, last, "end")) as events:
+        async with aclosing(self._events(caller, run, wanted, last, "end")) as events:
             async for data in events:
                 yield data
 
@@ -106,7 +106,7 @@ class Streams:
 
     async def of_thread(
         self,
-        user: User | None,
+        caller: Caller,
         thread: Thread,
         wanted: Collection[str],
         start: tuple[int, EventId | None],
@@ -129,7 +129,7 @@ class Streams:
                 kwargs = (await backend.documents.load(id, run.document))["kwargs"]
                 kwargs |= {} if "run_modes" in wanted else {"stream_mode": []}
                 followed = Followed(run.id, id, session, row.graph, kwargs, row)
-                async with aclosing(self._events(user, followed, (), last, "run_done")) as events:
+                async with aclosing(self._events(caller, followed, (), last, "run_done")) as events:
                     async for data in events:
                         yield data
             else:
@@ -137,7 +137,7 @@ class Streams:
             place = Place(_AFTER_CHUNKS, 1)
             is_due = "state_update" in wanted and last != EventId(run.id, place)
             if is_due and (now := await self._unless_deleted(thread)):
-                state = await self._states.get(user, now, bodies.StateRead())
+                state = await self._states.get(caller, now, bodies.StateRead())
                 yield _encoded("state_update", state, run.id, place)
 
     async def _unless_deleted(self, thread: Thread) -> Thread | None:
@@ -146,7 +146,7 @@ class Streams:
 
     async def _events(
         self,
-        user: User | None,
+        caller: Caller,
         run: Followed,
         wanted: Collection[str],
         last: EventId | None,
@@ -156,7 +156,7 @@ class Streams:
         encode = partial(_after, run.id, after)
         if after is None:
             yield _encoded("metadata", {"run_id": run.id, "attempt": 1}, run.id, Place())
-        chosen = [mode for mode in run.kwargs["stream_mode"] if mode in wanted or not wanted]
+        chosen = modes.chosen(run.kwargs["stream_mode"], wanted)
         translator = self._translator(run, chosen)
         ending = asyncio.ensure_future(control.until_ended(run.session, run.id, run.row))
         try:
@@ -181,7 +181,7 @@ class Streams:
         if error := await control.error_of(ended):
             closing += [*await self._parent_command(run, ended, error), ("error", error)]
         elif ended and not ended.streamed.has_chunks and "values" in chosen:
-            closing.append(("values", Fragment(await control.result(user, run.thread, ended))))
+            closing.append(("values", Fragment(await control.result(caller, run.thread, ended))))
         if last_event == "end":
             # Sent even to a reader who has had it, who would otherwise take the stream for broken.
             end = _encoded(
@@ -195,9 +195,9 @@ class Streams:
     def _translator(self, run: Followed, chosen: list[str]) -> Translator:
         served, subgraphs = self._backend.graphs.get(run.graph), run.kwargs["subgraphs"]
         has_more = modes.to_record(run.kwargs["stream_mode"], subgraphs)[1] and not subgraphs
-        revive = (served.values.serde if served else StrictSerializer(())).loads_typed
+        serde = served.values.serde if served else StrictSerializer(())
         for_dumps = partial(self._control.for_dumps, run.graph)
-        return Translator(chosen, subgraphs, has_more, for_dumps, revive)
+        return Translator(chosen, subgraphs, has_more, for_dumps, partial(revive, serde))
 
     async def _has_expired(self, row: RunRow | None) -> bool:
         if row is None or row.ended_ago is None or not row.streamed.has_chunks:

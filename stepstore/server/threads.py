@@ -206,7 +206,7 @@ class Threads:
         fields = [*(select or FIELDS), *(extract or {}).values()]
         states = [Latest()] * len(threads)
         if any(name.startswith(("values", "interrupts")) for name in fields):
-            states = await self._states.latest(caller.user, threads)
+            states = await self._states.latest(caller, threads)
         return [_shown(*each, select, extract) for each in zip(threads, states, strict=True)]
 
     async def _filter(self, caller: Caller, body: bodies.ThreadCount) -> ThreadFilter:
@@ -221,7 +221,7 @@ class Threads:
         """States pass through the codec, so each that the other filters leave has to be read."""
         async for rows in self._pages(wanted, page):
             threads = [await self._thread(row) for row in rows]
-            states = await self._states.latest(caller.user, threads)
+            states = await self._states.latest(caller, threads)
             for thread, latest in zip(threads, states, strict=True):
                 if shapes.contains(meteorjson.loads(latest.values), values):
                     yield thread

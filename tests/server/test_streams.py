@@ -180,3 +180,14 @@ async def test_a_threads_stream_resumes_and_gives_states(api):
     assert [part.event for part in parts] == ["metadata", "state_update", "state_update"]
     assert (parts[0].data["status"], parts[2].data["values"]["log"][-1]) == ("run_done", "edit")
     await stream.aclose()
+
+
+async def test_a_run_of_message_tuples_is_joined_by_its_events_name(api):
+    thread, modes = await new_thread(api), ["messages-tuple", "updates"]
+    run = await api.runs.create(
+        thread, "chat", input={"messages": ["a b"]}, stream_mode=modes, stream_resumable=True
+    )
+    joined = api.runs.join_stream(thread, run["run_id"], stream_mode="messages", last_event_id="-1")
+    parts = [part async for part in joined]
+    assert "".join(message["content"] for message, _ in data_of(parts, "messages")) == "a b "
+    assert not data_of(parts, "updates")

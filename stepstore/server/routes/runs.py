@@ -116,7 +116,7 @@ def _events(
 ) -> LongResponse:
     followed = Followed(run.id, run.thread, run.session, run.graph, document["kwargs"], row)
     last_id = "" if is_own else asked.last_event_id
-    events = asked.services.streams.of_run(asked.caller.user, followed, modes, last_id)
+    events = asked.services.streams.of_run(asked.caller, followed, modes, last_id)
     again = "/stream" + "".join(
         f"{'&' if at else '?'}stream_mode={m}" for at, m in enumerate(modes)
     )
@@ -129,7 +129,7 @@ def _result(
     async def body() -> AsyncGenerator[bytes, None]:
         control = asked.services.control
         ended = await control.until_ended(run.session, run.id, row)
-        yield await control.result(asked.caller.user, run.thread, ended)
+        yield await control.result(asked.caller, run.thread, ended)
 
     return _response(asked, run, body(), JSON, "/join", cancels, is_own)
 

@@ -57,13 +57,13 @@ async def get_state(asked: Asked) -> Any:
         wanted = asked.query(bodies.StateRead)
         wanted.checkpoint_id = asked.request.path_params.get("checkpoint_id")
     shapes.check_select(wanted.select, _STATE_FIELDS)
-    state = await asked.services.states.get(asked.caller.user, await _thread(asked), wanted)
+    state = await asked.services.states.get(asked.caller, await _thread(asked), wanted)
     return shapes.selected(state, wanted.select)
 
 
 async def update_state(asked: Asked) -> Any:
     body, thread = await asked.body(bodies.StateUpdate), await _thread(asked, "update")
-    updated = await asked.services.states.update(asked.caller.user, thread, body)
+    updated = await asked.services.states.update(asked.caller, thread, body)
     await asked.services.threads.touch(thread)
     return updated
 
@@ -72,7 +72,7 @@ async def history(asked: Asked) -> Any:
     is_posted = asked.request.method == "POST"
     wanted = await asked.body(bodies.History) if is_posted else asked.query(bodies.History)
     shapes.check_select(wanted.select, _STATE_FIELDS)
-    states = await asked.services.states.history(asked.caller.user, await _thread(asked), wanted)
+    states = await asked.services.states.history(asked.caller, await _thread(asked), wanted)
     return [shapes.selected(state, wanted.select) for state in states]
 
 
@@ -85,7 +85,7 @@ async def stream(asked: Asked) -> Any:
     modes = wanted.stream_mode or wanted.stream_modes or ["run_modes"]
     start = await streams.start_of(thread, asked.last_event_id)
     again = f"/threads/{thread.row.id}/stream?" + "&".join(f"stream_mode={each}" for each in modes)
-    events = streams.of_thread(asked.caller.user, thread, modes, start)
+    events = streams.of_thread(asked.caller, thread, modes, start)
     return LongResponse(events, EVENTS, {"Location": again}, asked.closing)
 
 
