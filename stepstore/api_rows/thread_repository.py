@@ -15,6 +15,7 @@ _LAST_RUN = """FROM $_graph_run WHERE session = t.session AND status <> 'rolled_
     AND (method = 'run' OR status = 'completed') ORDER BY position DESC LIMIT 1"""
 _HEAD = "FROM $_checkpoint c WHERE c.session = t.session AND ns = '' ORDER BY c.id DESC LIMIT 1"
 _DELAYED = "FROM $_api_run WHERE session = t.session AND call IS NOT NULL"
+# A copy is made without its graph, so it may be waiting with no next nodes named.
 _STATUS = f"""CASE
     WHEN EXISTS (SELECT FROM $_graph_run WHERE session = t.session AND ended_at IS NULL OFFSET 0)
         OR EXISTS (SELECT {_DELAYED} OFFSET 0) THEN 'busy'
@@ -22,7 +23,8 @@ _STATUS = f"""CASE
         SELECT CASE WHEN method <> 'run' THEN NULL WHEN status = 'completed' THEN 'idle'
             WHEN status IN ('failed', 'terminated') THEN 'error' ELSE 'interrupted' END {_LAST_RUN}
     ), (
-        SELECT 'interrupted' FROM $_thread WHERE session = t.session AND next_nodes <> '{{}}'
+        SELECT 'interrupted' FROM $_thread
+        WHERE session = t.session AND (next_nodes <> '{{}}' OR status = 'waiting')
     ), 'idle') END"""
 _STATE_UPDATED_AT = f"coalesce((SELECT written_at {_HEAD}), created_at)"
 _COLUMNS = f"""id, session, created_at, updated_at, {_STATE_UPDATED_AT} AS written_at,

@@ -180,3 +180,13 @@ async def test_a_remote_graph_is_a_node_of_a_local_one(api):
     graph = builder.add_edge(START, "far").compile()
     result = await graph.ainvoke({"messages": [{"role": "user", "content": "a b"}]})
     assert [each.text for each in result["messages"]] == ["a b", "a b "]
+
+
+async def test_a_copy_of_an_interrupted_thread_is_interrupted(api):
+    thread = await new_thread(api)
+    await api.runs.wait(thread, "asking", input={})
+    copy = (await api.threads.copy(thread))["thread_id"]
+    (found,) = await api.threads.search(ids=[copy], status="interrupted")
+    assert (found["status"], len(found["interrupts"])) == ("interrupted", 1)
+    await api.threads.delete(copy)
+    assert (await api.threads.create(thread_id=copy))["status"] == "idle"
