@@ -32,6 +32,15 @@ FIELDS = (
     *("updated_at", "now"),
 )
 _OF_RUN = {*bodies.RunOptions.model_fields, "assistant_id"}
+_NICKNAMES = {
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+    "@monthly": "0 0 1 * *",
+    "@weekly": "0 0 * * 0",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@hourly": "0 * * * *",
+}
 
 
 class Crons:
@@ -208,8 +217,9 @@ def _next_time(cron: bodies.CronCreate, after: datetime) -> datetime | None:
         zone = ZoneInfo(cron.timezone) if cron.timezone else UTC
     except (ZoneInfoNotFoundError, ValueError, OSError):
         raise InvalidError("`timezone` must be a name such as Europe/Paris.") from None
+    schedule = _NICKNAMES.get(cron.schedule.strip().lower(), cron.schedule.replace("?", "*"))
     try:
-        found = next(CronSim(cron.schedule, after.astimezone(zone)), None)
+        found = next(CronSim(schedule, after.astimezone(zone)), None)
     except CronSimError as error:
         raise InvalidError(
             f"Invalid cron schedule {cron.schedule!r}: {error}. Write it like '*/5 * * * *'."

@@ -148,3 +148,14 @@ async def test_the_store(api):
     await api.store.delete_item([top, "a", "b"], "k1")
     assert await api.store.get_item([top, "a", "b"], "k1") is None
     assert await status_of(api.store.put_item([top, ""], "k", {})) == 422
+
+
+async def test_a_schedule_may_be_a_nickname_or_have_a_question_mark(api):
+    async def next_time(schedule):
+        cron = await api.crons.create("steps", schedule=schedule, input={})
+        await api.crons.delete(cron["cron_id"])
+        return cron["next_run_date"]
+
+    same = {"@daily": "0 0 * * *", "@weekly": "0 0 * * SUN", "0 0 ? * MON": "0 0 * * MON"}
+    for schedule, usual in same.items():
+        assert await next_time(schedule) == await next_time(usual)
