@@ -40,7 +40,7 @@ CONTINUED = {
     *("parallel_interrupts_resumed_by_id", "state_changed_in_place", "a_failure_in_a_subgraph"),
 }
 """These also run with a continue-as-new after each activity, and in a cached workflow."""
-ONLY_IN_MEMORY = {"state_changed_in_place"}
+ONLY_IN_MEMORY = {"state_changed_in_place", "changed_in_place_to_equal_values"}
 """A whole run that moves to another worker loses their changes in place, as a resume does."""
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from cachetools import TTLCache
 
-from stepstore._util.message_memo import comparable_copy, is_message
+from stepstore._util.message_memo import Snapshot, is_message
 from stepstore.values.plain import FIELDS_FORMAT, Typed
 
 _MOST_BYTES = 256 * 1024 * 1024
@@ -24,15 +24,13 @@ Load = Callable[[Typed], Any]
 
 
 class RevivedList:
-    """Messages or plain data, with a copy of their fields that shows any change quickly."""
+    """Messages or plain data, with a snapshot of their fields that shows any change quickly."""
 
     def __init__(self) -> None:
         self.items: list[Any] = []
-        self.is_comparable = True
-        self._only_messages = True
         self._packed = memoryview(b"")
-        self._fields: list[Any] = []
-        self._copies: list[Any] = []
+        self._snapshot: Snapshot | None = Snapshot()
+        """None if the items hold other objects."""
 
     @property
     def size(self) -> int:
@@ -40,37 +38,34 @@ class RevivedList:
 
     def is_unchanged(self, value: list[Any]) -> bool:
         """Whether a copy of `items` still holds what was stored. False is no proof of a change."""
-        try:
-            return self.is_comparable and value == self.items and self._fields == self._copies
-        except (
-            Exception
-        ):  # A node has put something there that has no one answer, such as an array.
-            return False
+        is_same = len(value) == len(self.items) and all(map(is_, value, self.items))
+        return is_same and self._is_intact()
+
+    def _is_intact(self) -> bool:
+        return self._snapshot is not None and self._snapshot.is_unchanged()
 
     def begins(self, data: bytes, start: int, length: int) -> bool:
         is_start = length >= len(self.items) and data.startswith(self._packed, start)
-        return is_start and self.is_unchanged(self.items)
+        return is_start and self._is_intact()
 
     def extend(self, data: bytes, start: int, length: int, load: Load) -> None:
         header = _header_of(length - len(self.items))
         new = load((FIELDS_FORMAT, header + memoryview(data)[start + len(self._packed) :]))
         self.items += new
-        self._only_messages &= all(map(is_message, new))
         self._packed = memoryview(data)[start:]
-        fields = [[vars(each), each.model_extra] if is_message(each) else each for each in new]
-        self._fields += fields
+        if not self._snapshot:
+            return
         try:
-            self._copies += comparable_copy(fields)
+            for item in new:
+                for part in (vars(item), item.model_extra) if is_message(item) else (item,):
+                    self._snapshot.add(part)
         except (TypeError, RecursionError):
-            self.is_comparable = False
+            self._snapshot = None
 
     def dump_longer(self, value: Any, dump: Callable[[Any], Typed]) -> Typed | None:
-        """Serialize only what a list has after these messages. None unless it begins with them."""
+        """Serialize only what a list has after these items. None unless it begins with them."""
         count = len(self.items)
-        # Equal is not enough: a list of plain data may have had a 1 replaced by True.
-        if not (self._only_messages and type(value) is list and all(map(is_, value, self.items))):
-            return None
-        if not self.is_unchanged(value[:count]):
+        if type(value) is not list or not self.is_unchanged(value[:count]):
             return None
         kind, rest = dump(value[count:])
         if kind != FIELDS_FORMAT or not (header := _header(rest)):

@@ -366,6 +366,28 @@ def state_changed_in_place():
 
 
 @pattern
+def changed_in_place_to_equal_values():
+    class State(MessagesState):
+        items: list
+        seen: Annotated[list, operator.add]
+
+    def look(state):
+        return {"seen": [repr([state["items"], state["messages"][0].additional_kwargs])]}
+
+    def convert(state):
+        state["items"][0]["price"] = Decimal(10)
+        state["messages"][0].additional_kwargs["flagged"] = False
+
+    async def script(probe):
+        first = HumanMessage("hi", additional_kwargs={"flagged": 0})
+        await probe.invoke({"items": [{"price": 10}], "messages": [first]}, durability="sync")
+        for _ in range(2):
+            await probe.invoke({"seen": []}, durability="sync")
+
+    return chain(State, before=look, convert=convert, after=look), script
+
+
+@pattern
 def a_last_node_that_only_changes_the_state_in_place():
     def redacts(state):
         state["messages"][-1].content += " redacted"
