@@ -149,7 +149,17 @@ def stored_output(loop: "RunLoop", output: Any) -> tuple[str, str, list[str]] | 
     names = (output.keys() & in_state) - _unstored_values(loop, _untracked(loop)).keys()
     channels = ((name, loop.channels[name]) for name in sorted(names))
     stored = [name for name, each in channels if each.is_available() and each.get() is output[name]]
-    return loop.ns, loop.checkpoint["id"], stored
+    return loop.ns, loop.checkpoint["id"], [name for name in stored if _is_as_stored(loop, name)]
+
+
+def _is_as_stored(loop: "RunLoop", name: str) -> bool:
+    """A node that ran in this process may have changed a value in place, with no new version."""
+    value = loop.channels[name].checkpoint()
+    if value is pregel.MISSING:
+        return True  # A DeltaChannel is stored as its updates, so there is nothing to compare with.
+    with suppress(StepstoreError):
+        return loop.run.graph.values.dump(value, "") == loop.stored_values.get(name)
+    return False
 
 
 async def whole_output(loop: "RunLoop", task_id: str, subgraph: Graph) -> Any:

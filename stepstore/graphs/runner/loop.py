@@ -29,6 +29,7 @@ from stepstore.upstream import keys, pregel
 from stepstore.upstream.channels import ERROR
 from stepstore.upstream.hosted_loop import HostedLoop
 from stepstore.upstream.loops import RunHere
+from stepstore.values.plain import Typed
 
 if TYPE_CHECKING:
     from stepstore.graphs.runner.live_run import LiveRun
@@ -52,6 +53,8 @@ class RunLoop(HostedLoop):
         self.superstep = Superstep(run.now())
         self.interrupts: list[Interrupt] = []
         """The interrupts that ended the loop, in the order of their tasks."""
+        self.stored_values: dict[str, Typed | None] = {}
+        """Once a subgraph's loop has ended: the values of its last checkpoint."""
         self._carried = run.carried_loops.pop(self.ns, None)
         self._unfinished: set[str] = set()
         self._waiting: set[str] = set()
@@ -94,6 +97,7 @@ class RunLoop(HostedLoop):
 
     def on_exit(self, error: BaseException | None) -> None:
         self.run.loops.remove(self)
+        self.stored_values = self.run.saver.stored.pop(self.address.ns, {})
         self._unfinished.clear()
         self._note_change()
         if self._caller and error is None:

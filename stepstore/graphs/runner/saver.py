@@ -1,6 +1,7 @@
 """The checkpointer of a run's own loops."""
 
 import builtins
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime
 from typing import Any, NoReturn, Self
@@ -39,6 +40,8 @@ class LoopSaver(RecordSaver):
         """The unfinished tasks whose steps their activities record."""
         self.known_empty: set[str] = set()
         """The checkpoint namespaces that there is no need to load."""
+        self.stored: defaultdict[str, dict[str, Typed | None]] = defaultdict(dict)
+        """By the namespace of each running subgraph: the values of its last checkpoint."""
         self._values = graph.values
         self._lists = lists
         self._borrowed: dict[tuple[str | None, str], RevivedList] = {}
@@ -80,6 +83,8 @@ class LoopSaver(RecordSaver):
         except TypeError as error:
             self._refuse(checkpoint["channel_values"], "The graph's state", error)
         self.known_empty.discard(put.address.ns)
+        if put.address.ns:
+            self.stored[put.address.ns] |= put.changed
         return put
 
     def _writes_of(
@@ -100,6 +105,8 @@ class LoopSaver(RecordSaver):
 
     def _load_channel(self, address: Address, name: str, value: Typed) -> Any:
         key = address.thread, name
+        if address.ns:
+            self.stored[address.ns][name] = value
         lists = None if address.ns or key in self._borrowed else self._lists
         if lists and (borrowed := lists.borrow(key, value, self._values.load)):
             self._borrowed[key] = borrowed

@@ -1,10 +1,13 @@
 """Wide fan-outs, large states, and many readers of one run."""
 
 import asyncio
+from typing import Annotated, TypedDict
 
 import pytest
-from langgraph.graph import START, StateGraph
-from langgraph.types import Send
+from langchain_core.messages import AIMessage
+from langgraph.channels.delta import DeltaChannel
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Command, Send, interrupt
 
 from stepstore.checkpoints.writer import ThreadWriter
 from tests.graphs.patterns.parts import EMPTY, Log, chain
@@ -15,6 +18,10 @@ SENDS = 1100
 READERS = 1500
 PAUSE = 12
 """Temporal refuses long polls beyond 1,200, and its client tries them again for 10 seconds."""
+
+
+class DeltaMessages(TypedDict):
+    messages: Annotated[list, DeltaChannel(lambda held, updates: sum(updates, held))]
 
 
 @pytest.mark.timeout(SENDS // 4)
@@ -43,6 +50,28 @@ async def test_a_run_does_not_write_a_subgraph_s_state_again_for_its_router(back
         text, size = (await backend.call(EMPTY, THREAD))["log"]
     assert text == "x" * 100_000
     assert 0 < size < 2000
+
+
+@pytest.mark.parametrize("schema", [MessagesState, DeltaMessages])
+async def test_a_resumed_subgraph_s_messages_are_not_written_again_for_its_router(
+    backend, sql, schema
+):
+    sizes = []
+
+    async def route(state):
+        sizes.append(await sql.value("SELECT max(length(state)) FROM stepstore._graph_run"))
+        return []
+
+    inner = chain(
+        schema,
+        x=lambda _: {"messages": [AIMessage("x" * 100_000, id="x")]},
+        ask=lambda _: interrupt("ok?") and None,
+    )
+    builder = chain(MessagesState, inner=inner.compile()).add_conditional_edges("inner", route)
+    async with backend.worker(builder):
+        await backend.call({"messages": "hi"}, THREAD)
+        await backend.call(Command(resume="yes"), THREAD)
+    assert 0 < sizes[0] < 2000
 
 
 @per_node

@@ -42,6 +42,26 @@ async def activities(backend):
     return [each for history in found for each in events(history, "activity_task_scheduled")]
 
 
+async def test_a_subgraph_s_change_in_place_outlasts_the_worker_of_its_router(backend):
+    gate = Gate()
+
+    def mask(state):
+        state["messages"][-1].content = "card ****"
+
+    async def route(state):
+        await gate.wait()
+        return []
+
+    inner = chain(MessagesState, answer=lambda _: {"messages": "card 4111"}, mask=mask).compile()
+    graph = chain(MessagesState, inner=inner).add_conditional_edges("inner", route)
+    async with backend.worker(graph):
+        call = backend.call({"messages": "hi"}, THREAD)
+        await gate.reached()
+    gate.open()
+    async with backend.worker(graph):
+        assert [each.text for each in (await soon(call))["messages"]] == ["hi", "card ****"]
+
+
 @per_run
 async def test_a_run_is_one_activity_with_a_checkpoint_after_each_superstep(backend):
     node, gate = Nodes(), Gate()
