@@ -177,7 +177,8 @@ class NodeRun:
         if "drain" in setting:
             self._control.request_drain(setting["drain"])
         return Runtime(
-            context=pregel.as_context(self._graph.root.graph, self._call.context),
+            # LangGraph gives a node None for an empty context.
+            context=pregel.as_context(self._graph.root.graph, self._call.context) or None,
             store=self._graph.root.graph.store,
             stream_writer=self._chunks.write_custom if self._has_readers else lambda _: None,
             previous=setting.get("previous"),

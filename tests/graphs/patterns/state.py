@@ -220,6 +220,14 @@ def context_and_execution_info():
 
 
 @pattern
+def an_empty_context():
+    def look(state, runtime: Runtime):
+        return {"log": [runtime.context]}
+
+    return chain(look=look), runs(EMPTY, context={})
+
+
+@pattern
 def long_term_store():
     def save(state, config: RunnableConfig, store: BaseStore):
         store.put((config["configurable"]["thread_id"],), str(count("save")), {"on": date.min})
