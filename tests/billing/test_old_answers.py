@@ -12,13 +12,11 @@ from langgraph.func import entrypoint
 from langgraph.graph import MessagesState
 from langgraph.prebuilt import ToolRuntime
 from langgraph.types import Command
-from temporalio import activity
 
-from stepstore.history_sink.attempt import RunningAttempt
-from stepstore.usage.meter import Meter
 from tests.graphs.conftest import serve  # noqa: F401
 from tests.graphs.patterns.parts import EMPTY, Model, calling, chain
 from tests.graphs.production.support import thread
+from tests.support.rebuilding import lose_rows_and_model_calls
 
 each_way = pytest.mark.parametrize("way", ["saver", "run", "node"])
 CALLS = "SELECT count(*) FROM stepstore.model_calls WHERE session_id = $1"
@@ -85,14 +83,7 @@ async def test_a_tool_that_hands_off_the_state(calls_of, way, checkpointer):
 
 
 async def test_a_handoff_that_the_reconciler_rebuilds(calls_of, monkeypatch):
-    async def write_nothing(*args):
-        return False
-
-    def read_only_in_the_reconciler(meter, result, read=Meter.read_result):
-        return activity.in_activity() or read(meter, result)
-
-    monkeypatch.setattr(RunningAttempt, "_write", write_nothing)
-    monkeypatch.setattr(Meter, "read_result", read_only_in_the_reconciler)
+    lose_rows_and_model_calls(monkeypatch)
     turns = {"messages": old_messages(3)}, {"messages": "hi"}
     assert await calls_of(handing_off(), "node", *turns) == 1
 

@@ -10,7 +10,7 @@ from langchain_core.messages import AIMessage
 from langgraph.func import entrypoint
 from langgraph.graph import MessagesState
 from langgraph.types import Command, Send, interrupt
-from temporalio import activity, workflow
+from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 from temporalio.converter import DataConverter
 from temporalio.langgraph import LangGraphPlugin
@@ -20,8 +20,6 @@ from temporalio.worker import Replayer
 import stepstore
 from stepstore.graph_runs.payloads import MAGIC
 from stepstore.graphs.runner.lists import RevivedLists
-from stepstore.history_sink.attempt import RunningAttempt
-from stepstore.usage.meter import Meter
 from stepstore.values.serializer import StrictSerializer
 from tests.graphs.patterns.functional import double
 from tests.graphs.patterns.parts import EMPTY, chain, says
@@ -30,6 +28,7 @@ from tests.graphs.workflows import Script
 from tests.retention.support import listed
 from tests.support.agents import prose
 from tests.support.codecs import ENCRYPTING, ContextCodec
+from tests.support.rebuilding import lose_rows, lose_rows_and_model_calls
 from tests.support.servers import delete_run
 from tests.web.conftest import ask  # noqa: F401
 from tests.web.test_codec_server import post, values_of
@@ -59,11 +58,7 @@ async def test_steps_have_their_exact_values_after_checkpoints_are_gone(
     serve, monkeypatch, codec, rebuilt
 ):
     if rebuilt:
-
-        async def write_nothing(*args):
-            return False
-
-        monkeypatch.setattr(RunningAttempt, "_write", write_nothing)
+        lose_rows(monkeypatch)
     async with serve(every_kind_of_step(), settings={"data_converter": CODECS[codec]}) as served:
         await served.remote().ainvoke({"log": ["in"]}, THREAD)
         await served.remote().ainvoke(Command(resume="yes"), THREAD)
@@ -102,14 +97,7 @@ async def test_a_rebuilt_step_counts_only_the_responses_that_it_was_not_given(
     def answer(state):
         return {"messages": [*state["messages"], reply(len(state["messages"]) + 1)]}
 
-    async def write_nothing(*args):
-        return False
-
-    def read_only_in_the_reconciler(meter, result, read=Meter.read_result):
-        return activity.in_activity() or read(meter, result)
-
-    monkeypatch.setattr(RunningAttempt, "_write", write_nothing)
-    monkeypatch.setattr(Meter, "read_result", read_only_in_the_reconciler)
+    lose_rows_and_model_calls(monkeypatch)
     async with serve(chain(MessagesState, a=answer, b=answer)) as served:
         await served.remote().ainvoke({"messages": [reply(100)]}, THREAD)
     await served.store.reconcile(served.client)
