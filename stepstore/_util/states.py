@@ -21,6 +21,12 @@ def fields_of(value: Any) -> Any:
     return fields | extra if extra else fields
 
 
+def usual_id(item: Any) -> str | None:
+    """The text in an item's own `id`. It is quick enough to run over a conversation at each step."""
+    found = item.get("id") if type(item) is dict else getattr(item, "id", None)
+    return found if type(found) is str else None
+
+
 def equal(plain: Any, live: Any, depth: int = 0) -> bool:
     """Whether some plain data is what a value would be stored as."""
     live = fields_of(live)
@@ -103,6 +109,7 @@ def _contents(items: list[Any]) -> list[Any]:
 
 
 def _blocks(content: list[Any]) -> list[Any]:
+    """It runs for each message at each step, where `outer_copy` takes several times as long."""
     return [each.copy() if type(each) is dict else each for each in content]
 
 

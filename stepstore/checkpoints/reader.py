@@ -52,12 +52,11 @@ class ThreadReader:
         return []
 
     async def each(self, refs: Sequence[UUID], *, only_whole: bool = True) -> list[Saved]:
-        """These checkpoints, of any threads, in a few queries and in their order.
+        """These checkpoints, of any threads, in a few queries. Parents come first.
 
         One that pruning has kept only as an ancestor is not whole.
         """
         rows = await repository.by_ref(self._database, refs, only_whole)
-        rows.sort(key=lambda row: refs.index(row.ref))
         return await self._with_values(rows, await self._documents(rows)) if rows else []
 
     async def _documents(self, rows: Sequence[StoredCheckpoint]) -> dict[UUID, Document]:

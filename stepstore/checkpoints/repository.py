@@ -89,7 +89,7 @@ async def find(
 
 async def by_ref(db: Executor, refs: Collection[UUID], only_whole: bool) -> list[StoredCheckpoint]:
     where = f"c.ref = ANY (:refs) AND {_IS_WHOLE if only_whole else 'true'}"
-    rows = await db.fetch(f"{_SELECT} WHERE {where}", refs=list(refs))
+    rows = await db.fetch(f"{_SELECT} WHERE {where} ORDER BY c.ns, c.id", refs=list(refs))
     return list(map(_stored, rows))
 
 

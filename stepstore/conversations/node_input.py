@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Self
 
-from stepstore._util.states import Unedited, equal, fields_of, outer_copy
+from stepstore._util.states import Unedited, equal, fields_of, outer_copy, usual_id
 from stepstore.conversations import removals
 from stepstore.conversations.forms import MessageList, Parsed, Path, id_of, message_lists, read
 from stepstore.conversations.records import ToolCall
@@ -58,7 +58,7 @@ class NodeInput:
     @cached_property
     def _ids(self) -> list[list[str | None]]:
         """Those of each list's items."""
-        return [list(map(_quick_id, old.items)) for old in self._lists]
+        return [[usual_id(item) or id_of(item) for item in old.items] for old in self._lists]
 
     @cached_property
     def _all_ids(self) -> set[str | None]:
@@ -172,12 +172,6 @@ class NodeInput:
             for old, index in self._places_of(id_of(item))
             if any(old is each for each in lists)
         )
-
-
-def _quick_id(item: Any) -> str | None:
-    """This runs over the whole conversation at every step, so it first tries the usual field."""
-    usual = item.get("id") if type(item) is dict else getattr(item, "id", None)
-    return usual if type(usual) is str else id_of(item)
 
 
 def _withdrawn(old: MessageList, is_kept: Callable[[Parsed], bool]) -> list[OldMessage]:

@@ -27,8 +27,9 @@ def kept_of_turn(listed: MessageList, new: Collection[Path]) -> Callable[[Parsed
     ids, gists = set[str | None](), Counter[str]()
 
     def is_kept(message: Parsed) -> bool:
-        gists[message.gist()] -= 1
-        return bool(message.id and message.id in ids) or gists[message.gist()] >= 0
+        gist = message.gist()
+        gists[gist] -= 1
+        return bool(message.id and message.id in ids) or gists[gist] >= 0
 
     for index, message in listed.backwards():
         is_new = listed.path_of(index) in new

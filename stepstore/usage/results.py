@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from stepstore._util.states import usual_id
 from stepstore.usage.fields import dict_of
 from stepstore.usage.usage import HOLDERS, has_counts, read_usage, response_id
 
@@ -64,12 +65,6 @@ def _fingerprint(response: Response) -> str:
     return json.dumps([content, read_usage(response)[0].totals], default=str, skipkeys=True)
 
 
-def _own_id(item: Any) -> str | None:
-    """Far quicker than `response_id`, which also looks in rarer places."""
-    found = item.get("id") if type(item) is dict else getattr(item, "id", None)
-    return found if type(found) is str else None
-
-
 @dataclass(slots=True)
 class _Search:
     last: int = 0
@@ -110,7 +105,7 @@ class _Search:
         wanted, clues = self.wanted, self.clues
         # The rows of a copied or imported thread do not know an old response, however far back.
         same = (
-            [x for x in items if id(x) in wanted or _own_id(x) in clues]
+            [x for x in items if id(x) in wanted or usual_id(x) in clues]
             if clues is not None
             else ()
         )
